@@ -1,0 +1,292 @@
+/* kmint: just-in-time GPU kernels whose bits do not depend on the batch.
+ *
+ * An op's first call with a new shape or dtype finds its kernel in the cache, or compiles it, and loads it.
+ * After that a call is only a launch: no lock, allocation, I/O or synchronisation. Ops run asynchronously
+ * on `stream` (a CUstream, cudaStream_t or hipStream_t; NULL is the default stream) in the calling thread's
+ * current device context, and may be captured in a graph, the first call included.
+ *
+ * Ownership: kmint keeps no pointer that it is given, except the log callback and its argument.
+ * Threads:   any number of threads may share a kmint_context; only kmint_destroy must run alone.
+ * Structs:   set `size` to the struct's sizeof. Zero is the default of every other field.
+ */
+#ifndef KMINT_H
+#define KMINT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KMINT_API __attribute__((visibility("default")))
+
+/* ---- Versions and errors ---- */
+
+typedef enum kmint_status {
+    KMINT_OK = 0,
+    KMINT_ERROR_INVALID,     /* an argument or a file breaks a rule */
+    KMINT_ERROR_UNSUPPORTED, /* well formed, but not offered for this dtype or architecture */
+    KMINT_ERROR_NO_DEVICE,   /* no driver, no GPU or no current device context */
+    KMINT_ERROR_NO_COMPILER, /* a kernel is not cached, and NVRTC or hipRTC was not found */
+    KMINT_ERROR_COMPILE,     /* the compiler failed; the message holds its log */
+    KMINT_ERROR_NOT_CACHED,  /* a kernel is not cached, and compiling is forbidden */
+    KMINT_ERROR_DRIVER,      /* the driver refused to load or launch */
+    KMINT_ERROR_CACHE,       /* the cache could not be read or written; ops never return this */
+    KMINT_ERROR_MEMORY
+} kmint_status;
+
+/* The message of this thread's latest failure. It is valid until the thread's next kmint call. */
+KMINT_API const char *kmint_last_error(void);
+
+KMINT_API const char *kmint_version(void);
+
+/* Changes whenever any bit of any op's result does. */
+KMINT_API int kmint_numerics_version(void);
+
+/* ---- Contexts ---- */
+
+typedef enum kmint_log_level {
+    KMINT_LOG_DEFAULT = 0,
+    KMINT_LOG_OFF,
+    KMINT_LOG_WARNING, /* cache faults that kmint worked around */
+    KMINT_LOG_INFO,    /* also each compile */
+    KMINT_LOG_DEBUG    /* also each hit and load */
+} kmint_log_level;
+
+/* Receives one line, without its newline, on whichever thread made the call. It must not call kmint. */
+typedef void (*kmint_log_fn)(void *user, kmint_log_level level, const char *line);
+
+typedef enum kmint_compile_mode {
+    KMINT_COMPILE_DEFAULT = 0,
+    KMINT_COMPILE_ON_MISS,
+    KMINT_COMPILE_NEVER
+} kmint_compile_mode;
+
+/* A field left zero takes its value from the environment variable named beside it. */
+typedef struct kmint_options {
+    size_t size;
+    const char *cache;          /* KMINT_CACHE: the writable cache's folder */
+    const char *packs;          /* KMINT_PACKS: colon-separated pack files; "" for none */
+    const char *remote;         /* KMINT_REMOTE: a redis:// URL; "" for none */
+    uint64_t cache_bytes;       /* KMINT_CACHE_SIZE: the cache's cap; 2 GiB by default */
+    kmint_compile_mode compile; /* KMINT_COMPILE */
+    kmint_log_level log_level;  /* KMINT_LOG; warnings by default */
+    kmint_log_fn log;           /* standard error by default */
+    void *log_user;
+} kmint_options;
+
+/* Cache settings and loaded kernels. One context serves every device; a process may hold several. */
+typedef struct kmint_context kmint_context;
+
+/* `options` may be NULL. Touches neither the GPU nor the compiler. */
+KMINT_API kmint_status kmint_create(const kmint_options *options, kmint_context **context);
+
+/* Unloads the context's kernels: finish their launches and destroy graphs that hold them first. */
+KMINT_API void kmint_destroy(kmint_context *context);
+
+/* Loads every kernel of a manifest onto the current device, compiling those that are not cached. Loading
+ * waits for all running kernels, so a server should call this before it serves. */
+KMINT_API kmint_status kmint_preload(kmint_context *context, const char *manifest_path);
+KMINT_API kmint_status kmint_preload_json(kmint_context *context, const char *manifest_text);
+
+/* Counts since kmint_create. Repeated calls of a loaded kernel count nowhere. */
+typedef struct kmint_stats {
+    size_t size;
+    uint64_t loaded; /* kernels loaded onto a device */
+    uint64_t pack_hits;
+    uint64_t cache_hits;
+    uint64_t remote_hits;
+    uint64_t misses_absent;      /* no entry has the key */
+    uint64_t misses_compiler;    /* only another build of the compiler made one */
+    uint64_t misses_damaged;     /* the entry failed its checksum */
+    uint64_t misses_unavailable; /* the cache could not be opened or read */
+    uint64_t compiled;
+    uint64_t store_failures; /* compiled, but not written to the cache */
+    double compile_seconds;
+} kmint_stats;
+
+KMINT_API kmint_status kmint_get_stats(const kmint_context *context, kmint_stats *stats);
+
+/* ---- Tensors ---- */
+
+typedef enum kmint_dtype {
+    KMINT_DTYPE_NONE = 0,
+    KMINT_F32,
+    KMINT_F16,
+    KMINT_BF16,
+    KMINT_E4M3, /* OCP FP8, PyTorch's float8_e4m3fn */
+    KMINT_E5M2,
+    KMINT_E4M3FNUZ, /* gfx942's FP8 */
+    KMINT_E5M2FNUZ,
+    KMINT_I64
+} kmint_dtype;
+
+/* A view of device memory. Strides count elements and are not negative. An all-zero tensor stands for an
+ * optional operand that is absent. This is a value that other structs embed, so it never grows. */
+typedef struct kmint_tensor {
+    void *data;
+    kmint_dtype dtype;
+    int32_t rank; /* 0 to 3 */
+    int64_t shape[3];
+    int64_t strides[3];
+} kmint_tensor;
+
+static inline kmint_tensor kmint_vector(const void *data, kmint_dtype dtype, int64_t length) {
+    kmint_tensor vector = {(void *)data, dtype, 1, {length, 0, 0}, {1, 0, 0}};
+    return vector;
+}
+
+/* A packed row-major matrix. */
+static inline kmint_tensor kmint_matrix(const void *data, kmint_dtype dtype, int64_t rows, int64_t columns) {
+    kmint_tensor matrix = {(void *)data, dtype, 2, {rows, columns, 0}, {columns, 1, 0}};
+    return matrix;
+}
+
+/* `batch` packed row-major matrices, one after another. */
+static inline kmint_tensor kmint_matrices(const void *data, kmint_dtype dtype, int64_t batch, int64_t rows,
+                                          int64_t columns) {
+    kmint_tensor matrices = {(void *)data, dtype, 3, {batch, rows, columns}, {rows * columns, columns, 1}};
+    return matrices;
+}
+
+/* The same memory with its last two dimensions exchanged. */
+static inline kmint_tensor kmint_transposed(kmint_tensor tensor) {
+    kmint_tensor view = tensor;
+    if (tensor.rank == 2 || tensor.rank == 3) {
+        const int last = tensor.rank - 1;
+        view.shape[last] = tensor.shape[last - 1];
+        view.shape[last - 1] = tensor.shape[last];
+        view.strides[last] = tensor.strides[last - 1];
+        view.strides[last - 1] = tensor.strides[last];
+    }
+    return view;
+}
+
+/* ---- Matrix products ---- */
+
+/* out = a @ b + bias, summed in FP32 and rounded once.
+ *
+ * Any strides are honoured, and each size may be anything from 0 to 2^31 - 1024. An operand of rank 2, or
+ * with a batch of 1, is shared by the whole batch. `out` must overlap neither itself nor an input.
+ *
+ *   a and b          out                 scales
+ *   BF16 or FP16     the same, or FP32   none
+ *   FP32             FP32                none
+ *   FP8, any pair    BF16, FP16 or FP32  both, in FP32
+ *
+ * Scales are read on the device at each launch. Those of rank 2 may have a leading batch dimension.
+ *
+ *   scaling          a_scale              b_scale
+ *   per tensor       [] or [1]            [] or [1]
+ *   per row, column  [M] or [M, 1]        [N] or [1, N]       (either pairs with a per-tensor scale)
+ *   per block        [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)]
+ */
+typedef struct kmint_gemm_args {
+    size_t size;
+    kmint_tensor a;    /* [M, K] or [batch, M, K] */
+    kmint_tensor b;    /* [K, N] or [batch, K, N]; for a linear layer, the transposed [N, K] weight */
+    kmint_tensor out;  /* [M, N] or [batch, M, N] */
+    kmint_tensor bias; /* optional: [N] in BF16, FP16 or FP32 */
+    kmint_tensor a_scale;
+    kmint_tensor b_scale;
+    int32_t open_shape; /* nonzero where N or K follows the data: a few kernels then serve all their values,
+                           with the same bits */
+} kmint_gemm_args;
+
+KMINT_API kmint_status kmint_gemm(kmint_context *context, const kmint_gemm_args *args, void *stream);
+
+/* kmint_gemm for FP8 operands with nothing but their scales. */
+KMINT_API kmint_status kmint_bmm_fp8(kmint_context *context, kmint_tensor a, kmint_tensor b,
+                                     kmint_tensor a_scale, kmint_tensor b_scale, kmint_tensor out,
+                                     void *stream);
+
+/* Quantises each row, or each group of 128 columns, with the scale that maps its largest magnitude to the
+ * FP8 type's largest value, so that input is about out * scales. The shape of `scales` chooses which. */
+typedef struct kmint_quantize_args {
+    size_t size;
+    kmint_tensor input;  /* [rows, K] or [batch, rows, K] in BF16 or FP16 */
+    kmint_tensor out;    /* the same shape in FP8 */
+    kmint_tensor scales; /* FP32: the same shape with a last size of 1 or ceil(K / 128) */
+} kmint_quantize_args;
+
+KMINT_API kmint_status kmint_quantize_fp8(kmint_context *context, const kmint_quantize_args *args,
+                                          void *stream);
+
+/* ---- Selection and row reductions ---- */
+
+/* The order is that of a stable descending sort of a row: NaN first, and equal values by lowest index. */
+typedef struct kmint_select_args {
+    size_t size;
+    kmint_tensor input;   /* [rows, columns] in FP32, BF16 or FP16: 1 to 2^24 columns, column stride 1 */
+    kmint_tensor indices; /* I64: [rows, k], with k from 1 to 256; [rows] for kmint_argmax */
+    kmint_tensor values;  /* [rows, k]: the input's dtype for kmint_topk, FP32 for kmint_softmax_topk */
+    /* For kmint_softmax_topk alone: */
+    kmint_tensor temperature;  /* optional: [rows] in FP32; one that is not positive gives NaN */
+    int32_t log_probabilities; /* nonzero for the logarithms of the probabilities */
+} kmint_select_args;
+
+KMINT_API kmint_status kmint_argmax(kmint_context *context, const kmint_select_args *args, void *stream);
+KMINT_API kmint_status kmint_topk(kmint_context *context, const kmint_select_args *args, void *stream);
+
+/* The k best columns with their probabilities under a softmax of the whole row. */
+KMINT_API kmint_status kmint_softmax_topk(kmint_context *context, const kmint_select_args *args,
+                                          void *stream);
+
+typedef struct kmint_row_args {
+    size_t size;
+    kmint_tensor input; /* as in kmint_select_args */
+    kmint_tensor out;   /* the input's dtype or FP32: [rows, columns], or [rows] for kmint_row_mean */
+    int32_t open_shape; /* nonzero where the column count follows the data, as in kmint_gemm_args */
+} kmint_row_args;
+
+KMINT_API kmint_status kmint_log_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
+KMINT_API kmint_status kmint_row_mean(kmint_context *context, const kmint_row_args *args, void *stream);
+
+/* ---- Your own kernels ---- */
+
+typedef struct kmint_constant {
+    const char *name; /* an identifier, defined as a macro ahead of the source */
+    int64_t value;
+} kmint_constant;
+
+typedef struct kmint_header {
+    const char *name; /* as #include spells it */
+    const char *text;
+} kmint_header;
+
+/* CUDA or HIP C++ that goes through the same cache as the built-in ops. The order of constants and of
+ * headers does not matter. */
+typedef struct kmint_kernel_source {
+    size_t size;
+    const char *name; /* of an extern "C" __global__ function */
+    const char *text;
+    const kmint_constant *constants;
+    size_t constant_count;
+    const kmint_header *headers;
+    size_t header_count;
+} kmint_kernel_source;
+
+/* A kernel loaded on one device. Its context owns it. */
+typedef struct kmint_kernel kmint_kernel;
+
+/* Finds or compiles the kernel and loads it onto the current device. */
+KMINT_API kmint_status kmint_kernel_load(kmint_context *context, const kmint_kernel_source *source,
+                                         const kmint_kernel **kernel);
+
+typedef struct kmint_launch_args {
+    size_t size;
+    uint32_t grid[3];  /* a zero y or z stands for 1; a zero x launches nothing */
+    uint32_t block[3]; /* a zero stands for 1 */
+    uint32_t shared_bytes;
+    void **arguments; /* the address of each argument, as for cuLaunchKernel */
+} kmint_launch_args;
+
+KMINT_API kmint_status kmint_kernel_launch(const kmint_kernel *kernel, const kmint_launch_args *args,
+                                           void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,21 @@
+file(GLOB sources CONFIGURE_DEPENDS base/*.c backend/*.c store/*.c jit/*.c ops/*.c runtime/*.c workload/*.c)
+
+add_library(kmint_objects OBJECT ${sources})
+target_include_directories(kmint_objects PUBLIC ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR}/templates)
+target_link_libraries(kmint_objects PUBLIC PkgConfig::DEPS Threads::Threads ${CMAKE_DL_LIBS} m)
+
+# For the CLI, tests and benchmarks, which use the internal headers.
+add_library(kmint_internal STATIC)
+target_link_libraries(kmint_internal PUBLIC kmint_objects)
+
+add_library(kmint SHARED)
+target_link_libraries(kmint PRIVATE kmint_objects)
+target_include_directories(kmint PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+add_library(kmint::kmint ALIAS kmint)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cli/CMakeLists.txt)
+  add_subdirectory(cli)
+endif()
+if(KMINT_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -1,0 +1,28 @@
+/* The GPU architectures that kmint targets. Recipes see these facts and nothing about the actual card. */
+#pragma once
+
+#include <kmint.h>
+#include <stdbool.h>
+
+typedef enum km_vendor { KM_NVIDIA, KM_AMD } km_vendor;
+
+/* The family of matrix instructions that GEMM uses. */
+typedef enum km_matrix_unit { KM_WGMMA, KM_MMA_SYNC, KM_MFMA } km_matrix_unit;
+
+typedef struct km_arch {
+    const char *name; /* as the compiler spells it: "sm_90a", "gfx942" */
+    km_vendor vendor;
+    int version; /* 90 for sm_90a, 0x942 for gfx942 */
+    km_matrix_unit matrix_unit;
+    int sms;               /* nominal: the real count only sizes the grid */
+    int wave;              /* threads that run in lockstep */
+    int shared_bytes;      /* the most that one block may use */
+    bool clusters;         /* thread block clusters and their distributed shared memory */
+    bool dependent_launch; /* a kernel may start before the one ahead of it has finished */
+} km_arch;
+
+/* Looks up an architecture, or a card's name for it, in any case. The error lists the known names. */
+kmint_status km_arch_find(const char *target, const km_arch **arch);
+
+/* Every architecture in turn, then NULL. */
+const km_arch *km_arch_at(size_t index);

@@ -1,0 +1,90 @@
+/* Each vendor is two function tables, a compiler and a driver, over libraries opened at run time. */
+#pragma once
+
+#include "backend/arch.h"
+#include "base/buffer.h"
+
+enum { KM_MAX_OPTIONS = 12 };
+
+/* All that the compiler sees. It owns its strings; jit/unit.h builds and frees it. */
+typedef struct km_unit {
+    const km_arch *arch;
+    char *entry; /* the kernel function's name */
+    km_buffer source;
+    kmint_header *headers; /* sorted by name */
+    size_t header_count;
+    const char *options[KM_MAX_OPTIONS + 1]; /* those that affect the code, architecture aside; NULL ends */
+} km_unit;
+
+/* An installed compiler. */
+typedef struct km_compiler_info {
+    char build[96]; /* names the exact build, and is equal for every copy of it */
+    char path[4096];
+    int version; /* 1000 * major + 10 * minor */
+} km_compiler_info;
+
+typedef struct km_compiler {
+    const char *name;
+    const char *const *options; /* what every unit starts from; NULL ends */
+    bool threads_serialise;     /* parallel compiles need processes */
+    /* Finds the library, once per process, without initialising the driver. */
+    kmint_status (*open)(const km_compiler_info **info);
+    /* Thread-safe. `log` gets the compiler's messages and its report of registers and spills. */
+    kmint_status (*compile)(const km_unit *unit, km_buffer *code, km_buffer *log);
+} km_compiler;
+
+typedef struct km_device {
+    const km_arch *arch;
+    int sms;
+    int driver_version; /* as km_compiler_info's */
+    char name[128];
+} km_device;
+
+/* What a kernel is launched with, apart from its grid and arguments. */
+typedef struct km_block {
+    uint32_t threads[3];
+    uint32_t shared_bytes;
+    uint32_t cluster;      /* blocks per cluster, along x; 0 or 1 for none */
+    bool dependent_launch; /* the kernel waits for its predecessor by itself */
+} km_block;
+
+typedef struct km_function {
+    void *module;
+    void *handle;
+} km_function;
+
+/* A view for Hopper's tensor copy engine. Dimension 0 is contiguous; reads past the ends give zeros. */
+typedef struct km_tile_map {
+    const void *base;
+    uint32_t element_bytes;
+    uint32_t rank;
+    uint64_t sizes[4];
+    uint64_t strides[3]; /* in bytes, of dimensions 1 and up */
+    uint32_t box[4];
+    uint32_t swizzle_bytes; /* 0, 32, 64 or 128 */
+} km_tile_map;
+
+enum { KM_TILE_MAP_BYTES = 128 };
+
+typedef struct km_driver {
+    const char *name;
+    /* Opens the library and initialises it, once per process. */
+    kmint_status (*open)(void);
+    /* Identifies the thread's current device context by a number that is never reused. On the launch path. */
+    kmint_status (*current)(uint64_t *context);
+    /* The current context's device or, with no context current, the first one. */
+    kmint_status (*describe)(km_device *device);
+    /* Loads into the current context. The function may then use all of the device's shared memory and its
+     * largest cluster. */
+    kmint_status (*load)(const void *code, size_t size, const char *entry, km_function *function);
+    void (*unload)(km_function *function);
+    /* Writes KM_TILE_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no such engine. */
+    kmint_status (*encode_tile_map)(const km_tile_map *map, void *encoded);
+    kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,
+                           void **arguments, void *stream);
+} km_driver;
+
+const km_compiler *km_compiler_for(km_vendor vendor);
+
+/* The opened driver of this machine's GPUs. */
+kmint_status km_driver_find(const km_driver **driver);

@@ -1,0 +1,34 @@
+/* From a unit to its code: packs, then the writable cache, then the remote, then the compiler. */
+#pragma once
+
+#include "base/log.h"
+#include "jit/unit.h"
+
+/* Settings, open tiers and counters. Thread-safe, and usable in a forked child. */
+typedef struct km_jit km_jit;
+
+typedef enum km_origin { KM_FROM_PACK, KM_FROM_CACHE, KM_FROM_REMOTE, KM_FROM_COMPILER } km_origin;
+
+typedef struct km_request {
+    const km_unit *unit;
+    km_key key;
+    const char *problem; /* a JSON object, for messages and for the stored entry */
+    const char *entry;   /* the manifest entry that would warm it; NULL for a user's kernel */
+    int driver_version;  /* of the driver that will load the code; 0 when only warming */
+    bool must_store;     /* warming: fail unless the writable cache holds the code afterwards */
+} km_request;
+
+/* Fills the zero fields of `options`, which may be NULL, from the environment. Tiers open on first use. */
+kmint_status km_jit_open(const kmint_options *options, km_jit **jit);
+void km_jit_close(km_jit *jit);
+
+/* Appends checksummed code to an empty `code`. A key compiles once across threads and processes. */
+kmint_status km_jit_fetch(km_jit *jit, const km_request *request, km_buffer *code, km_origin *origin);
+
+/* Records, once, that a call needed this manifest entry. A failure is only logged. */
+void km_jit_note_seen(km_jit *jit, const char *entry);
+
+const km_logger *km_jit_logger(const km_jit *jit);
+
+/* Fills every counter but `loaded`. */
+void km_jit_stats(const km_jit *jit, kmint_stats *stats);

@@ -1,0 +1,18 @@
+/* From a recipe, or a user's source, to the unit that is compiled and the key that it is stored under. */
+#pragma once
+
+#include "base/key.h"
+#include "jit/recipe.h"
+
+/* The unit is a stub and the embedded files that it reaches. The stub defines KM_ARCH (the version), KM_WAVE,
+ * KM_CLUSTERS and KM_DEPENDENT_LAUNCH, then the recipe's constants, then includes the vendor's
+ * primitives/nvidia.cuh or primitives/amd.cuh, then holds the prelude, then includes the template. */
+kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, km_unit *unit);
+
+kmint_status km_unit_from_source(const kmint_kernel_source *source, const km_arch *arch, km_unit *unit);
+
+/* Safe on a zeroed unit, which is what a failed constructor leaves. */
+void km_unit_free(km_unit *unit);
+
+/* XXH3-128 of the length-prefixed unit and architecture. */
+km_key km_unit_key(const km_unit *unit);

@@ -1,0 +1,191 @@
+#include "ops/tensor.h"
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* Far beyond any device's memory, and small enough that sums of a few spans cannot overflow. */
+#define LARGEST_SPAN (INT64_C(1) << 56)
+
+static km_tensor_text list_text(const int64_t *values, int count) {
+    km_tensor_text list = {"["};
+    size_t used = 1;
+    for (int i = 0; i < count && i < 3; i++)
+        used += (size_t)snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "",
+                                 values[i]);
+    list.text[used] = ']';
+    return list;
+}
+
+km_tensor_text km_shape_text(const kmint_tensor *tensor) {
+    return list_text(tensor->shape, tensor->rank);
+}
+
+km_tensor_text km_strides_text(const kmint_tensor *tensor) {
+    return list_text(tensor->strides, tensor->rank);
+}
+
+kmint_status km_tensor_check(const char *op, const char *name, const kmint_tensor *tensor, int least_rank,
+                             int most_rank) {
+    const int bytes = km_dtype_bytes(tensor->dtype);
+    if (bytes == 0)
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s has dtype %d; it must be given, with a kmint_dtype", op,
+                       name, (int)tensor->dtype);
+    if (tensor->rank < least_rank || tensor->rank > most_rank)
+        return least_rank == most_rank
+                   ? km_fail(KMINT_ERROR_INVALID, "%s: %s has %d dimensions; it must have %d", op, name,
+                             tensor->rank, least_rank)
+                   : km_fail(KMINT_ERROR_INVALID, "%s: %s has %d dimensions; it must have from %d to %d", op,
+                             name, tensor->rank, least_rank, most_rank);
+    bool empty = false;
+    for (int i = 0; i < tensor->rank; i++) {
+        int64_t span = 0;
+        if (tensor->shape[i] < 0 || tensor->shape[i] > KM_LARGEST_SIZE)
+            return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s; sizes must be from 0 to %d", op, name,
+                           km_shape_text(tensor).text, KM_LARGEST_SIZE);
+        if (tensor->strides[i] < 0 || __builtin_mul_overflow(tensor->shape[i], tensor->strides[i], &span) ||
+            span > LARGEST_SPAN)
+            return km_fail(KMINT_ERROR_INVALID,
+                           "%s: %s has strides %s; they must not be negative, or span over 2^56 elements", op,
+                           name, km_strides_text(tensor).text);
+        empty |= tensor->shape[i] == 0;
+    }
+    if (empty)
+        return KMINT_OK;
+    if (!tensor->data)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: %s is %s but its data is null; only an empty tensor's may be", op, name,
+                       km_shape_text(tensor).text);
+    if ((uintptr_t)tensor->data & (uintptr_t)(bytes - 1))
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s is at %p; %s data must be aligned to %d bytes", op, name,
+                       tensor->data, km_dtype_name(tensor->dtype), bytes);
+    return KMINT_OK;
+}
+
+/* Overlap is a question about sums: is there a choice of counts, each from 0 to its term's `most`, for which
+ * the sum of count * stride falls in a range? */
+typedef struct term {
+    int64_t stride;
+    int64_t most;
+} term;
+
+typedef struct sum {
+    term terms[6]; /* by falling stride, each stride once */
+    int count;
+} sum;
+
+static void add_term(sum *to, int64_t stride, int64_t most) {
+    if (stride == 0 || most == 0)
+        return;
+    int at = 0;
+    while (at < to->count && to->terms[at].stride > stride)
+        at++;
+    if (at < to->count && to->terms[at].stride == stride) {
+        to->terms[at].most += most;
+        return;
+    }
+    for (int i = to->count++; i > at; i--)
+        to->terms[i] = to->terms[i - 1];
+    to->terms[at] = (term){stride, most};
+}
+
+static int64_t largest_value(const sum *of, int first) {
+    int64_t total = 0;
+    for (int i = first; i < of->count; i++)
+        total += of->terms[i].stride * of->terms[i].most;
+    return total;
+}
+
+/* Real views leave one or two counts to try for each term. When the steps run out, the answer is yes. */
+// NOLINTNEXTLINE(misc-no-recursion): at most six deep
+static bool reaches(const sum *of, int first, int64_t low, int64_t high, int *steps) {
+    if (high < 0)
+        return false;
+    if (first == of->count)
+        return low <= 0;
+    const term *next = &of->terms[first];
+    const int64_t least = km_ceil_div(km_max(low - largest_value(of, first + 1), 0), next->stride);
+    const int64_t most = km_min(high / next->stride, next->most);
+    for (int64_t count = least; count <= most; count++) {
+        const int64_t taken = count * next->stride;
+        if (--*steps < 0 || reaches(of, first + 1, low - taken, high - taken, steps))
+            return true;
+    }
+    return false;
+}
+
+enum { SEARCH_STEPS = 1 << 16 };
+
+/* The bytes from a tensor's first element to the end of its last; 0 if it is empty. */
+static int64_t span_bytes(const kmint_tensor *tensor) {
+    int64_t last = 0;
+    for (int i = 0; i < tensor->rank; i++) {
+        if (tensor->shape[i] == 0)
+            return 0;
+        last += (tensor->shape[i] - 1) * tensor->strides[i];
+    }
+    return (last + 1) * km_dtype_bytes(tensor->dtype);
+}
+
+static bool overlaps_itself(const kmint_tensor *tensor) {
+    sum dimensions = {0};
+    for (int i = 0; i < tensor->rank; i++) {
+        const int before = dimensions.count;
+        add_term(&dimensions, tensor->strides[i], tensor->shape[i] - 1);
+        if (tensor->shape[i] > 1 && dimensions.count == before)
+            return true; /* a zero or a repeated stride */
+    }
+    /* Two elements meet if steps forward along one dimension can be undone along those of smaller stride. */
+    int steps = SEARCH_STEPS;
+    for (int i = 0; i + 1 < dimensions.count; i++) {
+        const term *outer = &dimensions.terms[i];
+        const int64_t inner = largest_value(&dimensions, i + 1);
+        if (outer->stride > inner)
+            continue;
+        sum difference = dimensions;
+        difference.terms[i].most--;
+        for (int j = i + 1; j < difference.count; j++)
+            difference.terms[j].most *= 2;
+        if (reaches(&difference, i, inner - outer->stride, inner - outer->stride, &steps))
+            return true;
+    }
+    return false;
+}
+
+kmint_status km_tensor_check_distinct(const char *op, const char *name, const kmint_tensor *output) {
+    if (span_bytes(output) == 0 || !overlaps_itself(output))
+        return KMINT_OK;
+    return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s with strides %s; its elements must not overlap", op,
+                   name, km_shape_text(output).text, km_strides_text(output).text);
+}
+
+static bool share_bytes(const kmint_tensor *x, const kmint_tensor *y) {
+    const int64_t x_span = span_bytes(x);
+    const int64_t y_span = span_bytes(y);
+    const int64_t distance = (int64_t)((uintptr_t)y->data - (uintptr_t)x->data);
+    if (x_span == 0 || y_span == 0 || distance >= x_span || distance <= -y_span)
+        return false;
+
+    /* Count y's elements back from its last, so that both tensors' offsets add. */
+    const int x_bytes = km_dtype_bytes(x->dtype);
+    const int y_bytes = km_dtype_bytes(y->dtype);
+    sum offsets = {0};
+    for (int i = 0; i < x->rank; i++)
+        add_term(&offsets, x->strides[i] * x_bytes, x->shape[i] - 1);
+    for (int i = 0; i < y->rank; i++)
+        add_term(&offsets, y->strides[i] * y_bytes, y->shape[i] - 1);
+    const int64_t y_last = distance + y_span - y_bytes;
+    int steps = SEARCH_STEPS;
+    return reaches(&offsets, 0, y_last - (x_bytes - 1), y_last + (y_bytes - 1), &steps);
+}
+
+kmint_status km_tensor_check_apart(const char *op, const char *output_name, const kmint_tensor *output,
+                                   const char *other_name, const kmint_tensor *other) {
+    if (!other->data || !share_bytes(output, other))
+        return KMINT_OK;
+    return km_fail(KMINT_ERROR_INVALID, "%s: %s at %p overlaps %s at %p; an output must have its own memory",
+                   op, output_name, output->data, other_name, other->data);
+}
