@@ -1,4 +1,7 @@
-/* The GPU architectures that kmint targets. Recipes see these facts and nothing about the actual card. */
+/* The GPU architectures that kmint targets. Recipes see these facts and nothing about the actual card.
+ *
+ * For tests only: with KMINT_TEST_PORTABLE=1 in the environment, every function here gives an sm_90a without
+ * wgmma or clusters, so that Hopper runs the kernels of the other NVIDIA generations. */
 #pragma once
 
 #include <kmint.h>
@@ -23,6 +26,9 @@ typedef struct km_arch {
 
 /* Looks up an architecture, or a card's name for it, in any case. The error lists the known names. */
 kmint_status km_arch_find(const char *target, const km_arch **arch);
+
+/* The architecture whose code runs on an NVIDIA device of this compute capability. */
+kmint_status km_arch_of_capability(int major, int minor, const km_arch **arch);
 
 /* Every architecture in turn, then NULL. */
 const km_arch *km_arch_at(size_t index);
