@@ -1,0 +1,29 @@
+/* Reports on standard output. Text from files and users is made safe for its format here. */
+#pragma once
+
+#include "base/buffer.h"
+
+#include <json.h>
+
+/* Each sets a member of `object`, which comes from json_object_new_object, or appends to it if it is an
+ * array and `name` is NULL. */
+void km_put_text(json_object *object, const char *name, const char *text); /* NULL gives null */
+void km_put_count(json_object *object, const char *name, uint64_t count);
+void km_put_seconds(json_object *object, const char *name, double seconds);
+void km_put_flag(json_object *object, const char *name, bool flag);
+/* `json` is embedded as a value, or as a string if it is no JSON object. */
+void km_put_json(json_object *object, const char *name, const char *json);
+/* These return the new, empty member. */
+json_object *km_put_object(json_object *object, const char *name);
+json_object *km_put_array(json_object *object, const char *name);
+
+/* Prints the report and frees it. */
+void km_print_report(json_object *report);
+
+/* Appends `text`, with U+FFFD in place of broken UTF-8 and of control characters but tab and newline. */
+void km_append_printable(km_buffer *out, const char *text);
+
+/* "" for one, else "s". */
+static inline const char *km_plural(size_t count) {
+    return count == 1 ? "" : "s";
+}
