@@ -1,8 +1,12 @@
 #include "ops/op.h"
 
 #include "base/dtype.h"
+#include "ops/gemm.h"
 
-static const km_op *const ops[KM_OP_COUNT] = {0};
+static const km_op *const ops[KM_OP_COUNT] = {
+    [KM_OP_GEMM] = &km_op_gemm,
+    [KM_OP_BMM_FP8] = &km_op_bmm_fp8,
+};
 
 const km_op *km_op_at(km_op_id id) {
     return ops[id];

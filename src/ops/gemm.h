@@ -1,0 +1,78 @@
+/* What the parts of the GEMM op share. bmm_fp8 is the same op under another name, with FP8 dtypes. */
+#pragma once
+
+#include "gemm/params.h"
+#include "ops/op.h"
+
+enum {
+    KM_GEMM_BATCH, /* zero for 1 */
+    KM_GEMM_N,     /* in an open-shape problem, a bucket */
+    KM_GEMM_K,
+    KM_GEMM_DTYPE,
+    KM_GEMM_B_DTYPE,   /* zero for the same as a's */
+    KM_GEMM_OUT_DTYPE, /* zero for km_gemm_default_out */
+    KM_GEMM_A_LAYOUT,  /* zero where K is the contiguous dimension */
+    KM_GEMM_B_LAYOUT,
+    KM_GEMM_SCALES,
+    KM_GEMM_OPEN_SHAPE,
+    KM_GEMM_MAX_M,
+    KM_GEMM_M, /* the largest of its bucket; zero in an unaligned problem, which serves every M */
+    KM_GEMM_UNALIGNED
+};
+
+enum { KM_SCALES_TENSOR, KM_SCALES_ROW, KM_SCALES_BLOCK };
+
+/* One layer's aligned problems may choose among this many kernels. Its unaligned one makes 12. */
+enum { KM_GEMM_MENU = 11 };
+
+/* The last bucket, which also holds every larger M. */
+enum { KM_GEMM_LARGEST_M = 16384 };
+
+/* A problem with its defaults spelt out. */
+typedef struct km_gemm_shape {
+    int64_t batch, m, n, k; /* buckets, except N and K of a closed shape; K is 0 in an open one */
+    kmint_dtype a, b, out;
+    int scaling; /* KM_SCALING_* */
+    bool a_k_major, b_k_major;
+    bool open;
+    /* False: each operand has a stride of 1 along its major dimension, and its address and other strides are
+     * multiples of 16 bytes. Only a batch, or a dimension of size 1, has a stride of 0, and K is not 0.
+     * True: none of that is known, the majors mean nothing and M is 0. */
+    bool unaligned;
+} km_gemm_shape;
+
+/* A GEMM recipe's state starts with the function that packs its launches. */
+typedef void (*km_gemm_packer)(const km_recipe *recipe, int sms, km_call *call);
+
+extern const km_op km_op_gemm;
+extern const km_op km_op_bmm_fp8;
+
+static inline km_gemm_params *km_gemm_params_of(km_call *call) {
+    return (km_gemm_params *)call->params;
+}
+
+/* gemm_problem.c */
+kmint_dtype km_gemm_default_out(kmint_dtype a);
+kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out);
+int64_t km_gemm_m_bucket(int64_t m, bool open);
+km_problem km_gemm_problem(const km_gemm_shape *shape); /* from exact sizes */
+km_gemm_shape km_gemm_shape_of(const km_problem *problem);
+
+/* gemm_describe.c */
+kmint_status km_gemm_describe(const void *args, km_call *call);
+
+/* gemm_recipe.c: for the choosers. */
+
+/* Appends a constant. */
+void km_gemm_define(km_recipe *recipe, const char *name, int64_t value);
+
+/* Appends A_DTYPE, B_DTYPE, OUT_DTYPE, SCALING, SHAPE_N, SHAPE_K, A_K_MAJOR, B_K_MAJOR and UNALIGNED. An
+ * unaligned kernel is open-shape and has both majors set, so that all layers share it. */
+void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape);
+
+/* Sets the params that gemm/schedule.cuh reads, for tiles of this size. */
+void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n);
+
+/* The choosers. */
+kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
+kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);

@@ -1,0 +1,33 @@
+/* What every GEMM recipe holds, whichever template it names. */
+#include "base/util.h"
+#include "ops/gemm.h"
+
+/* A wave of large tiles covers about this many rows by as many columns. */
+enum { GROUP_ROWS = 2048 };
+
+void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
+    kmint_constant *next = recipe->constants;
+    while (next->name)
+        next++;
+    *next = (kmint_constant){name, value};
+}
+
+void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
+    const bool open = shape->open || shape->unaligned;
+    km_gemm_define(recipe, "A_DTYPE", shape->a);
+    km_gemm_define(recipe, "B_DTYPE", shape->b);
+    km_gemm_define(recipe, "OUT_DTYPE", shape->out);
+    km_gemm_define(recipe, "SCALING", shape->scaling);
+    km_gemm_define(recipe, "SHAPE_N", open ? 0 : shape->n);
+    km_gemm_define(recipe, "SHAPE_K", open ? 0 : shape->k);
+    km_gemm_define(recipe, "A_K_MAJOR", shape->a_k_major || shape->unaligned);
+    km_gemm_define(recipe, "B_K_MAJOR", shape->b_k_major || shape->unaligned);
+    km_gemm_define(recipe, "UNALIGNED", shape->unaligned);
+}
+
+void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n) {
+    params->tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
+    params->tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
+    params->tiles = params->tiles_m * params->tiles_n * (unsigned)params->batch;
+    params->group_m = (unsigned)km_min(params->tiles_m, km_ceil_div(GROUP_ROWS, tile_m));
+}

@@ -1,0 +1,54 @@
+// The formulas of every GEMM kernel. Changing one changes bits, and so the numerics version.
+//
+// A sum starts at +0 and walks K once, in order. A tail is zero-filled in both operands and in block scales.
+#pragma once
+
+#include "gemm/params.h"
+
+// N and K are compiled in, except in open-shape kernels, where the constant is 0.
+KM_DEVICE int size_n(const km_gemm_params &p) {
+    return SHAPE_N ? SHAPE_N : p.n;
+}
+
+KM_DEVICE int size_k(const km_gemm_params &p) {
+    return SHAPE_K ? SHAPE_K : p.k;
+}
+
+template <typename T> KM_DEVICE T *address(const km_gemm_view &view, int batch, int row, int column) {
+    return static_cast<T *>(view.data) + batch * view.batch_stride + row * view.row_stride +
+           column * view.column_stride;
+}
+
+// FP32: one chain of fused multiply-adds.
+KM_DEVICE float add_product(float sum, float a, float b) {
+    return fma_rn(a, b, sum);
+}
+
+KM_DEVICE float combine_scales(float a_scale, float b_scale) {
+    return mul_rn(a_scale, b_scale);
+}
+
+// FP8: `partial` is the matrix unit's sum over one KM_FP8_BLOCK of K, started from zero. Only block scaling
+// uses `scale`.
+KM_DEVICE float add_partial(float sum, float partial, float scale) {
+    return SCALING == KM_SCALING_BLOCK ? fma_rn(partial, scale, sum) : add_rn(sum, partial);
+}
+
+// The bias of column n, or +0 where there is none. It is never -0.
+KM_DEVICE float load_bias(const km_gemm_params &p, int n) {
+    if (!p.bias || n >= size_n(p))
+        return 0.0f;
+    if (p.bias_dtype == F32)
+        return add_rn(static_cast<const float *>(p.bias)[n * p.bias_stride], 0.0f);
+    const u16 bits = static_cast<const u16 *>(p.bias)[n * p.bias_stride];
+    return add_rn(p.bias_dtype == F16 ? widen<F16>(bits) : widen<BF16>(bits), 0.0f);
+}
+
+// The value that is rounded to the output's type. Only outer scaling uses `scale`.
+//
+// The bias is added even when it is absent: that turns -0 into +0, so the sign of a zero cannot depend on
+// how far a tile pads K. The scale is a separate multiplication so that a layer of a single block, which
+// both kinds of scaling describe, has the same bits under either.
+KM_DEVICE float finish(float sum, float scale, float bias) {
+    return add_rn(SCALING == KM_SCALING_OUTER ? mul_rn(sum, scale) : sum, bias);
+}
