@@ -1,0 +1,123 @@
+"""How the Python benchmarks time a kernel: as a CUDA graph, beside its peers, with its operand not in L2."""
+
+import csv
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+
+MOST_COPIES = 256
+REPLAYS = 11
+GRAPH_MICROSECONDS = 1000  # at least, so that the graph's own launch hardly counts
+READ_BLOCK = 2048
+
+Contender = Callable[[torch.Tensor], object]
+"""Queues one call that reads the given copy of the large operand."""
+
+
+@triton.jit
+def _read(data, count, block: tl.constexpr):  # type: ignore[no-untyped-def]
+    words = data.to(tl.pointer_type(tl.int32))
+    at = tl.program_id(0) * block + tl.arange(0, block)
+    seen = tl.load(words + at, mask=at < count, other=0)
+    tl.store(words + at, seen, mask=seen == 0x7FC1A5A5)  # keeps the loads: random data all but never matches
+
+
+def read_floor(operand: torch.Tensor) -> None:
+    """The contender that only reads a packed operand once, with 16-byte loads."""
+    words = operand.nbytes // 64 * 16  # Triton widens loads only where the count is a multiple of 16
+    _read[(triton.cdiv(words, READ_BLOCK),)](operand, words, READ_BLOCK)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def copies_of(operand: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Enough copies to exceed twice the L2 cache, each with the operand's strides and alignment."""
+    l2_bytes = torch.cuda.get_device_properties(operand.device).L2_cache_size
+    count = min(2 * l2_bytes // operand.nbytes + 1, MOST_COPIES)
+    step = 256 // operand.element_size()
+    offset = int(operand.storage_offset()) % step
+    span = _span(operand)
+    pool = operand.new_empty(count, math.ceil((offset + span) / step) * step)
+    pool[:, offset : offset + span] = operand.as_strided((span,), (1,))
+    return pool.as_strided((count, *operand.shape), (pool.stride(0), *operand.stride()), offset).unbind()
+
+
+def _timed(work: Callable[[], object]) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    end.record()
+    return start, end
+
+
+def _microseconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)
+
+
+class _Entrant:
+    """A contender's graph. It has its own copies, so that it cannot find what a rival left in L2."""
+
+    def __init__(self, contender: Contender, operand: torch.Tensor, after_plain: bool) -> None:
+        self.copies = copies_of(operand)
+        self.counter = torch.zeros(1, device=operand.device)
+        contender(self.copies[0])  # compiles, loads and allocates workspaces
+        self._capture(contender, 1, after_plain)
+        self.graph.replay()
+        walks = math.ceil(GRAPH_MICROSECONDS / _microseconds(*_timed(self.graph.replay)))
+        if walks > 1:
+            self._capture(contender, walks, after_plain)
+
+    def _capture(self, contender: Contender, walks: int, after_plain: bool) -> None:
+        self.calls = walks * len(self.copies)
+        self.graph = torch.cuda.CUDAGraph()
+        self.graph.capture_begin()
+        for copy in [*self.copies] * walks:
+            if after_plain:
+                self.counter.add_(1)
+            contender(copy)
+        self.graph.capture_end()
+
+
+_STREAM = torch.cuda.Stream()
+
+
+def measure(
+    contenders: Mapping[str, Contender], operand: torch.Tensor, *, after_plain: bool = False
+) -> dict[str, float]:
+    """Each contender's microseconds per call: the median of interleaved replays.
+
+    With `after_plain`, a tiny ordinary kernel precedes every call, and its time counts.
+    """
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_STREAM):
+        entrants = [(name, _Entrant(call, operand, after_plain)) for name, call in contenders.items()]
+        for _, entrant in entrants:
+            entrant.graph.replay()  # uploads the graph, and lets the host get ahead of the GPU
+        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in contenders}
+        for replay in range(REPLAYS):
+            # A contender inherits the clock speed that the one before it left, so the order changes.
+            for name, entrant in entrants[:: -1 if replay % 2 else 1]:
+                events[name].append(_timed(entrant.graph.replay))
+        return {
+            name: statistics.median(_microseconds(*pair) for pair in events[name]) / entrant.calls
+            for name, entrant in entrants
+        }
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
+    """Writes and prints rows as they come, with the GPU's name in front. All have the first one's keys."""
+    with path.open("w", newline="", buffering=1) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for index, row in enumerate(rows):
+            if index == 0:
+                writer.writerow(["gpu", *row])
+            writer.writerow([torch.cuda.get_device_name(), *row.values()])
+            print(*row.values(), flush=True)
