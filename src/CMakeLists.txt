@@ -1,6 +1,15 @@
 file(GLOB sources CONFIGURE_DEPENDS base/*.c backend/*.c store/*.c jit/*.c ops/*.c runtime/*.c workload/*.c)
 
-add_library(kmint_objects OBJECT ${sources})
+file(GLOB_RECURSE templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/*)
+add_custom_command(
+  OUTPUT templates.c
+  COMMAND ${CMAKE_COMMAND} -DTEMPLATES=${PROJECT_SOURCE_DIR}/templates -DOUTPUT=templates.c
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/jit/embed.cmake
+  DEPENDS jit/embed.cmake ${templates}
+  COMMENT "Embedding templates")
+set_source_files_properties(runtime/context.c PROPERTIES COMPILE_DEFINITIONS KM_VERSION="${PROJECT_VERSION}")
+
+add_library(kmint_objects OBJECT ${sources} templates.c)
 target_include_directories(kmint_objects PUBLIC ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR}/templates)
 target_link_libraries(kmint_objects PUBLIC PkgConfig::DEPS Threads::Threads ${CMAKE_DL_LIBS} m)
 

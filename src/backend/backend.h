@@ -70,19 +70,24 @@ typedef struct km_driver {
     const char *name;
     /* Opens the library and initialises it, once per process. */
     kmint_status (*open)(void);
-    /* Identifies the thread's current device context by a number that is never reused. On the launch path. */
-    kmint_status (*current)(uint64_t *context);
+    /* Identifies the thread's current device context by a number that is never reused. A thread that has none
+     * is first given that of `stream`, or else the default one. On the launch path. */
+    kmint_status (*current)(void *stream, uint64_t *context);
     /* The current context's device or, with no context current, the first one. */
     kmint_status (*describe)(km_device *device);
     /* Loads into the current context. The function may then use all of the device's shared memory and its
      * largest cluster. */
     kmint_status (*load)(const void *code, size_t size, const char *entry, km_function *function);
+    /* Safe whichever context is current, and after the function's own is gone. */
     void (*unload)(km_function *function);
     /* Writes KM_TILE_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no such engine. */
     kmint_status (*encode_tile_map)(const km_tile_map *map, void *encoded);
     kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,
                            void **arguments, void *stream);
 } km_driver;
+
+extern const km_compiler km_nvrtc;
+extern const km_driver km_cuda;
 
 const km_compiler *km_compiler_for(km_vendor vendor);
 

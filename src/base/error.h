@@ -7,7 +7,7 @@
 __attribute__((format(printf, 1, 2), cold)) void km_set_error(const char *format, ...);
 
 /* Sets the message and yields `status`: `return km_fail(KMINT_ERROR_INVALID, "...");` */
-#define km_fail(status, ...) (km_set_error(__VA_ARGS__), (status))
+#define km_fail(status, ...) (km_set_error(__VA_ARGS__), (kmint_status)(status))
 
 #define km_out_of_memory() km_fail(KMINT_ERROR_MEMORY, "out of memory")
 

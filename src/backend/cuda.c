@@ -1,0 +1,247 @@
+/* The driver table for NVIDIA: the CUDA Driver API, from CUDA 12.0 on. */
+#include "backend/backend.h"
+#include "backend/cuda_api.h"
+#include "backend/library.h"
+#include "base/error.h"
+#include "base/util.h"
+
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct {
+    int (*init)(unsigned flags);
+    int (*version)(int *version);
+    int (*error_name)(int result, const char **name);
+    int (*error_text)(int result, const char **text);
+    int (*device_count)(int *count);
+    int (*device_name)(char *name, int size, int device);
+    int (*device_attribute)(int *value, int attribute, int device);
+    int (*primary_state)(int device, unsigned *flags, int *active);
+    int (*primary_retain)(void **context, int device);
+    int (*context_get)(void **context);
+    int (*context_set)(void *context);
+    int (*context_id)(void *context, unsigned long long *id);
+    int (*context_device)(int *device);
+    int (*stream_context)(void *stream, void **context);
+    int (*library_load)(void **library, const void *code, void *jit_options, void *jit_values,
+                        unsigned jit_count, void *options, void *values, unsigned count);
+    int (*library_unload)(void *library);
+    int (*library_module)(void **module, void *library);
+    int (*module_function)(void **function, void *module, const char *name);
+    int (*function_get)(int *value, int attribute, void *function);
+    int (*function_set)(void *function, int attribute, int value);
+    int (*encode_tiled)(void *map, int type, uint32_t rank, const void *base, const uint64_t *sizes,
+                        const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                        int swizzle, int promotion, int fill);
+    int (*launch)(const km_cu_launch *config, void *function, void **arguments, void **extra);
+} cu;
+
+static const km_symbol symbols[] = {
+    {"cuInit", &cu.init},
+    {"cuDriverGetVersion", &cu.version},
+    {"cuGetErrorName", &cu.error_name},
+    {"cuGetErrorString", &cu.error_text},
+    {"cuDeviceGetCount", &cu.device_count},
+    {"cuDeviceGetName", &cu.device_name},
+    {"cuDeviceGetAttribute", &cu.device_attribute},
+    {"cuDevicePrimaryCtxGetState", &cu.primary_state},
+    {"cuDevicePrimaryCtxRetain", &cu.primary_retain},
+    {"cuCtxGetCurrent", &cu.context_get},
+    {"cuCtxSetCurrent", &cu.context_set},
+    {"cuCtxGetId", &cu.context_id},
+    {"cuCtxGetDevice", &cu.context_device},
+    {"cuStreamGetCtx", &cu.stream_context},
+    {"cuLibraryLoadData", &cu.library_load},
+    {"cuLibraryUnload", &cu.library_unload},
+    {"cuLibraryGetModule", &cu.library_module},
+    {"cuModuleGetFunction", &cu.module_function},
+    {"cuFuncGetAttribute", &cu.function_get},
+    {"cuFuncSetAttribute", &cu.function_set},
+    {"cuTensorMapEncodeTiled", &cu.encode_tiled},
+    {"cuLaunchKernelEx", &cu.launch},
+};
+
+static const km_library_search search = {
+    .title = "the NVIDIA driver",
+    .names = (const char *const[]){"libcuda.so.1", NULL},
+    .advice = "running kernels needs driver 525 or newer",
+    .missing = KMINT_ERROR_NO_DEVICE,
+};
+
+static km_outcome opened;
+static pid_t opened_by;
+
+static kmint_status check(int result, kmint_status status, const char *action) {
+    if (result == 0)
+        return KMINT_OK;
+    const char *name = NULL, *text = NULL;
+    cu.error_name(result, &name);
+    cu.error_text(result, &text);
+    const bool forked = result == KM_CU_NOT_INITIALIZED && getpid() != opened_by;
+    return km_fail(status, "CUDA could not %s: %s (%s)%s", action, text ? text : "unknown error",
+                   name ? name : "no name",
+                   forked ? "; a process forked after its parent used CUDA cannot use the GPU" : "");
+}
+
+static kmint_status find(void) {
+    void *library;
+    KM_TRY(km_library_open(&search, &library));
+    KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
+    opened_by = getpid();
+    return check(cu.init(0), KMINT_ERROR_NO_DEVICE, "start");
+}
+
+static void find_once(void) {
+    km_outcome_keep(&opened, find());
+}
+
+static kmint_status open_cuda(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_once);
+    return km_outcome_report(&opened);
+}
+
+/* The first device that the process already uses, so that a rank's helper thread leaves device 0 alone. */
+static int default_device(void) {
+    int count = 0;
+    cu.device_count(&count);
+    for (int device = 0; device < count; device++) {
+        unsigned flags;
+        int active = 0;
+        if (cu.primary_state(device, &flags, &active) == 0 && active)
+            return device;
+    }
+    return 0;
+}
+
+/* Gives a context to a thread that has none, as the CUDA runtime does at a thread's first call. */
+static int adopt_context(void *stream) {
+    void *context = NULL;
+    int result = cu.context_get(&context);
+    if (result != 0 || context)
+        return result;
+    if (cu.stream_context(stream, &context) != 0)
+        result = cu.primary_retain(&context, default_device());
+    return result != 0 ? result : cu.context_set(context);
+}
+
+static kmint_status current(void *stream, uint64_t *context) {
+    unsigned long long id = 0;
+    if (cu.context_id(NULL, &id) != 0) {
+        KM_TRY(check(adopt_context(stream), KMINT_ERROR_NO_DEVICE, "give this thread a context"));
+        KM_TRY(check(cu.context_id(NULL, &id), KMINT_ERROR_NO_DEVICE, "use this thread's context"));
+    }
+    *context = id;
+    return KMINT_OK;
+}
+
+static kmint_status read_attribute(int device, int attribute, int *value) {
+    return check(cu.device_attribute(value, attribute, device), KMINT_ERROR_NO_DEVICE, "describe the GPU");
+}
+
+/* A cubin also runs on later minor versions, unless it is architecture-specific, as sm_90a is. */
+static const km_arch *arch_for(int major, int minor) {
+    const km_arch *best = NULL, *arch;
+    for (size_t i = 0; (arch = km_arch_at(i)); i++) {
+        if (arch->vendor != KM_NVIDIA || arch->version / 10 != major || arch->version % 10 > minor)
+            continue;
+        if ((arch->version % 10 == minor || !strchr(arch->name, 'a')) &&
+            (!best || arch->version > best->version))
+            best = arch;
+    }
+    return best;
+}
+
+static kmint_status describe(km_device *device) {
+    int ordinal, major, minor;
+    if (cu.context_device(&ordinal) != 0)
+        ordinal = default_device();
+    *device = (km_device){0};
+    KM_TRY(read_attribute(ordinal, KM_CU_CAPABILITY_MAJOR, &major));
+    KM_TRY(read_attribute(ordinal, KM_CU_CAPABILITY_MINOR, &minor));
+    KM_TRY(read_attribute(ordinal, KM_CU_SM_COUNT, &device->sms));
+    cu.device_name(device->name, sizeof device->name, ordinal);
+    cu.version(&device->driver_version);
+    device->arch = arch_for(major, minor);
+    if (!device->arch)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s is sm_%d%d, for which kmint has no kernels", device->name,
+                       major, minor);
+    return KMINT_OK;
+}
+
+static kmint_status raise_limits(void *function) {
+    int device, most_shared, static_shared, has_clusters;
+    KM_TRY(check(cu.context_device(&device), KMINT_ERROR_NO_DEVICE, "use this thread's context"));
+    KM_TRY(read_attribute(device, KM_CU_SHARED_BYTES_OPT_IN, &most_shared));
+    KM_TRY(read_attribute(device, KM_CU_HAS_CLUSTERS, &has_clusters));
+    int result = cu.function_get(&static_shared, KM_CU_STATIC_SHARED_BYTES, function);
+    if (result == 0)
+        result = cu.function_set(function, KM_CU_MAX_DYNAMIC_SHARED_BYTES, most_shared - static_shared);
+    if (result == 0 && has_clusters)
+        result = cu.function_set(function, KM_CU_ALLOW_LARGE_CLUSTERS, 1);
+    return check(result, KMINT_ERROR_DRIVER, "raise a kernel's limits");
+}
+
+static void unload(km_function *function) {
+    cu.library_unload(function->module);
+    *function = (km_function){0};
+}
+
+/* A library, unlike a bare module, can still be unloaded after its context has been destroyed or reset. */
+static kmint_status load(const void *code, size_t size, const char *entry, km_function *function) {
+    (void)size;
+    KM_TRY(check(cu.library_load(&function->module, code, NULL, NULL, 0, NULL, NULL, 0), KMINT_ERROR_DRIVER,
+                 "load a kernel"));
+    void *module;
+    int result = cu.library_module(&module, function->module);
+    if (result == 0)
+        result = cu.module_function(&function->handle, module, entry);
+    kmint_status status = check(result, KMINT_ERROR_DRIVER, "load a kernel");
+    if (status == KMINT_OK)
+        status = raise_limits(function->handle);
+    if (status != KMINT_OK)
+        unload(function);
+    return status;
+}
+
+static kmint_status encode_tile_map(const km_tile_map *map, void *encoded) {
+    enum { NO_INTERLEAVE = 0, PROMOTE_256_BYTES = 3, FILL_WITH_ZEROS = 0 };
+    static const uint32_t steps[] = {1, 1, 1, 1};
+    /* Types 0 to 2 are the unsigned integers of 1, 2 and 4 bytes; swizzles 1 to 3 are 32, 64 and 128 bytes.
+     */
+    const int type = __builtin_ctz(map->element_bytes);
+    const int swizzle = map->swizzle_bytes ? __builtin_ctz(map->swizzle_bytes) - 4 : 0;
+    return check(cu.encode_tiled(encoded, type, map->rank, map->base, map->sizes, map->strides, map->box,
+                                 steps, NO_INTERLEAVE, swizzle, PROMOTE_256_BYTES, FILL_WITH_ZEROS),
+                 KMINT_ERROR_DRIVER, "encode a tensor map");
+}
+
+static kmint_status launch(const km_function *function, const uint32_t grid[3], const km_block *block,
+                           void **arguments, void *stream) {
+    km_cu_attribute attributes[2];
+    km_cu_launch config = {
+        .grid = {grid[0], grid[1], grid[2]},
+        .block = {block->threads[0], block->threads[1], block->threads[2]},
+        .shared_bytes = block->shared_bytes,
+        .stream = stream,
+        .attributes = attributes,
+    };
+    if (block->cluster > 1)
+        attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_CLUSTER_SHAPE, {block->cluster, 1, 1}};
+    if (block->dependent_launch)
+        attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_DEPENDENT_LAUNCH, {1}};
+    return check(cu.launch(&config, function->handle, arguments, NULL), KMINT_ERROR_DRIVER,
+                 "launch a kernel");
+}
+
+const km_driver km_cuda = {
+    .name = "CUDA",
+    .open = open_cuda,
+    .current = current,
+    .describe = describe,
+    .load = load,
+    .unload = unload,
+    .encode_tile_map = encode_tile_map,
+    .launch = launch,
+};

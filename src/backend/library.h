@@ -1,0 +1,46 @@
+/* Finding, opening and identifying vendors' shared libraries. */
+#pragma once
+
+#include <kmint.h>
+#include <stdbool.h>
+
+typedef struct km_library_search {
+    const char *title;          /* for messages: "NVRTC" */
+    const char *variable;       /* optional: when set, it holds the only path that is tried */
+    const char *const *names;   /* file names, best first; NULL ends each list here */
+    const char *const *wheels;  /* optional: folders under a Python site-packages */
+    const char *const *folders; /* optional: each may start with a variable, as in "$CUDA_HOME/lib64" */
+    const char *advice;         /* what to do when it is not found */
+    kmint_status missing;
+} km_library_search;
+
+/* Tries a copy that is already loaded, the site-packages that holds kmint, the active virtual or conda
+ * environment, folders named by a variable, the loader's path, and then the fixed folders. */
+kmint_status km_library_open(const km_library_search *search, void **library);
+
+typedef struct km_symbol {
+    const char *name;
+    void *pointer; /* the address of the function pointer to set */
+} km_symbol;
+
+/* Fails with `search->missing` if the library lacks one of the symbols. */
+kmint_status km_library_bind(const km_library_search *search, void *library, const km_symbol *symbols,
+                             size_t count);
+
+const char *km_library_path(void *library);
+
+typedef struct km_build_id {
+    char hex[41];
+} km_build_id;
+
+/* The linker's build ID or, for a library without one, a hash of its code. */
+km_build_id km_library_build_id(void *library);
+
+/* The result of a set-up that runs once, kept so that every thread can be given its message. */
+typedef struct km_outcome {
+    kmint_status status;
+    char message[1024];
+} km_outcome;
+
+void km_outcome_keep(km_outcome *outcome, kmint_status status);
+kmint_status km_outcome_report(const km_outcome *outcome);
