@@ -54,7 +54,7 @@ typedef enum kmint_log_level {
     KMINT_LOG_DEBUG    /* also each hit and load */
 } kmint_log_level;
 
-/* Receives one line, without its newline, on whichever thread made the call. It must not call kmint. */
+/* Receives one line, without its newline, on any thread. It must not call kmint. */
 typedef void (*kmint_log_fn)(void *user, kmint_log_level level, const char *line);
 
 typedef enum kmint_compile_mode {

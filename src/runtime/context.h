@@ -1,0 +1,78 @@
+/* What a context holds, shared among the runtime's own files. */
+#pragma once
+
+#include "base/error.h"
+#include "runtime/runtime.h"
+#include "runtime/table.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <sys/types.h>
+
+/* One unit's code in one device context. Plans whose units have equal keys share it. */
+struct kmint_kernel {
+    km_table_item item;
+    pthread_mutex_t loading;
+    const km_driver *driver;
+    km_device device;
+    km_function function; /* zero until it is loaded, and constant from then on */
+};
+
+typedef enum km_plan_use { KM_PLAN_UNUSED, KM_PLAN_USED, KM_PLAN_RECORDED } km_plan_use;
+
+struct km_plan {
+    km_table_item item;
+    _Atomic km_plan_use use; /* the only field that changes */
+    const kmint_kernel *kernel;
+    const km_op *op;
+    km_problem problem;
+    km_recipe recipe;
+};
+
+/* The thread that records uses of preloaded plans, because the calls themselves may do no I/O. */
+typedef struct km_recorder {
+    _Atomic pid_t process; /* the one that started the thread, or 0 */
+    pthread_t thread;
+    sem_t stop;
+} km_recorder;
+
+struct kmint_context {
+    km_jit *jit;
+    _Atomic(const km_driver *) driver; /* NULL until something needs a GPU */
+    atomic_uint_fast64_t loaded;
+    km_recorder recorder;
+    km_table plans;
+    km_table kernels;
+};
+
+/* ---- context.c ---- */
+
+/* Opens the driver if need be, and identifies the device context that a launch on `stream` runs in. */
+kmint_status km_context_enter(kmint_context *context, void *stream, uint64_t *device_context);
+
+kmint_status km_check_pointer(const char *function, const char *name, const void *pointer);
+
+/* Checks a public struct's address and its leading size. That of a newer header passes if the fields that
+ * this library lacks are zero. */
+kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size);
+
+/* ---- kernel.c ---- */
+
+/* Finds the request's kernel in the device context, or fetches and loads it. */
+kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, const km_device *device,
+                           km_request request, const kmint_kernel **kernel);
+void km_kernels_free(kmint_context *context);
+
+/* ---- plan.c ---- */
+
+/* Finds or makes the plan that a call launches, and notes its use. */
+kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
+                              const km_plan **plan);
+void km_plans_free(kmint_context *context);
+
+/* ---- seen.c ---- */
+
+/* Records the plan's manifest entry, if a call has used it and it is not recorded yet. */
+void km_plan_record(kmint_context *context, km_plan *plan);
+void km_recorder_start(kmint_context *context);
+void km_recorder_finish(kmint_context *context);

@@ -1,0 +1,116 @@
+/* The registry of plans: from a problem to its launch. */
+#include "runtime/context.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(sizeof(km_problem) == KM_TABLE_KEY_BYTES, "a problem is a plan's key");
+
+static km_table_key key_for(uint64_t device_context, const km_problem *problem) {
+    km_table_key key = {.device_context = device_context};
+    memcpy(key.bytes, problem, sizeof *problem);
+    return key;
+}
+
+static kmint_status load_kernel(kmint_context *context, const km_device *device, km_plan *plan) {
+    km_unit unit;
+    KM_TRY(km_unit_from_recipe(&plan->recipe, device->arch, &unit));
+    const km_problem entry = plan->op->entry_of(&plan->problem);
+    km_buffer problem_text = {0}, entry_text = {0};
+    km_problem_print(&plan->problem, &problem_text);
+    km_problem_print(&entry, &entry_text);
+
+    const km_request request = {.unit = &unit, .problem = problem_text.data, .entry = entry_text.data};
+    kmint_status status = km_buffer_status(problem_text.failed ? &problem_text : &entry_text);
+    if (status == KMINT_OK)
+        status = km_kernel_get(context, plan->item.key.device_context, device, request, &plan->kernel);
+    km_buffer_free(&problem_text);
+    km_buffer_free(&entry_text);
+    km_unit_free(&unit);
+    return status;
+}
+
+/* Files a plan under `key`, with the op's own choice of recipe unless one is given. */
+static kmint_status add_plan(kmint_context *context, const km_table_key *key, const km_problem *problem,
+                             const km_recipe *recipe, km_plan **plan) {
+    km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
+    km_device device;
+    KM_TRY(context->driver->describe(&device));
+    if (recipe)
+        draft.recipe = *recipe;
+    else
+        KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
+    KM_TRY(load_kernel(context, &device, &draft));
+
+    km_plan *made = malloc(sizeof *made);
+    if (!made)
+        return km_out_of_memory();
+    *made = draft;
+    *plan = (km_plan *)km_table_insert(&context->plans, &made->item);
+    if (*plan != made)
+        free(made);
+    return KMINT_OK;
+}
+
+kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
+                              const km_plan **plan) {
+    uint64_t device_context;
+    KM_TRY(km_context_enter(context, stream, &device_context));
+    const km_table_key key = key_for(device_context, problem);
+    km_plan *found = (km_plan *)km_table_find(&context->plans, &key);
+    const bool is_new = !found;
+    if (is_new)
+        KM_TRY(add_plan(context, &key, problem, NULL, &found));
+
+    km_plan_use unused = KM_PLAN_UNUSED;
+    if (atomic_load_explicit(&found->use, memory_order_relaxed) == unused)
+        atomic_compare_exchange_strong(&found->use, &unused, KM_PLAN_USED);
+    if (is_new)
+        km_plan_record(context, found);
+    *plan = found;
+    return KMINT_OK;
+}
+
+kmint_status km_preload_problem(kmint_context *context, const km_problem *problem) {
+    uint64_t device_context;
+    KM_TRY(km_context_enter(context, NULL, &device_context));
+    const km_table_key key = key_for(device_context, problem);
+    if (km_table_find(&context->plans, &key))
+        return KMINT_OK;
+    km_plan *plan;
+    KM_TRY(add_plan(context, &key, problem, NULL, &plan));
+    km_recorder_start(context);
+    return KMINT_OK;
+}
+
+kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *problem, const km_recipe *recipe,
+                                 const km_plan **plan) {
+    static atomic_int count;
+    uint64_t device_context;
+    KM_TRY(km_context_enter(context, NULL, &device_context));
+    const km_problem of_no_op = {.op = KM_OP_COUNT, .field = {atomic_fetch_add(&count, 1)}};
+    const km_table_key key = key_for(device_context, &of_no_op);
+    km_plan *made;
+    KM_TRY(add_plan(context, &key, problem, recipe, &made));
+    *plan = made;
+    return KMINT_OK;
+}
+
+kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream) {
+    const kmint_kernel *kernel = plan->kernel;
+    call->tile_map_count = 0;
+    plan->op->pack(&plan->recipe, kernel->device.sms, call);
+    for (size_t i = 0; i < (size_t)call->tile_map_count; i++)
+        KM_TRY(kernel->driver->encode_tile_map(&call->tile_maps[i], call->params + i * KM_TILE_MAP_BYTES));
+    void *arguments[] = {call->params};
+    return kernel->driver->launch(&kernel->function, call->grid, &plan->recipe.block, arguments, stream);
+}
+
+static void free_plan(km_table_item *item, void *unused) {
+    (void)unused;
+    free(item);
+}
+
+void km_plans_free(kmint_context *context) {
+    km_table_each(&context->plans, free_plan, NULL);
+}

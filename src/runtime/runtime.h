@@ -1,0 +1,27 @@
+/* The runtime as the rest of the project sees it. Everything acts on the thread's current device context. */
+#pragma once
+
+#include "jit/jit.h"
+#include "ops/op.h"
+
+/* A problem's recipe and its loaded kernel. Its context owns it. */
+typedef struct km_plan km_plan;
+
+km_jit *km_context_jit(const kmint_context *context);
+
+/* Opens the driver and describes the device that a call on this thread would use. */
+kmint_status km_context_device(kmint_context *context, km_device *device);
+
+/* Loads a problem ahead of its calls. It is recorded as seen only once a call has used it. */
+kmint_status km_preload_problem(kmint_context *context, const km_problem *problem);
+
+/* Records now the preloaded problems that calls have used. A thread does this every second, and so does
+ * kmint_destroy; this is for a program that exits without destroying its context. */
+void km_record_seen(kmint_context *context);
+
+/* For tuning: loads any recipe for the problem, as a plan that ordinary calls never find. */
+kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *problem, const km_recipe *recipe,
+                                 const km_plan **plan);
+
+/* Packs and launches a call that its op has described, and that is not empty. */
+kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream);

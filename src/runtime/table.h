@@ -1,0 +1,32 @@
+/* An insert-only hash table that any number of threads read and extend without a lock. Start from {0}. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { KM_TABLE_BUCKETS = 4096, KM_TABLE_KEY_BYTES = 64 };
+
+/* What an item is filed under: a device context, and a problem or a zero-padded content key. */
+typedef struct km_table_key {
+    uint64_t device_context;
+    unsigned char bytes[KM_TABLE_KEY_BYTES];
+} km_table_key;
+
+/* The first member of every item. */
+typedef struct km_table_item {
+    struct km_table_item *next;
+    km_table_key key;
+} km_table_item;
+
+typedef struct km_table {
+    _Atomic(km_table_item *) buckets[KM_TABLE_BUCKETS];
+} km_table;
+
+km_table_item *km_table_find(const km_table *table, const km_table_key *key);
+
+/* Returns `item`, which is now visible to all threads, or the one that already has its key. */
+km_table_item *km_table_insert(km_table *table, km_table_item *item);
+
+/* `visit` may free its item, if the table is not used again. */
+void km_table_each(const km_table *table, void (*visit)(km_table_item *item, void *user), void *user);
