@@ -9,7 +9,12 @@ add_custom_command(
   COMMENT "Embedding templates")
 set_source_files_properties(runtime/context.c PROPERTIES COMPILE_DEFINITIONS KM_VERSION="${PROJECT_VERSION}")
 
-add_library(kmint_objects OBJECT ${sources} templates.c)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cache/schema.sql)
+file(READ ${PROJECT_SOURCE_DIR}/cache/schema.sql schema_bytes HEX)
+string(REGEX REPLACE "(..)" "0x\\1," schema_bytes ${schema_bytes})
+configure_file(store/schema.c.in schema.c @ONLY)
+
+add_library(kmint_objects OBJECT ${sources} schema.c templates.c)
 target_include_directories(kmint_objects PUBLIC ${PROJECT_SOURCE_DIR}/include . ${PROJECT_SOURCE_DIR}/templates)
 target_link_libraries(kmint_objects PUBLIC PkgConfig::DEPS Threads::Threads ${CMAKE_DL_LIBS} m)
 

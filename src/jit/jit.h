@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "jit/unit.h"
+#include "store/record.h"
 
 /* Settings, open tiers and counters. Thread-safe, and usable in a forked child. */
 typedef struct km_jit km_jit;
@@ -24,6 +25,13 @@ void km_jit_close(km_jit *jit);
 
 /* Appends checksummed code to an empty `code`. A key compiles once across threads and processes. */
 kmint_status km_jit_fetch(km_jit *jit, const km_request *request, km_buffer *code, km_origin *origin);
+
+/* As km_jit_fetch, with the whole record: `record` points into `sealed`, which the caller frees. */
+kmint_status km_jit_fetch_record(km_jit *jit, const km_request *request, km_buffer *sealed, km_record *record,
+                                 km_origin *origin);
+
+/* Writes the counts and the times of hits, which otherwise wait for a write, km_jit_close or exit. */
+void km_jit_flush(km_jit *jit);
 
 /* Records, once, that a call needed this manifest entry. A failure is only logged. */
 void km_jit_note_seen(km_jit *jit, const char *entry);

@@ -1,0 +1,89 @@
+#include "jit/probe.h"
+
+#include "base/error.h"
+#include "jit/compile.h"
+#include "jit/tiers.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+kmint_status km_jit_open_frozen(const kmint_options *options, km_jit **jit) {
+    km_settings settings;
+    KM_TRY(km_settings_read(options, &settings));
+    settings.mode = KM_STORE_FROZEN;
+    return km_jit_open_with(&settings, jit);
+}
+
+const char *km_jit_cache_name(const km_jit *jit) {
+    return km_store_name(jit->cache);
+}
+
+const char *km_jit_pack_name(const km_jit *jit, size_t index) {
+    return index < jit->pack_count ? km_store_name(jit->packs[index]) : NULL;
+}
+
+const char *km_jit_remote_name(const km_jit *jit) {
+    return jit->remote ? km_remote_name(jit->remote) : NULL;
+}
+
+km_probe km_jit_probe(km_jit *jit, const km_request *request) {
+    km_buffer sealed = {0};
+    km_record record;
+    km_query query = {.key = request->key, .driver_version = request->driver_version};
+    const km_store *store = jit->cache;
+    km_probe probe = {.outcome = km_jit_find_in_packs(jit, &query, &sealed, &record, &store)};
+    if (probe.outcome != KM_DONE) {
+        const km_compiler_info *compiler;
+        km_jit_query(request, &query, &compiler);
+        const km_outcome outcome = km_jit_report(jit, km_store_find(jit->cache, &query, &sealed, &record));
+        probe.outcome = outcome == KM_DONE ? outcome : km_worse(probe.outcome, outcome);
+        probe.origin = KM_FROM_CACHE;
+        probe.compiler = query.compiler;
+    }
+    probe.where = km_store_name(store);
+    km_buffer_free(&sealed);
+    return probe;
+}
+
+static uint64_t hash_text(const char *text) {
+    return XXH3_64bits(text, strlen(text));
+}
+
+km_fingerprint km_record_fingerprint(const km_record *record) {
+    return (km_fingerprint){hash_text(record->source), hash_text(record->headers),
+                            hash_text(record->options)};
+}
+
+km_fingerprint km_unit_fingerprint(const km_unit *unit) {
+    km_buffer headers = {0}, options = {0};
+    km_unit_print_headers(unit, &headers);
+    km_unit_print_options(unit, &options);
+    const km_fingerprint fingerprint = km_record_fingerprint(&(km_record){
+        .source = km_buffer_text(&unit->source),
+        .headers = km_buffer_text(&headers),
+        .options = km_buffer_text(&options),
+    });
+    km_buffer_free(&headers);
+    km_buffer_free(&options);
+    return fingerprint;
+}
+
+void km_jit_survey(km_jit *jit, km_row_visitor visit, void *user) {
+    for (size_t i = 0; i < jit->pack_count; i++)
+        km_jit_report(jit, km_store_each(jit->packs[i], "", visit, user));
+    km_jit_report(jit, km_store_each(jit->cache, "", visit, user));
+}
+
+kmint_status km_seen_each(const char *folder, km_text_visitor visit, void *user) {
+    km_settings settings;
+    KM_TRY(km_settings_read(&(kmint_options){.cache = folder}, &settings));
+    settings.mode = KM_STORE_INSPECT;
+    km_store *cache = km_settings_open_cache(&settings);
+    if (!cache)
+        return km_out_of_memory();
+    const km_outcome outcome = km_store_each_seen(cache, visit, user);
+    if (outcome == KM_ABSENT)
+        km_set_error("there is no cache in %s", km_store_name(cache));
+    km_store_close(cache);
+    return outcome == KM_DONE ? KMINT_OK : outcome == KM_ABSENT ? KMINT_ERROR_INVALID : KMINT_ERROR_CACHE;
+}

@@ -1,0 +1,140 @@
+#include "jit/tiers.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+static kmint_status open_packs(km_jit *jit, const char *list) {
+    char *paths = strdup(list);
+    jit->packs = calloc(strlen(list) / 2 + 1, sizeof(km_store *));
+    bool opened = paths && jit->packs;
+    char *rest = paths;
+    for (const char *path; opened && (path = strsep(&rest, ":"));) {
+        if (!path[0])
+            continue;
+        jit->packs[jit->pack_count] = km_store_open_pack(path);
+        opened = jit->packs[jit->pack_count++] != NULL;
+    }
+    free(paths);
+    return opened ? KMINT_OK : km_out_of_memory();
+}
+
+kmint_status km_jit_open_with(const km_settings *settings, km_jit **jit) {
+    km_jit *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return km_out_of_memory();
+    opened->may_compile = settings->may_compile;
+    opened->deadlines = settings->deadlines;
+    opened->logger = settings->logger;
+    opened->cache = km_settings_open_cache(settings);
+    kmint_status status = opened->cache ? open_packs(opened, settings->packs) : km_out_of_memory();
+    if (status == KMINT_OK && settings->remote[0])
+        status = km_remote_open(settings->remote, settings->deadlines.remote, settings->deadlines.remote_rest,
+                                &opened->remote);
+    if (status != KMINT_OK) {
+        km_jit_close(opened);
+        return status;
+    }
+    *jit = opened;
+    return KMINT_OK;
+}
+
+kmint_status km_jit_open(const kmint_options *options, km_jit **jit) {
+    km_settings settings;
+    KM_TRY(km_settings_read(options, &settings));
+    return km_jit_open_with(&settings, jit);
+}
+
+void km_jit_close(km_jit *jit) {
+    if (!jit)
+        return;
+    for (size_t i = 0; i < jit->pack_count; i++)
+        km_store_close(jit->packs[i]);
+    free(jit->packs);
+    km_store_close(jit->cache);
+    km_remote_close(jit->remote);
+    free(jit);
+}
+
+void km_jit_flush(km_jit *jit) {
+    km_store_flush(jit->cache);
+}
+
+const km_logger *km_jit_logger(const km_jit *jit) {
+    return &jit->logger;
+}
+
+void km_jit_stats(const km_jit *jit, kmint_stats *stats) {
+    stats->pack_hits = (uint64_t)jit->counts[KM_PACK_HITS];
+    stats->cache_hits = (uint64_t)jit->counts[KM_CACHE_HITS];
+    stats->remote_hits = (uint64_t)jit->counts[KM_REMOTE_HITS];
+    stats->misses_absent = (uint64_t)jit->counts[KM_MISSES_ABSENT];
+    stats->misses_compiler = (uint64_t)jit->counts[KM_MISSES_COMPILER];
+    stats->misses_damaged = (uint64_t)jit->counts[KM_MISSES_DAMAGED];
+    stats->misses_unavailable = (uint64_t)jit->counts[KM_MISSES_UNAVAILABLE];
+    stats->compiled = (uint64_t)jit->counts[KM_COMPILED];
+    stats->store_failures = (uint64_t)jit->counts[KM_STORE_FAILURES];
+    stats->compile_seconds = 1e-6 * (double)jit->counts[KM_COMPILE_MICROSECONDS];
+}
+
+/* A fault that lasts meets every kernel, and deserves one line. */
+static bool is_news(km_jit *jit, const char *message) {
+    const uint64_t hash = XXH3_64bits(message, strlen(message)) | 1;
+    for (size_t i = 0; i < KM_WARNINGS_KEPT; i++) {
+        uint64_t kept = 0;
+        if (atomic_compare_exchange_strong(&jit->warned[i], &kept, hash))
+            return true;
+        if (kept == hash)
+            return false;
+    }
+    return atomic_exchange(&jit->warned[hash / 2 % KM_WARNINGS_KEPT], hash) != hash;
+}
+
+km_outcome km_jit_report(km_jit *jit, km_outcome outcome) {
+    if (outcome >= KM_UNAVAILABLE && is_news(jit, kmint_last_error()))
+        km_log(&jit->logger, KMINT_LOG_WARNING, "%s", kmint_last_error());
+    return outcome;
+}
+
+void km_jit_note_seen(km_jit *jit, const char *entry) {
+    km_outcome outcome = km_store_note_seen(jit->cache, entry);
+    if (outcome == KM_DAMAGED) {
+        km_jit_report(jit, outcome);
+        outcome = km_store_note_seen(jit->cache, entry);
+    }
+    /* No warning: a server that runs from packs on a read-only image is in good order. */
+    if (outcome != KM_DONE)
+        km_log(&jit->logger, KMINT_LOG_DEBUG, "%s is not recorded: %s", entry, kmint_last_error());
+}
+
+kmint_status km_jit_query(const km_request *request, km_query *query, const km_compiler_info **compiler) {
+    *query = (km_query){.key = request->key, .driver_version = request->driver_version};
+    const km_compiler_info *found;
+    KM_TRY(km_compiler_for(request->unit->arch->vendor)->open(&found));
+    if (!km_driver_loads(request->driver_version, found->version))
+        return km_fail(
+            KMINT_ERROR_DRIVER,
+            "the driver supports version %d.%d, which is older than the compiler %s (%d.%d); update "
+            "the driver, or use a compiler of version %d",
+            request->driver_version / 1000, request->driver_version % 1000 / 10, found->path,
+            found->version / 1000, found->version % 1000 / 10, request->driver_version / 1000);
+    query->compiler = found->build;
+    *compiler = found;
+    return KMINT_OK;
+}
+
+km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record,
+                                const km_store **pack) {
+    km_outcome reason = KM_ABSENT;
+    for (size_t i = 0; i < jit->pack_count; i++) {
+        const km_outcome outcome = km_jit_report(jit, km_store_find(jit->packs[i], query, sealed, record));
+        if (outcome == KM_DONE) {
+            *pack = jit->packs[i];
+            return KM_DONE;
+        }
+        reason = km_worse(reason, outcome);
+    }
+    return reason;
+}

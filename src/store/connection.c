@@ -1,0 +1,225 @@
+/* Connects to a store's file, runs work on it, and turns every way that can fail into an outcome.
+ *
+ * The cache uses SQLite's rollback journal, not WAL, which needs a writable folder even to read and fails
+ * when many processes open a new file at once. It never syncs: a killed process loses nothing that it
+ * committed, and what a power cut damages, the checksums catch. */
+#include "store/connection.h"
+
+#include "base/error.h"
+#include "base/util.h"
+#include "store/lock.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { APPLICATION_ID = 0x6b6d6974, BUSY_POLL_MICROSECONDS = 500 };
+
+/* Results of connecting, beside SQLite's and KM_SQL_REFUSED. */
+enum { NO_FILE = -2, NEWER_FORMAT = -3 };
+
+/* After one wait has run out, the other process is probably stopped, and later ones are this short. */
+static const double stalled_wait_seconds = 0.02;
+
+void km_store_disconnect(km_store *store) {
+    sqlite3_close(store->db);
+    store->db = NULL;
+}
+
+static int wait_while_busy(void *user, int attempts) {
+    (void)attempts;
+    km_store *store = user;
+    const double now = km_now();
+    if (store->busy_until == 0)
+        store->busy_until = now + (store->stalled ? stalled_wait_seconds : store->options.busy_seconds);
+    if (now >= store->busy_until)
+        return 0;
+    usleep(BUSY_POLL_MICROSECONDS);
+    return 1;
+}
+
+static bool is_same_file(const char *path, const struct stat *file) {
+    struct stat now;
+    return stat(path, &now) == 0 && now.st_dev == file->st_dev && now.st_ino == file->st_ino;
+}
+
+/* A URI, because only that can say `immutable`: no locks and no journal, so any file system will do. */
+static int open_file(km_store *store, int flags) {
+    km_buffer uri = {0};
+    km_buffer_printf(&uri, "file://");
+    for (const char *letter = store->path; *letter; letter++)
+        km_buffer_printf(&uri, strchr("%?#", *letter) ? "%%%02x" : "%c", *letter);
+    km_buffer_printf(&uri, "%s", store->is_pack ? "?immutable=1" : "");
+    const int result =
+        uri.failed ? SQLITE_NOMEM : sqlite3_open_v2(uri.data, &store->db, flags | SQLITE_OPEN_URI, NULL);
+    km_buffer_free(&uri);
+    KM_SQL_TRY(result);
+    sqlite3_extended_result_codes(store->db, true);
+    sqlite3_busy_handler(store->db, wait_while_busy, store);
+    return SQLITE_OK;
+}
+
+/* NO_FILE stands for a database that is still empty, too. */
+static int check_format(sqlite3 *db) {
+    int64_t application = 0, format = 0, changes = 0;
+    KM_SQL_TRY(km_sql_integer(db, "PRAGMA application_id", 0, &application));
+    KM_SQL_TRY(km_sql_integer(db, "PRAGMA user_version", 0, &format));
+    if (application == APPLICATION_ID && format >= KM_STORE_FORMAT)
+        return format == KM_STORE_FORMAT ? SQLITE_OK : NEWER_FORMAT;
+    KM_SQL_TRY(km_sql_integer(db, "PRAGMA schema_version", 0, &changes));
+    return application == 0 && changes == 0 ? NO_FILE : SQLITE_NOTADB;
+}
+
+static int create_tables(km_store *store) {
+    chmod(store->path, S_IRUSR | S_IWUSR);
+    KM_SQL_TRY(km_sql_exec(store->db, "PRAGMA synchronous = OFF;" KM_LAYOUT_PRAGMAS "BEGIN IMMEDIATE"));
+    const int format = check_format(store->db); /* another process may have been quicker */
+    KM_SQL_TRY(format == NO_FILE ? km_sql_exec(store->db, km_schema) : format);
+    return km_sql_exec(store->db, "COMMIT");
+}
+
+static int connect_file(km_store *store, bool create) {
+    const bool exists = stat(store->path, &store->file) == 0;
+    if (!exists && (store->is_pack || errno != ENOENT))
+        return km_sql_refuse("%s", strerror(errno));
+    if (!exists && !create)
+        return NO_FILE;
+    if (exists && !S_ISREG(store->file.st_mode))
+        return km_sql_refuse("%s is not a regular file", store->path);
+    if (exists && !store->is_pack && km_folder_trust(&store->folder, store->path, &store->file) != KMINT_OK)
+        return KM_SQL_REFUSED;
+
+    KM_SQL_TRY(open_file(store, store->options.mode == KM_STORE_FROZEN
+                                    ? SQLITE_OPEN_READONLY
+                                    : SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0)));
+    if (!exists && stat(store->path, &store->file) != 0)
+        return km_sql_refuse("%s", strerror(errno));
+    KM_SQL_TRY(km_sql_exec(store->db, "BEGIN"));
+    const int format = check_format(store->db);
+    km_sql_exec(store->db, "COMMIT");
+    if (format == NO_FILE && store->is_pack)
+        return SQLITE_NOTADB;
+    KM_SQL_TRY(format == NO_FILE && create ? create_tables(store) : format);
+    return km_sql_exec(store->db, "PRAGMA synchronous = OFF; PRAGMA cell_size_check = ON");
+}
+
+static int connect_cache(km_store *store, bool create) {
+    const km_folder *folder = &store->folder;
+    if (!folder->path[0])
+        return km_sql_refuse("%s", folder->named ? "its folder's path is too long"
+                                                 : "HOME is not set; name a folder with KMINT_CACHE");
+    if (create && km_folder_create(folder) != KMINT_OK)
+        return KM_SQL_REFUSED;
+    struct stat status;
+    if (stat(folder->path, &status) != 0)
+        return errno == ENOENT ? NO_FILE : km_sql_refuse("%s", strerror(errno));
+    if (!S_ISDIR(status.st_mode))
+        return km_sql_refuse("it is a file, but a cache is a folder; a pack goes in KMINT_PACKS");
+    if (km_folder_trust(folder, folder->path, &status) != KMINT_OK)
+        return KM_SQL_REFUSED;
+
+    snprintf(store->path, sizeof store->path, "%s/kernels.db", folder->path);
+    const int result = connect_file(store, create);
+    if (result != NEWER_FORMAT)
+        return result;
+    /* That file is a later release's, so this one keeps its own beside it. */
+    km_store_disconnect(store);
+    snprintf(store->path, sizeof store->path, "%s/kernels-v%d.db", folder->path, KM_STORE_FORMAT);
+    return connect_file(store, create);
+}
+
+static int connect_store(km_store *store, bool create) {
+    if (store->db && is_same_file(store->path, &store->file))
+        return SQLITE_OK;
+    if (store->db)
+        km_buffer_free(&store->uses); /* they name rows of the file that is gone */
+    km_store_disconnect(store);
+    return store->is_pack ? connect_file(store, false) : connect_cache(store, create);
+}
+
+static bool is_damage(const km_store *store, int result) {
+    switch (result & 0xff) {
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB:
+    case SQLITE_ERROR: /* our SQL is fixed, so the tables are not what they should be */
+    case SQLITE_CONSTRAINT:
+    case SQLITE_MISMATCH: return true;
+    case SQLITE_READONLY: /* a header byte can say so, whatever the file's mode */
+        return result == SQLITE_READONLY && store->options.mode != KM_STORE_FROZEN &&
+               faccessat(AT_FDCWD, store->path, W_OK, AT_EACCESS) == 0;
+    default: return false;
+    }
+}
+
+/* Many processes may find the same damage. Only the first may move the file, or it would be a new one. */
+static bool set_aside(const km_store *store) {
+    char aside[PATH_MAX], journal[PATH_MAX + 16];
+    snprintf(aside, sizeof aside, "%s/" KM_ASIDE_NAME, store->folder.path);
+    snprintf(journal, sizeof journal, "%s-journal", store->path);
+    km_lock lock;
+    bool gone = km_lock_acquire(store->folder.path, (km_key){{0}}, store->options.busy_seconds, &lock);
+    if (gone && is_same_file(store->path, &store->file)) {
+        unlink(journal);
+        gone = rename(store->path, aside) == 0;
+    }
+    km_lock_release(&lock);
+    return gone;
+}
+
+static void describe_fault(const km_store *store, int result) {
+    if (result == NEWER_FORMAT)
+        km_set_error("a later release wrote it; this one reads format %d", KM_STORE_FORMAT);
+    else if (result == SQLITE_READONLY_ROLLBACK)
+        km_set_error("a write was interrupted; the next process that may write there will undo it");
+    else if (result == SQLITE_READONLY_DIRECTORY || result == SQLITE_READONLY)
+        km_set_error("it is read-only");
+    else if ((result & 0xff) == SQLITE_BUSY)
+        km_set_error("another process kept it locked for %g s", store->options.busy_seconds);
+    else if ((result & 0xff) == SQLITE_CANTOPEN && !store->is_pack &&
+             access(store->folder.path, W_OK | X_OK) != 0)
+        km_set_error("it is read-only");
+    else if (result != KM_SQL_REFUSED)
+        km_set_error("%s", sqlite3_errstr(result));
+}
+
+static km_outcome explain(km_store *store, int result) {
+    const bool damaged = result > 0 && is_damage(store, result);
+    km_store_disconnect(store); /* which rolls back */
+    if (result == NO_FILE)
+        return KM_ABSENT;
+    if (!damaged) {
+        describe_fault(store, result);
+        km_set_error("cannot use the %s%s%s: %s", store->is_pack ? "pack" : "cache",
+                     km_store_name(store)[0] ? " " : "", km_store_name(store), kmint_last_error());
+        return KM_UNAVAILABLE;
+    }
+    km_buffer_free(&store->uses);
+    const bool moved = store->options.mode == KM_STORE_USE && set_aside(store);
+    km_set_error("%s is damaged, or is not kmint's%s", store->path,
+                 moved ? "; it was set aside as " KM_ASIDE_NAME : "");
+    return KM_DAMAGED;
+}
+
+static int transact(km_store *store, km_sql_work work, void *user) {
+    /* A transaction that reads first can fail at once when it comes to write, whatever the time-out. */
+    KM_SQL_TRY(km_sql_exec(store->db, "BEGIN IMMEDIATE"));
+    KM_SQL_TRY(work(store, user));
+    KM_SQL_TRY(km_sql_exec(store->db, "COMMIT"));
+    km_store_drop_pending(store);
+    return SQLITE_OK;
+}
+
+km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work work, void *user) {
+    store->busy_until = 0;
+    const bool writes = access == KM_UPDATE || access == KM_CREATE;
+    int result = connect_store(store, access == KM_OPEN || access == KM_CREATE);
+    if (result == SQLITE_OK)
+        result = writes ? transact(store, work, user) : work(store, user);
+    /* A stopped writer may still let reads through, so only a write shows that it has gone. */
+    if (result == SQLITE_OK && writes)
+        store->stalled = false;
+    else if (result > 0 && (result & 0xff) == SQLITE_BUSY)
+        store->stalled = true;
+    return result == SQLITE_OK ? KM_DONE : explain(store, result);
+}

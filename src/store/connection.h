@@ -1,0 +1,103 @@
+/* What the files of src/store share: a store's insides, and the one way to run SQL on it. */
+#pragma once
+
+#include "base/error.h"
+#include "store/store.h"
+
+#include <sqlite3.h>
+
+/* The text of cache/schema.sql. */
+extern const char km_schema[];
+
+typedef struct km_use {
+    int64_t kernel;
+    int64_t at;
+} km_use;
+
+struct km_store {
+    km_store *next; /* in the process's list */
+    bool is_pack;
+    km_store_options options;
+    km_folder folder;
+    char path[PATH_MAX];
+    int64_t opened_at;
+
+    sqlite3 *db;
+    struct stat file; /* as it was when `db` was opened */
+    double busy_until;
+    bool stalled; /* the last wait for another process ran out */
+
+    /* Not yet written: */
+    km_buffer uses; /* of km_use */
+    int64_t counts[KM_COUNTER_COUNT];
+};
+
+/* Work returns an SQLite result, or this once it has set a message of its own. */
+enum { KM_SQL_REFUSED = -1 };
+#define km_sql_refuse(...) (km_set_error(__VA_ARGS__), KM_SQL_REFUSED)
+
+typedef int (*km_sql_work)(km_store *store, void *user);
+
+typedef enum km_access {
+    KM_READ,
+    KM_OPEN,   /* a read, once the cache has been created */
+    KM_UPDATE, /* a transaction, if the cache exists */
+    KM_CREATE  /* a transaction */
+} km_access;
+
+/* Connects and runs `work`, with every other thread's store work held off. */
+km_outcome km_store_run(km_store *store, km_access access, km_sql_work work, void *user);
+
+/* For a caller that holds the others off already: */
+km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work work, void *user);
+void km_store_flush_locked(km_store *store);
+void km_store_disconnect(km_store *store);
+void km_store_drop_pending(km_store *store);
+
+/* Microseconds since 1970. */
+int64_t km_wall_clock(void);
+
+/* What a damaged file is renamed to, inside the folder. */
+#define KM_ASIDE_NAME "kernels.damaged"
+
+/* Takes effect only before a database's first table. Large pages make a hit a few reads; vacuuming at each
+ * commit makes the file shrink when records are evicted. */
+#define KM_LAYOUT_PRAGMAS "PRAGMA page_size = 8192; PRAGMA auto_vacuum = FULL;"
+
+/* ---- sql.c ---- */
+
+/* The columns of `kernels` that km_sql_read_record and km_sql_insert_record handle, in their order. */
+#define KM_RECORD_COLUMNS                                                                                    \
+    "key, compiler_version, registers, compiler, target, function, problem, options, source, headers, "      \
+    "code, checksum"
+enum { KM_RECORD_COLUMN_COUNT = 12 };
+
+#define KM_SQL_TRY(call)                                                                                     \
+    do {                                                                                                     \
+        const int km_result = (call);                                                                        \
+        if (km_result != SQLITE_OK)                                                                          \
+            return km_result;                                                                                \
+    } while (0)
+
+int km_sql_exec(sqlite3 *db, const char *sql);
+
+/* Runs one statement with an integer as its ?1, if it has one. `result`, which may be NULL, gets the first
+ * value of the first row, and is left alone if there is none. */
+int km_sql_integer(sqlite3 *db, const char *sql, int64_t parameter, int64_t *result);
+
+/* Finalises a statement whose last step returned `result`. */
+int km_sql_finish(sqlite3_stmt *statement, int result);
+
+/* Never NULL. */
+const char *km_sql_text(sqlite3_stmt *row, int column);
+bool km_sql_equals(sqlite3_stmt *row, int column, const km_key *key);
+
+/* Points `record` into the row and seals it into `sealed`. False if the row's checksum is another. */
+bool km_sql_read_record(sqlite3_stmt *row, km_record *record, km_buffer *sealed);
+int km_sql_insert_record(sqlite3 *db, const km_record *record);
+
+/* Whether the row's first two columns are an entry of `seen` and its checksum. */
+bool km_sql_seen_is_intact(sqlite3_stmt *row);
+
+/* The size that the file has once the current transaction is committed. */
+int km_sql_size(sqlite3 *db, int64_t *bytes);

@@ -1,0 +1,118 @@
+#include "store/folder.h"
+
+#include "base/error.h"
+#include "base/util.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+/* File systems whose locks SQLite cannot rely on. FUSE and 9P are not here: containers have local roots
+ * on them. */
+static const uint32_t network_types[] = {
+    0x00006969, /* NFS */
+    0x0000517b, /* SMB */
+    0xfe534d42, /* SMB2 */
+    0xff534d42, /* CIFS */
+    0x0bd00bd0, /* Lustre */
+    0x47504653, /* GPFS */
+    0x00c36400, /* Ceph */
+    0x19830326, /* BeeGFS */
+    0x18031977, /* WekaFS */
+    0xaad7aaea, /* PanFS */
+    0x5346414f, /* OpenAFS */
+    0x6b414653, /* kAFS */
+};
+
+/* A folder that does not exist yet will be on the file system of its nearest parent that does. */
+static bool is_on_network(const char *path) {
+    char existing[KM_FOLDER_BYTES];
+    snprintf(existing, sizeof existing, "%s", path);
+    struct statfs system;
+    while (statfs(existing, &system) != 0) {
+        char *slash = strrchr(existing, '/');
+        if (!slash || slash == existing)
+            return false;
+        *slash = '\0';
+    }
+    for (size_t i = 0; i < KM_COUNT(network_types); i++)
+        if ((uint32_t)system.f_type == network_types[i])
+            return true;
+    return false;
+}
+
+static const char *absolute_variable(const char *name) {
+    const char *value = secure_getenv(name);
+    return value && value[0] == '/' ? value : NULL;
+}
+
+static void join(km_folder *folder, const char *parent, const char *name) {
+    if (snprintf(folder->path, sizeof folder->path, "%s/%s", parent, name) >= (int)sizeof folder->path)
+        folder->path[0] = '\0';
+}
+
+void km_folder_locate(const char *named, km_folder *folder) {
+    *folder = (km_folder){.named = named != NULL};
+    const char *caches = absolute_variable("XDG_CACHE_HOME");
+    const char *home = absolute_variable("HOME");
+    char working[PATH_MAX];
+    if (named && named[0] == '/')
+        join(folder, "", named + 1);
+    else if (named && getcwd(working, sizeof working)) /* so that a later chdir does not move the cache */
+        join(folder, working, named);
+    else if (!named && caches)
+        join(folder, caches, "kmint");
+    else if (!named && home)
+        join(folder, home, ".cache/kmint");
+
+    folder->diverted = is_on_network(folder->path);
+    if (folder->diverted) {
+        const char *temporary = absolute_variable("TMPDIR");
+        char name[32];
+        snprintf(name, sizeof name, "kmint-%u", geteuid());
+        join(folder, temporary && !is_on_network(temporary) ? temporary : "/tmp", name);
+    }
+}
+
+kmint_status km_folder_create(const km_folder *folder) {
+    char parent[KM_FOLDER_BYTES];
+    const size_t length = strlen(folder->path);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && folder->path[end] != '/')
+            continue;
+        snprintf(parent, sizeof parent, "%.*s", (int)end, folder->path);
+        if (access(parent, F_OK) != 0 && mkdir(parent, S_IRWXU) != 0 && errno != EEXIST)
+            return km_fail(KMINT_ERROR_CACHE, "cannot create %s: %s", parent, strerror(errno));
+    }
+    return KMINT_OK;
+}
+
+kmint_status km_folder_trust(const km_folder *folder, const char *path, const struct stat *status) {
+    /* Anyone can plant a link in a temporary folder. */
+    struct stat link;
+    if (folder->diverted && lstat(path, &link) == 0 && S_ISLNK(link.st_mode))
+        return km_fail(KMINT_ERROR_CACHE, "%s is a symbolic link; a cache in a temporary folder must not be",
+                       path);
+
+    const bool own = status->st_uid == geteuid();
+    const bool own_group = own && status->st_gid == getegid();
+    const bool open_to_others = (status->st_mode & S_IWOTH) || ((status->st_mode & S_IWGRP) && !own_group);
+    if ((own || status->st_uid == 0) && !open_to_others)
+        return KMINT_OK;
+    struct statvfs system;
+    if (statvfs(path, &system) == 0 && (system.f_flag & ST_RDONLY))
+        return KMINT_OK;
+    if (open_to_others)
+        return km_fail(KMINT_ERROR_CACHE,
+                       "other users may write %s (mode %03o); a cache holds executable code, so it must be "
+                       "private (chmod go-w, or name a new folder inside it)",
+                       path, status->st_mode & 0777);
+    return km_fail(KMINT_ERROR_CACHE,
+                   "%s belongs to user %u; a cache holds executable code, so it must be your own (user %u). "
+                   "Share kernels in a pack",
+                   path, status->st_uid, geteuid());
+}

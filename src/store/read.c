@@ -1,0 +1,173 @@
+/* Look-ups and listings. Every record is checked against its checksum as it is read. */
+#include "store/connection.h"
+
+#include "base/error.h"
+
+#include <string.h>
+
+typedef struct search {
+    const km_query *query;
+    km_buffer *sealed;
+    km_outcome outcome;
+} search;
+
+static int find(km_store *store, void *user) {
+    search *wanted = user;
+    sqlite3_stmt *rows;
+    /* The order is the index's own, which puts the later builds of a compiler first. */
+    KM_SQL_TRY(sqlite3_prepare_v2(
+        store->db, "SELECT " KM_RECORD_COLUMNS ", id FROM kernels WHERE key = ? ORDER BY compiler DESC", -1,
+        &rows, NULL));
+    sqlite3_bind_blob(rows, 1, &wanted->query->key, sizeof(km_key), SQLITE_STATIC);
+    int step;
+    while ((step = sqlite3_step(rows)) == SQLITE_ROW) {
+        km_record record;
+        const bool intact = km_sql_read_record(rows, &record, wanted->sealed);
+        if (wanted->sealed->failed)
+            return km_sql_finish(rows, SQLITE_NOMEM);
+        const km_outcome outcome = intact ? km_query_judge(wanted->query, &record) : KM_DAMAGED;
+        if (outcome == KM_DONE || outcome > wanted->outcome)
+            wanted->outcome = outcome;
+        if (outcome != KM_DONE)
+            continue;
+        const km_use use = {sqlite3_column_int64(rows, KM_RECORD_COLUMN_COUNT), km_wall_clock()};
+        if (store->options.mode == KM_STORE_USE)
+            km_buffer_append(&store->uses, &use, sizeof use);
+        break;
+    }
+    return km_sql_finish(rows, step);
+}
+
+km_outcome km_store_find(km_store *store, const km_query *query, km_buffer *sealed, km_record *record) {
+    search wanted = {query, sealed, KM_ABSENT};
+    const km_outcome outcome = km_store_run(store, KM_READ, find, &wanted);
+    if (outcome != KM_DONE)
+        return outcome;
+    if (wanted.outcome == KM_DONE && !km_record_unseal(sealed->data, sealed->size, record))
+        wanted.outcome = KM_DAMAGED;
+    if (wanted.outcome == KM_DAMAGED)
+        km_set_error("kernel %s in %s fails its checksum", km_key_format(query->key).hex,
+                     km_store_name(store));
+    return wanted.outcome;
+}
+
+typedef struct listing {
+    char prefix[sizeof(km_key_text) + 1];
+    km_buffer ids;
+    size_t next;
+    km_row_visitor visit;
+    void *user;
+} listing;
+
+static int list_ids(km_store *store, void *user) {
+    listing *list = user;
+    sqlite3_stmt *rows;
+    KM_SQL_TRY(sqlite3_prepare_v2(
+        store->db,
+        "SELECT id FROM kernels WHERE substr(hex(key), 1, length(?1)) = upper(?1) ORDER BY key, compiler", -1,
+        &rows, NULL));
+    sqlite3_bind_text(rows, 1, list->prefix, -1, SQLITE_STATIC);
+    int step;
+    while ((step = sqlite3_step(rows)) == SQLITE_ROW) {
+        const int64_t id = sqlite3_column_int64(rows, 0);
+        km_buffer_append(&list->ids, &id, sizeof id);
+    }
+    return km_sql_finish(rows, list->ids.failed ? SQLITE_NOMEM : step);
+}
+
+static int visit_next(km_store *store, void *user) {
+    const listing *list = user;
+    sqlite3_stmt *found;
+    KM_SQL_TRY(sqlite3_prepare_v2(store->db,
+                                  "SELECT " KM_RECORD_COLUMNS
+                                  ", used_at FROM kernels LEFT JOIN uses ON kernel = id WHERE id = ?",
+                                  -1, &found, NULL));
+    sqlite3_bind_int64(found, 1, ((const int64_t *)list->ids.data)[list->next]);
+    int step = sqlite3_step(found);
+    if (step == SQLITE_ROW) {
+        km_buffer sealed = {0};
+        km_row row = {.used_at = sqlite3_column_int64(found, KM_RECORD_COLUMN_COUNT)};
+        row.intact = km_sql_read_record(found, &row.record, &sealed);
+        if (sealed.failed)
+            step = SQLITE_NOMEM;
+        else
+            list->visit(&row, list->user);
+        km_buffer_free(&sealed);
+    }
+    return km_sql_finish(found, step);
+}
+
+/* Each row is a read of its own, so that a long listing does not keep writers out. */
+km_outcome km_store_each(km_store *store, const char *key_prefix, km_row_visitor visit, void *user) {
+    listing list = {.visit = visit, .user = user};
+    snprintf(list.prefix, sizeof list.prefix, "%s", key_prefix);
+    km_outcome outcome = km_store_run(store, KM_READ, list_ids, &list);
+    for (; outcome == KM_DONE && list.next < list.ids.size / sizeof(int64_t); list.next++)
+        outcome = km_store_run(store, KM_READ, visit_next, &list);
+    km_buffer_free(&list.ids);
+    return outcome;
+}
+
+typedef struct seen_listing {
+    km_text_visitor visit;
+    void *user;
+    int damaged;
+} seen_listing;
+
+static int list_seen(km_store *store, void *user) {
+    seen_listing *list = user;
+    sqlite3_stmt *rows;
+    KM_SQL_TRY(
+        sqlite3_prepare_v2(store->db, "SELECT entry, checksum FROM seen ORDER BY entry", -1, &rows, NULL));
+    int step;
+    while ((step = sqlite3_step(rows)) == SQLITE_ROW) {
+        if (!km_sql_seen_is_intact(rows))
+            list->damaged++;
+        else if (list->visit)
+            list->visit(km_sql_text(rows, 0), list->user);
+    }
+    return km_sql_finish(rows, step);
+}
+
+km_outcome km_store_each_seen(km_store *store, km_text_visitor visit, void *user) {
+    seen_listing list = {visit, user, 0};
+    const km_outcome outcome = km_store_run(store, KM_READ, list_seen, &list);
+    if (outcome != KM_DONE || list.damaged == 0)
+        return outcome;
+    km_set_error("recorded problems in %s fail their checksums (%d); kmint prune removes them",
+                 km_store_name(store), list.damaged);
+    return KM_DAMAGED;
+}
+
+static int check_structure(km_store *store, void *user) {
+    (void)user;
+    sqlite3_stmt *report;
+    KM_SQL_TRY(sqlite3_prepare_v2(store->db, "PRAGMA integrity_check(1)", -1, &report, NULL));
+    const int step = sqlite3_step(report);
+    const bool sound = step != SQLITE_ROW || strcmp(km_sql_text(report, 0), "ok") == 0;
+    return km_sql_finish(report, sound ? step : SQLITE_CORRUPT);
+}
+
+km_outcome km_store_check_structure(km_store *store) {
+    return km_store_run(store, KM_READ, check_structure, NULL);
+}
+
+static int total(km_store *store, void *user) {
+    km_store_totals *totals = user;
+    KM_SQL_TRY(km_sql_integer(store->db, "SELECT count(*) FROM kernels", 0, &totals->kernels));
+    KM_SQL_TRY(km_sql_integer(store->db, "SELECT count(*) FROM seen", 0, &totals->seen));
+    KM_SQL_TRY(km_sql_size(store->db, &totals->bytes));
+    sqlite3_stmt *rows;
+    KM_SQL_TRY(sqlite3_prepare_v2(store->db, "SELECT name, value FROM counters", -1, &rows, NULL));
+    int step;
+    while ((step = sqlite3_step(rows)) == SQLITE_ROW)
+        for (km_counter counter = 0; counter < KM_COUNTER_COUNT; counter++)
+            if (strcmp(km_sql_text(rows, 0), km_counter_name(counter)) == 0)
+                totals->counters[counter] = sqlite3_column_int64(rows, 1);
+    return km_sql_finish(rows, step);
+}
+
+km_outcome km_store_total(km_store *store, km_store_totals *totals) {
+    *totals = (km_store_totals){0};
+    return km_store_run(store, KM_READ, total, totals);
+}

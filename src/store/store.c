@@ -1,0 +1,151 @@
+/* The process's stores, and what happens to them at a fork and at exit.
+ *
+ * One mutex covers all SQLite work, which is brief beside a compile. A fork takes it and closes every
+ * connection, because a child may neither use nor close one that it inherits. */
+#include "store/connection.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static km_store *stores;
+
+static void lock_stores(void) {
+    pthread_mutex_lock(&mutex);
+}
+
+static void unlock_stores(void) {
+    pthread_mutex_unlock(&mutex);
+}
+
+void km_store_drop_pending(km_store *store) {
+    km_buffer_free(&store->uses);
+    memset(store->counts, 0, sizeof store->counts);
+}
+
+static void before_fork(void) {
+    lock_stores();
+    for (km_store *store = stores; store; store = store->next)
+        km_store_disconnect(store);
+}
+
+static void in_child(void) {
+    for (km_store *store = stores; store; store = store->next)
+        km_store_drop_pending(store); /* the parent will write them */
+    unlock_stores();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(before_fork, unlock_stores, in_child);
+}
+
+/* Many programs, and Python, exit without destroying their context. */
+__attribute__((destructor)) static void flush_at_exit(void) {
+    /* The exit may have interrupted store work, from a signal handler. */
+    if (pthread_mutex_trylock(&mutex) != 0)
+        return;
+    for (km_store *store = stores; store; store = store->next)
+        km_store_flush_locked(store);
+    unlock_stores();
+}
+
+int64_t km_wall_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
+}
+
+static km_store *enlist(km_store *store) {
+    lock_stores();
+    store->next = stores;
+    stores = store;
+    unlock_stores();
+    return store;
+}
+
+km_store *km_store_open_cache(const km_store_options *options) {
+    km_store *store = calloc(1, sizeof *store);
+    if (!store)
+        return NULL;
+    store->options = *options;
+    store->options.folder = NULL;
+    store->opened_at = km_wall_clock();
+    km_folder_locate(options->folder, &store->folder);
+    return enlist(store);
+}
+
+km_store *km_store_open_pack(const char *path) {
+    km_store *store = calloc(1, sizeof *store);
+    if (!store)
+        return NULL;
+    store->is_pack = true;
+    store->options.mode = KM_STORE_FROZEN;
+    /* Absolute, so that a later chdir does not lose it. Links stay: an operator may repoint one. */
+    char *working = path[0] == '/' ? NULL : getcwd(NULL, 0);
+    snprintf(store->path, sizeof store->path, "%s%s%s", working ? working : "", working ? "/" : "", path);
+    free(working);
+    return enlist(store);
+}
+
+void km_store_close(km_store *store) {
+    if (!store)
+        return;
+    lock_stores();
+    km_store_flush_locked(store);
+    km_store_disconnect(store);
+    km_store **link = &stores;
+    while (*link != store)
+        link = &(*link)->next;
+    *link = store->next;
+    unlock_stores();
+    km_store_drop_pending(store);
+    free(store);
+}
+
+const km_folder *km_store_folder(const km_store *store) {
+    return &store->folder;
+}
+
+const char *km_store_name(const km_store *store) {
+    return store->is_pack ? store->path : store->folder.path;
+}
+
+km_outcome km_store_run(km_store *store, km_access access, km_sql_work work, void *user) {
+    lock_stores();
+    const km_outcome outcome = km_store_run_locked(store, access, work, user);
+    unlock_stores();
+    return outcome;
+}
+
+void km_store_flush(km_store *store) {
+    lock_stores();
+    km_store_flush_locked(store);
+    unlock_stores();
+}
+
+void km_store_count(km_store *store, km_counter counter, int64_t amount) {
+    lock_stores();
+    store->counts[counter] += amount;
+    unlock_stores();
+}
+
+const char *km_counter_name(km_counter counter) {
+    /* Stored in the cache, so they never change. */
+    static const char *const names[KM_COUNTER_COUNT] = {
+        [KM_PACK_HITS] = "pack_hits",
+        [KM_CACHE_HITS] = "cache_hits",
+        [KM_REMOTE_HITS] = "remote_hits",
+        [KM_MISSES_ABSENT] = "misses_absent",
+        [KM_MISSES_COMPILER] = "misses_compiler",
+        [KM_MISSES_DAMAGED] = "misses_damaged",
+        [KM_MISSES_UNAVAILABLE] = "misses_unavailable",
+        [KM_COMPILED] = "compiled",
+        [KM_STORE_FAILURES] = "store_failures",
+        [KM_COMPILE_MICROSECONDS] = "compile_microseconds",
+        [KM_EVICTED] = "evicted",
+    };
+    return names[counter];
+}
