@@ -26,6 +26,7 @@ if(KMINT_SANITIZE)
   add_link_options(-fsanitize=${KMINT_SANITIZE})
 endif()
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET sqlite3 libxxhash json-c hiredis)

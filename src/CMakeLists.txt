@@ -25,7 +25,14 @@ target_link_libraries(kmint_internal PUBLIC kmint_objects)
 add_library(kmint SHARED)
 target_link_libraries(kmint PRIVATE kmint_objects)
 target_include_directories(kmint PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(kmint PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# The library registers fork handlers and may run a thread, so dlclose must leave it mapped.
+target_link_options(kmint PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/kmint.map,-z,nodelete")
 add_library(kmint::kmint ALIAS kmint)
+
+if(NOT SKBUILD)
+  include(install.cmake)
+endif()
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cli/CMakeLists.txt)
   add_subdirectory(cli)

@@ -25,4 +25,4 @@ kmint_stats km_test_stats(const kmint_context *context);
 #define KM_EMBED(name, path)                                                                                 \
     __asm__(".pushsection .rodata\n" #name ":\n.incbin \"" KM_SOURCE_DIR "/tests/" path                      \
             "\"\n.byte 0\n.popsection");                                                                     \
-    extern const char name[] __attribute__((visibility("hidden")))
+    extern const char(name)[] __attribute__((visibility("hidden")))
