@@ -25,9 +25,22 @@ void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
     km_gemm_define(recipe, "UNALIGNED", shape->unaligned);
 }
 
+static km_divisor divisor_of(unsigned value) {
+    if (value <= 1)
+        return (km_divisor){1, 1, 0};
+    const unsigned shift = 63 - (unsigned)__builtin_clz(value - 1);
+    return (km_divisor){value, (unsigned)(((UINT64_C(1) << shift) + value - 1) / value), shift};
+}
+
 void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n) {
-    params->tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
-    params->tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
-    params->tiles = params->tiles_m * params->tiles_n * (unsigned)params->batch;
-    params->group_m = (unsigned)km_min(params->tiles_m, km_ceil_div(GROUP_ROWS, tile_m));
+    const unsigned tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
+    const unsigned tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
+    const unsigned group_m = params->m <= GROUP_ROWS ? tiles_m : (unsigned)km_ceil_div(GROUP_ROWS, tile_m);
+    params->tiles_m = tiles_m;
+    params->tiles_n = tiles_n;
+    params->tiles = tiles_m * tiles_n * (unsigned)params->batch;
+    params->per_batch = divisor_of(tiles_m * tiles_n);
+    params->per_group = divisor_of(group_m * tiles_n);
+    params->group_m = divisor_of(group_m);
+    params->last_group_m = divisor_of(tiles_m % group_m);
 }

@@ -34,14 +34,23 @@ KM_DEVICE float add_partial(float sum, float partial, float scale) {
     return SCALING == KM_SCALING_BLOCK ? fma_rn(partial, scale, sum) : add_rn(sum, partial);
 }
 
-// The bias of column n, or +0 where there is none. It is never -0.
-KM_DEVICE float load_bias(const km_gemm_params &p, int n) {
+// The bias of column n as stored, or 0 where there is none. Nothing here waits for the load.
+KM_DEVICE u32 load_bias_bits(const km_gemm_params &p, int n) {
     if (!p.bias || n >= size_n(p))
-        return 0.0f;
+        return 0;
     if (p.bias_dtype == F32)
-        return add_rn(static_cast<const float *>(p.bias)[n * p.bias_stride], 0.0f);
-    const u16 bits = static_cast<const u16 *>(p.bias)[n * p.bias_stride];
-    return add_rn(p.bias_dtype == F16 ? widen<F16>(bits) : widen<BF16>(bits), 0.0f);
+        return static_cast<const u32 *>(p.bias)[n * p.bias_stride];
+    return static_cast<const u16 *>(p.bias)[n * p.bias_stride];
+}
+
+// Never -0.
+KM_DEVICE float bias_of_bits(const km_gemm_params &p, u32 bits) {
+    const float narrow = p.bias_dtype == F16 ? widen<F16>(u16(bits)) : widen<BF16>(u16(bits));
+    return add_rn(p.bias_dtype == F32 ? bits_float(bits) : narrow, 0.0f);
+}
+
+KM_DEVICE float load_bias(const km_gemm_params &p, int n) {
+    return bias_of_bits(p, load_bias_bits(p, n));
 }
 
 // The value that is rounded to the output's type. Only outer scaling uses `scale`.

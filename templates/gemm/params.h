@@ -14,6 +14,11 @@ typedef struct km_gemm_view {
     long long column_stride;
 } km_gemm_view;
 
+/* For x under 2^31, x / value is x * multiplier >> shift. A GPU's own division takes a hundred cycles. */
+typedef struct km_divisor {
+    unsigned value, multiplier, shift;
+} km_divisor;
+
 typedef struct km_gemm_params {
     unsigned char tile_maps[3][128]; /* Hopper's descriptors of a, b and out */
     km_gemm_view a;                  /* [M, K] */
@@ -27,5 +32,6 @@ typedef struct km_gemm_params {
     int batch, m, n, k;
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
     unsigned tiles_m, tiles_n, tiles;
-    unsigned group_m; /* see gemm/schedule.cuh */
+    km_divisor per_batch, per_group, group_m, last_group_m; /* see gemm/schedule.cuh */
+    int prefetch_stages, release_early, stream_b;
 } __attribute__((aligned(64))) km_gemm_params;

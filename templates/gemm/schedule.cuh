@@ -12,12 +12,17 @@ struct Tile {
     int n;
 };
 
+// Returns the quotient, and leaves the remainder in x.
+KM_DEVICE u32 divide(u32 &x, km_divisor by) {
+    const u32 quotient = u32(u64(x) * by.multiplier >> by.shift);
+    x -= quotient * by.value;
+    return quotient;
+}
+
 KM_DEVICE Tile tile_at(const km_gemm_params &p, u32 index) {
-    const u32 per_batch = p.tiles_m * p.tiles_n;
-    const u32 per_group = p.group_m * p.tiles_n;
-    const u32 in_batch = index % per_batch;
-    const u32 in_group = in_batch % per_group;
-    const u32 first_m = in_batch / per_group * p.group_m;
-    const u32 rows = p.tiles_m - first_m < p.group_m ? p.tiles_m - first_m : p.group_m;
-    return {int(index / per_batch), int(first_m + in_group % rows), int(in_group / rows)};
+    const km_divisor whole = p.group_m, last = p.last_group_m;
+    const u32 batch = divide(index, p.per_batch);
+    const u32 first_m = divide(index, p.per_group) * whole.value;
+    const u32 n = divide(index, first_m + whole.value > p.tiles_m ? last : whole);
+    return {int(batch), int(first_m + index), int(n)};
 }

@@ -1,0 +1,61 @@
+/* Tilings of the Hopper GEMM. templates/gemm/hopper/layout.cuh explains P, Q, pieces and slabs. */
+#pragma once
+
+#include "ops/gemm.h"
+
+typedef struct km_tiling {
+    /* The choice. */
+    int swap; /* P is b and Q is a */
+    int p, q; /* the tile */
+    int cluster_m, cluster_n;
+    int blocks; /* at work on one SM */
+
+    /* What km_tiling_fit works out, unless it is given. */
+    int groups; /* warpgroups that multiply */
+    int pieces; /* per stage */
+    int stages;
+    int slab_q;   /* -1 to store from registers */
+    int slots;    /* slabs that each group holds in shared memory */
+    int partials; /* FP8 pieces in flight */
+    int resident; /* blocks that fit on one SM, the next kernel's included */
+    int prefetch; /* stages of b; -1 for none */
+    int early;
+    int stream;
+} km_tiling;
+
+static inline int km_tile_m(const km_tiling *tiling) {
+    return tiling->swap ? tiling->q : tiling->p;
+}
+
+static inline int km_tile_n(const km_tiling *tiling) {
+    return tiling->swap ? tiling->p : tiling->q;
+}
+
+/* gemm_hopper_tiling.c */
+
+/* Completes a choice. False if the shape's layout, the registers or shared memory rule it out. */
+bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch);
+int km_tiling_mmas(const km_tiling *tiling);
+int km_tiling_shared_bytes(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* Registers per thread once loaders have handed theirs over; both are 0 where there is no need to. */
+typedef struct km_registers {
+    int loader, group;
+} km_registers;
+km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* gemm_hopper_cost.c */
+
+/* The model's time, in microseconds. */
+double km_tiling_cost(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch);
+
+/* gemm_hopper_menu.c */
+
+enum { KM_MAX_TILINGS = 1024 };
+
+/* Every fitted tiling that a layer may use, whatever its M. Returns how many. */
+int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]);
+km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch);
+
+/* gemm_hopper.c */
+void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe);

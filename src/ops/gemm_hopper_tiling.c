@@ -1,0 +1,154 @@
+/* Fits a tile into a Hopper SM's registers and shared memory. */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "ops/gemm_hopper.h"
+
+enum {
+    SM_REGISTERS = 65536,
+    BLOCK_RESERVE_BYTES = 1024, /* what the driver keeps of each block's shared memory */
+    STAGE_TARGET_BYTES = 32768,
+    MAX_STAGES = 24,
+    ENOUGH_STAGES = 4,
+};
+
+static int ceil_div(int value, int divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+int km_tiling_mmas(const km_tiling *tiling) {
+    return ceil_div(tiling->p, 64 * tiling->groups);
+}
+
+static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int sums = km_tiling_mmas(tiling) * tiling->q / 2;
+    if (!km_dtype_is_fp8(shape->a))
+        return sums + 40;
+    const int factors = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
+    return sums + tiling->partials * (tiling->q / 2 + factors) + 32;
+}
+
+static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int warpgroups = tiling->groups + (shape->unaligned ? 2 : 1);
+    return SM_REGISTERS / (warpgroups * 128 * tiling->resident) / 8 * 8;
+}
+
+static km_registers registers_handed_over(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int loader = tiling->groups * tiling->resident > 2 ? 32 : 40;
+    const int pool = registers_at_launch(tiling, shape) * (tiling->groups + 1);
+    return (km_registers){loader, (int)km_min((pool - loader) / tiling->groups / 8 * 8, 240)};
+}
+
+km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int at_launch = registers_at_launch(tiling, shape);
+    const bool roomy =
+        shape->unaligned || at_launch > 240 || registers_needed(tiling, shape) + 16 <= at_launch;
+    return roomy ? (km_registers){0} : registers_handed_over(tiling, shape);
+}
+
+static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int group = km_tiling_registers(tiling, shape).group;
+    return registers_needed(tiling, shape) <=
+           (group ? group : km_min(registers_at_launch(tiling, shape), 248));
+}
+
+static int stage_bytes(const km_tiling *tiling) {
+    return (tiling->p + tiling->q) * tiling->pieces * 128;
+}
+
+/* A stage with its scales and barriers. */
+static int bytes_per_stage(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int n = km_tile_n(tiling);
+    const int runs = (int)km_round_up(n / km_min(n & -n, KM_FP8_BLOCK), 2);
+    const int scales =
+        shape->scaling == KM_SCALING_BLOCK ? tiling->pieces * (km_tile_m(tiling) + runs) * 4 : 0;
+    return stage_bytes(tiling) + scales + 16;
+}
+
+static int epilogue_bytes(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int64_t slab = km_min(tiling->p, 64) * km_max(tiling->slab_q, 0) * km_dtype_bytes(shape->out);
+    return tiling->groups * (tiling->slots * (int)km_round_up(slab, 1024) + tiling->q * 8);
+}
+
+/* How far the instructions read past the last stage. */
+static int overrun_bytes(const km_tiling *tiling) {
+    const int covered = tiling->groups * km_tiling_mmas(tiling) * 64;
+    return (int)km_max(covered - tiling->p - tiling->q * tiling->pieces, 0) * 128;
+}
+
+int km_tiling_shared_bytes(const km_tiling *tiling, const km_gemm_shape *shape) {
+    return tiling->stages * bytes_per_stage(tiling, shape) +
+           (int)km_max(epilogue_bytes(tiling, shape), overrun_bytes(tiling));
+}
+
+static int stages_within(int budget, const km_tiling *tiling, const km_gemm_shape *shape) {
+    return (budget - (int)km_max(epilogue_bytes(tiling, shape), overrun_bytes(tiling))) /
+           bytes_per_stage(tiling, shape);
+}
+
+/* Wide stages cost fewer barriers and copies, but the ring needs several, and none should be mostly tail. */
+static int choose_pieces(const km_tiling *tiling, const km_gemm_shape *shape, int budget, int pieces_of_k) {
+    const int most = shape->a_k_major && shape->b_k_major ? 8 : 4;
+    const int64_t target = km_min(STAGE_TARGET_BYTES, budget / ENOUGH_STAGES);
+    int pieces = 1;
+    while (pieces < most && (tiling->p + tiling->q) * pieces * 256 <= target &&
+           km_round_up(pieces_of_k, 2 * pieces) * 16 <= (int64_t)pieces_of_k * 17)
+        pieces *= 2;
+    return pieces;
+}
+
+/* Holds as much of the output tile in shared memory as leaves the ring deep enough. */
+static void choose_slabs(km_tiling *tiling, const km_gemm_shape *shape, int budget, int wanted_stages) {
+    const bool whole_warps = tiling->p % (tiling->p < 64 ? 16 : 64) == 0;
+    if (tiling->swap && (tiling->q <= 16 || tiling->q % 16 || !whole_warps)) {
+        tiling->slab_q = -1;
+        return;
+    }
+    tiling->slab_q = tiling->q;
+    tiling->slots = km_tiling_mmas(tiling);
+    if (stages_within(budget, tiling, shape) >= wanted_stages)
+        return;
+    tiling->slots = 1;
+    for (int parts = 2; parts <= 4 && stages_within(budget, tiling, shape) < wanted_stages; parts++)
+        if (tiling->q % (16 * parts) == 0)
+            tiling->slab_q = tiling->q / parts;
+}
+
+static bool fits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
+    if ((!shape->a_k_major && km_tile_m(tiling) % 64) || (!shape->b_k_major && km_tile_n(tiling) % 64))
+        return false;
+    if (tiling->slab_q < 0)
+        return tiling->swap;
+    return tiling->p % (tiling->p < 64 ? 16 : 64) == 0 && tiling->slab_q % 16 == 0;
+}
+
+bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
+    if (!tiling->groups)
+        tiling->groups = tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
+    if (!tiling->resident)
+        tiling->resident = tiling->blocks;
+    const int budget = (arch->shared_bytes + BLOCK_RESERVE_BYTES) / tiling->resident - BLOCK_RESERVE_BYTES;
+    const int pieces_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
+    if (!tiling->pieces)
+        tiling->pieces = choose_pieces(tiling, shape, budget, pieces_of_k);
+
+    /* Past the next two tiles, a deeper ring holds nothing of use. */
+    const int useful =
+        shape->k ? (int)km_min(km_max(2 * ceil_div(pieces_of_k, tiling->pieces), 3), MAX_STAGES) : 8;
+    if (!tiling->slab_q)
+        choose_slabs(tiling, shape, budget, (int)km_min(useful, ENOUGH_STAGES));
+    if (!tiling->stages)
+        tiling->stages = (int)km_min(stages_within(budget, tiling, shape), useful);
+    if (!tiling->partials) {
+        tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(tiling->pieces, 4) : 1;
+        while (tiling->partials > 1 && (tiling->partials * tiling->q > 128 || !fits_registers(tiling, shape)))
+            tiling->partials /= 2;
+    }
+    if (!tiling->prefetch)
+        tiling->prefetch = 2;
+    if (!tiling->early)
+        tiling->early = 1;
+    if (!tiling->stream)
+        tiling->stream = 1;
+    return tiling->stages >= 2 && km_tiling_shared_bytes(tiling, shape) <= budget &&
+           fits_layout(tiling, shape) && fits_registers(tiling, shape);
+}

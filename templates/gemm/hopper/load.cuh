@@ -1,0 +1,171 @@
+// Filling the ring: by the copy engine where it can address the operands, and by hand where it cannot.
+#pragma once
+
+#include "gemm/hopper/layout.cuh"
+
+// Calls copy(offset in the stage, box) for each box of an operand's step-th stage.
+//
+// Where K is a whole number of pieces (FOLDED), a K-major map is [batch][piece][row][128 bytes] and one box
+// holds the stage. Otherwise it is [batch][1][row][K], so that the engine zero-fills the tail.
+template <typename X, typename Copy>
+KM_DEVICE void for_each_box(const km_gemm_params &p, const Corner &corner, int step, Copy copy) {
+    const void *map = p.tile_maps[X::MAP];
+    const int row = X::MAP ? corner.n : corner.m;
+    const int batch = (X::MAP ? p.b : p.a).batch_stride ? corner.batch : 0;
+    if constexpr (!X::K_MAJOR) {
+#pragma unroll
+        for (int i = 0; i < X::ROWS; i += 64)
+            copy(X::OFFSET + X::at(i, 0), Box{map, row + i, step * TILE_K, 0, batch});
+    } else if constexpr (FOLDED) {
+        copy(X::OFFSET, Box{map, 0, row, step * PIECES, batch});
+    } else {
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+            copy(X::OFFSET + X::at(0, 4 * i), Box{map, step * TILE_K + i * PIECE_K, row, 0, batch});
+    }
+}
+
+// With a single row of tiles, b is read once and should not push anything else out of L2.
+KM_DEVICE u64 policy_of_b(const km_gemm_params &p) {
+    return l2_policy(p.tiles_m == 1 && p.stream_b);
+}
+
+// Starts b on its way to L2 while the previous kernel drains. Unlike a load, this is safe even if that kernel
+// is still writing b.
+KM_DEVICE void prefetch_b(const km_gemm_params &p) {
+    const Corner corner = corner_at(p, blockIdx.x / CLUSTER);
+    const u64 policy = policy_of_b(p);
+    if (corner.m > 0)
+        return;
+#pragma unroll 1
+    for (int step = 0; step < p.prefetch_stages; step++)
+        for_each_box<B>(p, corner, step, [&](u32, Box box) { prefetch_box(box, policy); });
+}
+
+// The SHARERS blocks that need the same rows take turns to load a stage for all.
+template <typename X, int SHARERS>
+KM_DEVICE void load_operand(const km_gemm_params &p, const Corner &corner, int step, Stage stage, u64 policy,
+                            u32 turn, u16 sharers) {
+    if (step % SHARERS != turn)
+        return;
+    for_each_box<X>(p, corner, step, [&](u32 offset, Box box) {
+        if constexpr (SHARERS == 1)
+            load_box(stage.data() + offset, box, stage.full(), policy);
+        else
+            multicast_box(stage.data() + offset, box, stage.full(), policy, sharers);
+    });
+}
+
+// Run by one thread.
+KM_DEVICE void load_tiles(const km_gemm_params &p) {
+    constexpr u32 ALONG_M = (1 << CLUSTER_M) - 1, ALONG_N = ((1 << CLUSTER) - 1) / ALONG_M;
+    const u64 a_policy = l2_policy(false), b_policy = policy_of_b(p);
+    Stage stage;
+    for_each_tile(p, [&](const Corner &corner) {
+#pragma unroll 1
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+            stage.wait_until_empty();
+            barrier_expect(stage.full(), STAGE_BYTES);
+            load_operand<B, CLUSTER_M>(p, corner, step, stage, b_policy, rank_m(),
+                                       ALONG_M << rank_n() * CLUSTER_M);
+            load_operand<A, CLUSTER_N>(p, corner, step, stage, a_policy, rank_n(), ALONG_N << rank_m());
+        }
+    });
+    release_next_kernel();
+    if constexpr (CLUSTER > 1) {
+        // The block must outlive its neighbours' last arrivals at its barriers.
+#pragma unroll 1
+        for (int i = 0; i < STAGES; i++, stage.advance())
+            stage.wait_until_empty();
+    }
+}
+
+// Run by one warp. Scales have any strides and are only 4-byte aligned, which rules out the copy engine.
+KM_DEVICE void load_block_scales(const km_gemm_params &p, const Corner &corner, int step, Stage stage) {
+    const int lane = threadIdx.x % 32;
+    const int last_block = (size_k(p) - 1) / KM_FP8_BLOCK;
+    const auto load = [&](float &to, const km_gemm_view &scales, int row, int piece) {
+        const int block = step * PIECES + piece;
+        copy_word(shared_address(&to), address<float>(scales, corner.batch, row, min(block, last_block)),
+                  block <= last_block);
+    };
+#pragma unroll 2
+    for (int i = lane; i < PIECES * TILE_M; i += 32)
+        load(stage.scales().a[i / TILE_M][i % TILE_M], p.a_scale, min(corner.m + i % TILE_M, p.m - 1),
+             i / TILE_M);
+    constexpr int RUNS = TILE_N / SCALE_RUN;
+#pragma unroll 1
+    for (int i = lane; i < PIECES * RUNS; i += 32) {
+        const int n = min(corner.n + i % RUNS * SCALE_RUN, size_n(p) - 1);
+        load(stage.scales().b[i / RUNS][i % RUNS], p.b_scale, n / KM_FP8_BLOCK, i / RUNS);
+    }
+    barrier_arrive_after_words(stage.full());
+}
+
+KM_DEVICE void load_scales_of_tiles(const km_gemm_params &p) {
+    Stage stage;
+    for_each_tile(p, [&](const Corner &corner) {
+#pragma unroll 1
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+            stage.wait_until_empty();
+            load_block_scales(p, corner, step, stage);
+        }
+    });
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Run by one warpgroup: reads a piece element by element, and lays it out as the copy engine would.
+// Neighbouring threads go along whichever dimension is closer in memory.
+template <typename X>
+KM_DEVICE void gather(const km_gemm_view &view, int batch, int first_row, int rows, int first_k, int k,
+                      Stage stage) {
+    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD;
+    const int thread = threadIdx.x % 128;
+    const bool along_k = view.column_stride <= view.row_stride || rows == 1;
+    const int row_step = along_k ? 4 : 0, word_step = along_k ? 0 : 128 / X::ROWS;
+    const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;
+    int row = along_k ? thread / 32 : thread % X::ROWS;
+    int word = along_k ? thread % 32 : thread / X::ROWS;
+    const Input *from = address<Input>(view, batch, first_row + row, first_k + word * PER_WORD);
+    u8 *to = shared_memory() + stage.index * STAGE_BYTES + X::OFFSET;
+#pragma unroll 1
+    for (int done = 0; done < X::ROWS / 4; done += AT_ONCE) {
+        u32 values[AT_ONCE][PER_WORD];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++, from += stride) {
+            const bool in_rows = first_row + row + i * row_step < rows;
+            const int left = in_rows ? k - first_k - (word + i * word_step) * PER_WORD : 0;
+#pragma unroll
+            for (int j = 0; j < PER_WORD; j++)
+                values[i][j] = j < left ? from[j * view.column_stride] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++, row += row_step, word += word_step) {
+            u32 packed = 0;
+#pragma unroll
+            for (int j = 0; j < PER_WORD; j++)
+                packed |= values[i][j] << j * 8 * sizeof(Input);
+            *reinterpret_cast<u32 *>(to + swizzled<128>(row * 128 + word * 4)) = packed;
+        }
+    }
+}
+
+// Run by two warpgroups, one for each operand.
+KM_DEVICE void gather_tiles(const km_gemm_params &p, int warp) {
+    Stage stage;
+    for_each_tile(p, [&](const Corner &corner) {
+#pragma unroll 1
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+            stage.wait_until_empty();
+            if (BLOCK_SCALED && warp == 7)
+                load_block_scales(p, corner, step, stage);
+            if (warp < 4)
+                gather<A>(p.a, corner.batch, corner.m, p.m, step * TILE_K, size_k(p), stage);
+            else
+                gather<B>(p.b, corner.batch, corner.n, size_n(p), step * TILE_K, size_k(p), stage);
+            publish_shared();
+            barrier_arrive(stage.full());
+        }
+    });
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}

@@ -1,0 +1,160 @@
+// The walk along K: a warpgroup turns the ring's stages into its rows of one tile's sums.
+//
+// Of an instruction's results, a thread's item i is at row `row + i / 2 % 2 * 8` of P and at row
+// `column + i / 4 * 8 + i % 2` of Q.
+#pragma once
+
+#include "gemm/hopper/layout.cuh"
+
+using Sums = float[MMAS][SUMS];
+
+// A multiplying thread's place in its tile.
+struct Place {
+    int group;
+    int warp; // within the group
+    int lane;
+
+    KM_METHOD int first_row(int mma) const {
+        return (group * MMAS + mma) * 64;
+    }
+    KM_METHOD int row(int mma, int half) const {
+        return first_row(mma) + warp * 16 + half * 8 + lane / 4;
+    }
+    KM_METHOD int column() const {
+        return lane % 4 * 2;
+    }
+};
+
+// A stage's operands, as one warpgroup's instructions name them.
+struct Operands {
+    u64 p, q;
+
+    KM_METHOD Operands(Stage stage, Place place)
+        : p(wgmma_operand(stage.data() + P::OFFSET + P::at(place.first_row(0), 0), P::CHUNK_BYTES)),
+          q(wgmma_operand(stage.data() + Q::OFFSET, Q::CHUNK_BYTES)) {}
+
+    KM_METHOD void multiply(float (&sums)[SUMS], int mma, int step, bool accumulate) const {
+        wgmma(sums, moved(p, P::at(mma * 64, step)), moved(q, Q::at(0, step)), accumulate);
+    }
+
+    // The address never carries into the upper word.
+    static KM_METHOD u64 moved(u64 operand, int bytes) {
+        return operand >> 32 << 32 | (u32(operand) + bytes / 16);
+    }
+};
+
+// Tells every block that loads into this stage that one warp has finished with it.
+KM_DEVICE void release(Stage stage, Place place) {
+    if constexpr (BLOCK_SCALED)
+        sync_wave(); // every lane has read its scales
+    if (place.lane >= CLUSTER)
+        return;
+    if constexpr (CLUSTER == 1)
+        barrier_arrive(stage.empty());
+    else
+        barrier_arrive_at(stage.empty(), place.lane);
+}
+
+KM_DEVICE void clear(Sums &sums) {
+#pragma unroll
+    for (int i = 0; i < MMAS * SUMS; i++)
+        sums[i / SUMS][i % SUMS] = 0.0f;
+}
+
+// 16-bit inputs add straight into the sums, with one stage's instructions queued behind the last one's.
+KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+    if constexpr (UNALIGNED) {
+        clear(sums);
+        if (size_k(p) == 0)
+            return;
+    }
+    Stage previous;
+    int step = 0;
+    pin(sums);
+#pragma unroll 1
+    do {
+        const Operands operands(stage, place);
+        stage.wait_until_full();
+        wgmma_begin();
+#pragma unroll
+        for (int i = 0; i < 4 * PIECES; i++)
+#pragma unroll
+            for (int mma = 0; mma < MMAS; mma++)
+                operands.multiply(sums[mma], mma, i, i > 0 || step > 0);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0)
+            release(previous, place);
+        previous = stage;
+        stage.advance();
+    } while (++step < stages_of_k(p));
+    wgmma_wait<0>();
+    pin(sums);
+    release(previous, place);
+}
+
+// One thread's block scales for one piece and one instruction.
+struct Factors {
+    float along_p[2];
+    float along_q[SWAP ? TILE_Q / 4 : TILE_Q / SCALE_RUN];
+
+    KM_METHOD void read(const BlockScales &scales, int piece, int mma, Place place) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = TILE_P < COVERED_P ? min(place.row(mma, half), TILE_P - 1) : place.row(mma, half);
+            if (SWAP && SCALE_RUN >= 16 && half)
+                along_p[1] = along_p[0];
+            else
+                along_p[half] = SWAP ? scales.b[piece][row / SCALE_RUN] : scales.a[piece][row];
+        }
+#pragma unroll
+        for (int i = 0; i < sizeof along_q / sizeof(float); i++)
+            along_q[i] = SWAP ? scales.a[piece][place.column() + i / 2 * 8 + i % 2] : scales.b[piece][i];
+    }
+
+    KM_METHOD float of(int item) const {
+        const float p = along_p[item / 2 % 2];
+        return SWAP ? combine_scales(along_q[item / 4 * 2 + item % 2], p)
+                    : combine_scales(p, along_q[item / 4 * 8 / SCALE_RUN]);
+    }
+};
+
+// FP8's accumulator is short, so each piece starts from zero and is then added into FP32. A narrow tile has
+// the registers to run PARTIALS pieces at once, and so pays the instructions' latency less often.
+KM_DEVICE void multiply_in_pieces(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+    clear(sums);
+    float partials[PARTIALS][SUMS];
+#pragma unroll 1
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+        const Operands operands(stage, place);
+        stage.wait_until_full();
+#pragma unroll
+        for (int round = 0; round < PIECES / PARTIALS * MMAS; round++) {
+            const int first = round / MMAS * PARTIALS, mma = round % MMAS;
+            pin(partials);
+            wgmma_begin();
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+#pragma unroll
+                for (int j = 0; j < PARTIALS; j++)
+                    operands.multiply(partials[j], mma, 4 * (first + j) + i, i > 0);
+            wgmma_commit();
+            Factors factors[PARTIALS];
+            if constexpr (BLOCK_SCALED) {
+#pragma unroll
+                for (int j = 0; j < PARTIALS; j++)
+                    factors[j].read(stage.scales(), first + j, mma, place);
+            }
+            wgmma_wait<0>();
+            pin(partials);
+            if (round == PIECES / PARTIALS * MMAS - 1)
+                release(stage, place);
+#pragma unroll
+            for (int j = 0; j < PARTIALS; j++)
+#pragma unroll
+                for (int i = 0; i < SUMS; i++)
+                    sums[mma][i] =
+                        add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? factors[j].of(i) : 1.0f);
+        }
+    }
+}

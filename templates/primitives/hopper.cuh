@@ -1,0 +1,190 @@
+// Hopper's asynchronous instructions. Shared memory is named by its 32-bit address.
+#pragma once
+
+KM_DEVICE u32 shared_address(const void *pointer) {
+    return u32(__cvta_generic_to_shared(pointer));
+}
+
+// True in one lane of a converged warp, and always the same one.
+KM_DEVICE bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+// Joins the 128 threads of a warpgroup. Barrier 0 is the block's.
+KM_DEVICE void sync_warpgroup(int group) {
+    asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
+
+KM_DEVICE void sync_whole_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Every warp of a warpgroup calls these together.
+template <int REGISTERS> KM_DEVICE void lower_register_limit() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS> KM_DEVICE void raise_register_limit() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+KM_DEVICE void publish_shared() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- mbarriers ----
+
+KM_DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+KM_DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+KM_DEVICE void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the same barrier of another block in the cluster.
+KM_DEVICE void barrier_arrive_at(u32 barrier, u32 rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+                 "r"(rank)
+                 : "memory");
+}
+
+// Arrives, and holds the phase open until copies have delivered `bytes`.
+KM_DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+// Returns once the phase of this parity is over. On a new barrier, that of parity 1 is.
+KM_DEVICE void barrier_wait(u32 barrier, u32 parity) {
+    asm volatile("{ .reg .pred over; .reg .u64 start, now;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @over bra done;\n"
+                 "mov.u64 start, %%clock64;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @over bra done;\n"
+                 "mov.u64 now, %%clock64; sub.u64 now, now, start; setp.lt.u64 over, now, 8000000000;\n"
+                 "@over bra again; trap;\n"
+                 "done: }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+// ---- Copies ----
+
+// Copies a word in the background or, unless `valid`, writes a zero.
+KM_DEVICE void copy_word(u32 to, const void *from, bool valid) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0)
+                 : "memory");
+}
+
+// Arrives once this thread's copy_word calls so far have landed.
+KM_DEVICE void barrier_arrive_after_words(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// A box of a four-dimensional tile map, by its first element.
+struct Box {
+    const void *map;
+    int x, y, z, w;
+};
+
+KM_DEVICE void prefetch_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+KM_DEVICE u64 l2_policy(bool read_once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
+KM_DEVICE void prefetch_box(Box box, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+            box.map),
+        "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "l"(policy)
+        : "memory");
+}
+
+KM_DEVICE void load_box(u32 to, Box box, u32 barrier, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                 "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+// Delivers the box to the same address, and the same barrier, of each block in the mask.
+KM_DEVICE void multicast_box(u32 to, Box box, u32 barrier, u64 policy, u16 blocks) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %8, %7;" ::"r"(to),
+                 "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(barrier), "l"(policy),
+                 "h"(blocks)
+                 : "memory");
+}
+
+KM_DEVICE void store_box(Box box, u32 from) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(box.map),
+        "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(from)
+        : "memory");
+}
+
+KM_DEVICE void commit_stores() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the latest PENDING groups of stores have been read out of shared memory.
+template <int PENDING> KM_DEVICE void wait_for_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stores four 8 by 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSE> KM_DEVICE void store_matrices(u32 to, const u32 (&pairs)[4]) {
+    if constexpr (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+}
+
+// Where the copy engine and wgmma put a byte of a buffer whose rows are ROW_BYTES long and swizzled.
+template <int ROW_BYTES> KM_DEVICE u32 swizzled(u32 offset) {
+    return offset ^ (offset >> 3 & (ROW_BYTES - 16));
+}
+
+// ---- wgmma. The instruction itself depends on the tile, so the recipe generates it. ----
+
+// An operand with 128-byte swizzled rows, eight to a group. `chunk_bytes` separates the 64-element chunks of
+// one that is not K-major. Adding 1 to the result moves it by 16 bytes.
+KM_DEVICE u64 wgmma_operand(u32 address, u32 chunk_bytes) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(1024 / 16) << 32;
+    return SWIZZLE_128 | GROUP_STRIDE | ((address & 0x3ffff) / 16 | chunk_bytes / 16 << 16);
+}
+
+KM_DEVICE void wgmma_begin() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+KM_DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING> KM_DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of these accumulators across this point.
+template <int SETS, int COUNT> KM_DEVICE void pin(float (&values)[SETS][COUNT]) {
+#pragma unroll
+    for (int i = 0; i < SETS * COUNT; i++)
+        asm volatile("" : "+f"(values[i / COUNT][i % COUNT])::"memory");
+}
