@@ -6,12 +6,12 @@
 #include <stdio.h>
 
 const km_compiler *km_compiler_for(km_vendor vendor) {
-    static const km_compiler *const compilers[] = {[KM_NVIDIA] = &km_nvrtc, [KM_AMD] = &km_nvrtc};
+    static const km_compiler *const compilers[] = {[KM_NVIDIA] = &km_nvrtc, [KM_AMD] = &km_hiprtc};
     return compilers[vendor];
 }
 
 kmint_status km_driver_find(const km_driver **driver) {
-    static const km_driver *const drivers[] = {&km_cuda};
+    static const km_driver *const drivers[] = {&km_cuda, &km_hip};
     char reasons[2048] = "";
     for (size_t i = 0, used = 0; i < KM_COUNT(drivers); i++) {
         if (drivers[i]->open() == KMINT_OK) {

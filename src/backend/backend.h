@@ -87,7 +87,9 @@ typedef struct km_driver {
 } km_driver;
 
 extern const km_compiler km_nvrtc;
+extern const km_compiler km_hiprtc;
 extern const km_driver km_cuda;
+extern const km_driver km_hip;
 
 const km_compiler *km_compiler_for(km_vendor vendor);
 

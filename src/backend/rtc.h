@@ -1,0 +1,31 @@
+/* What NVRTC and hipRTC have in common: a program is created, compiled, read and destroyed. */
+#pragma once
+
+#include "backend/backend.h"
+
+/* Results that have the same number in both. */
+enum { KM_RTC_OUT_OF_MEMORY = 1, KM_RTC_INVALID_OPTION = 5 };
+
+typedef struct km_rtc {
+    const char *(*error_text)(int result);
+    int (*create)(void **program, const char *source, const char *name, int header_count,
+                  const char *const *texts, const char *const *names);
+    int (*destroy)(void **program);
+    int (*compile)(void *program, int option_count, const char *const *options);
+    int (*log_size)(void *program, size_t *size);
+    int (*log)(void *program, char *text);
+    int (*code_size)(void *program, size_t *size);
+    int (*code)(void *program, char *bytes);
+} km_rtc;
+
+enum { KM_RTC_MAX_OPTIONS = 6 };
+
+/* Compiles with `options`, which NULL ends, followed by the unit's own. Returns the library's result. */
+int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+                   km_buffer *log);
+
+/* The status and message for a result. Both compilers can report each kernel that they make, and the log must
+ * name the unit's entry between `before` and `after`: catching a wrong name keeps the code out of the cache.
+ */
+kmint_status km_rtc_status(const km_rtc *rtc, int result, const km_unit *unit, const km_buffer *log,
+                           const char *before, const char *after);

@@ -1,0 +1,87 @@
+// What templates need from the vendor, for AMD. Each name does what it does in primitives/nvidia.cuh.
+#pragma once
+
+#include "primitives/types.cuh"
+
+// HIP's __fadd_rn and __fmul_rn are plain operators, which clang would otherwise fuse.
+#pragma clang fp contract(off)
+
+#define KM_DEVICE static __device__ __forceinline__
+#define KM_METHOD __device__ __forceinline__
+// HIP's second bound counts waves per SIMD rather than blocks.
+#define KM_KERNEL(threads, blocks_per_sm) extern "C" __global__ __launch_bounds__(threads) void
+#define KM_PARAMS(type) const type
+
+KM_DEVICE u8 *shared_memory() {
+    extern __shared__ __attribute__((aligned(16))) u8 km_shared[];
+    return km_shared;
+}
+
+KM_DEVICE void sync_block() {
+    __syncthreads();
+}
+
+// A wave runs in lockstep, so only the order of its memory accesses needs keeping.
+KM_DEVICE void sync_wave() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+KM_DEVICE u32 shuffle(u32 value, int lane) {
+    return __shfl(value, lane);
+}
+
+KM_DEVICE u32 shuffle_xor(u32 value, int mask) {
+    return __shfl_xor(value, mask);
+}
+
+// Kernels of one stream never overlap.
+KM_DEVICE void wait_for_previous_kernel() {}
+KM_DEVICE void release_next_kernel() {}
+
+KM_DEVICE float add_rn(float a, float b) {
+    return a + b;
+}
+
+KM_DEVICE float mul_rn(float a, float b) {
+    return a * b;
+}
+
+KM_DEVICE float fma_rn(float a, float b, float c) {
+    return __builtin_fmaf(a, b, c);
+}
+
+KM_DEVICE float div_rn(float a, float b) {
+    return a / b;
+}
+
+KM_DEVICE u32 float_bits(float value) {
+    return __builtin_bit_cast(u32, value);
+}
+
+KM_DEVICE float bits_float(u32 bits) {
+    return __builtin_bit_cast(float, bits);
+}
+
+template <int DTYPE> KM_DEVICE float widen(element<DTYPE> bits) {
+    if constexpr (DTYPE == F16)
+        return __builtin_bit_cast(_Float16, bits);
+    else
+        return bits_float(DTYPE == BF16 ? u32(bits) << 16 : bits);
+}
+
+// Like NVIDIA's instructions, this gives one NaN for all.
+template <int DTYPE> KM_DEVICE element<DTYPE> narrow(float value) {
+    const u32 bits = float_bits(value);
+    if constexpr (DTYPE == F32)
+        return bits;
+    else if constexpr (DTYPE == F16)
+        return value != value ? 0x7fff : __builtin_bit_cast(u16, _Float16(value));
+    else
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <int DTYPE> KM_DEVICE u32 narrow_pair(float low, float high) {
+    return narrow<DTYPE>(low) | u32(narrow<DTYPE>(high)) << 16;
+}
