@@ -1,0 +1,37 @@
+// NVIDIA's copies from global to shared memory that bypass the registers.
+#pragma once
+
+// Starts a copy of 16 aligned bytes, of which the first `bytes` are read and the rest are zeros. What is
+// READ_ONCE is the first to leave L2.
+template <bool READ_ONCE> KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
+    const u32 shared = u32(__cvta_generic_to_shared(to));
+    if constexpr (READ_ONCE) {
+        u64 policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile(
+            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared),
+            "l"(from), "r"(bytes), "l"(policy)
+            : "memory");
+    } else {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+    }
+}
+
+// Makes one group of the copies that this thread has started since the last group.
+KM_DEVICE void group_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the newest PENDING.
+template <int PENDING> KM_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+#if KM_DEPENDENT_LAUNCH
+// Draws a multiple of 16 aligned bytes into L2. Unlike a load, it may precede wait_for_previous_kernel.
+KM_DEVICE void prefetch_bytes(const u8 *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+#endif

@@ -1,0 +1,33 @@
+// AMD's wave-wide matrix instructions.
+#pragma once
+
+// sums[16][16] += x[16][K] * y[16][K], where K fills 32 bytes. Lane 16c + r holds bytes 8c to 8c + 7 of row r
+// of both operands, and its sums are [4c][r] to [4c + 3][r]. FP8 must be the architecture's own kind: the
+// same instruction reads fnuz on gfx942 and OCP on gfx950.
+template <int X_DTYPE, int Y_DTYPE> KM_DEVICE void mfma(float *sums, u64 x, u64 y) {
+    using Floats = float __attribute__((ext_vector_type(4)));
+    using Halves = _Float16 __attribute__((ext_vector_type(4)));
+    using Shorts = short __attribute__((ext_vector_type(4)));
+    Floats c = {sums[0], sums[1], sums[2], sums[3]};
+    if constexpr (X_DTYPE == BF16) {
+        c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Shorts, x),
+                                                      __builtin_bit_cast(Shorts, y), c, 0, 0, 0);
+    } else if constexpr (X_DTYPE == F16) {
+        c = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves, x),
+                                                  __builtin_bit_cast(Halves, y), c, 0, 0, 0);
+    } else {
+        constexpr bool x_e4m3 = X_DTYPE == E4M3 || X_DTYPE == E4M3FNUZ;
+        constexpr bool y_e4m3 = Y_DTYPE == E4M3 || Y_DTYPE == E4M3FNUZ;
+        if constexpr (x_e4m3 && y_e4m3)
+            c = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(x, y, c, 0, 0, 0);
+        else if constexpr (x_e4m3)
+            c = __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(x, y, c, 0, 0, 0);
+        else if constexpr (y_e4m3)
+            c = __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8(x, y, c, 0, 0, 0);
+        else
+            c = __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8(x, y, c, 0, 0, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sums[i] = c[i];
+}
