@@ -80,6 +80,8 @@ typedef struct km_driver {
     kmint_status (*load)(const void *code, size_t size, const char *entry, km_function *function);
     /* Safe whichever context is current, and after the function's own is gone. */
     void (*unload)(km_function *function);
+    /* Optional: as km_kernel_parameters. */
+    int (*parameters)(const km_function *function, uint32_t *bytes, int most);
     /* Writes KM_TILE_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no such engine. */
     kmint_status (*encode_tile_map)(const km_tile_map *map, void *encoded);
     kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,

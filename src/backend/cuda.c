@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/util.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
 #include <unistd.h>
@@ -35,6 +36,7 @@ static struct {
                         const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
                         int swizzle, int promotion, int fill);
     int (*launch)(const km_cu_launch *config, void *function, void **arguments, void **extra);
+    int (*parameter)(void *function, size_t index, size_t *offset, size_t *size); /* NULL before 12.4 */
 } cu;
 
 static const km_symbol symbols[] = {
@@ -88,6 +90,7 @@ static kmint_status find(void) {
     void *library;
     KM_TRY(km_library_open(&search, &library));
     KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
+    *(void **)&cu.parameter = dlsym(library, "cuFuncGetParamInfo");
     opened_by = getpid();
     return check(cu.init(0), KMINT_ERROR_NO_DEVICE, "start");
 }
@@ -116,24 +119,23 @@ static int default_device(void) {
 }
 
 /* Gives a context to a thread that has none, as the CUDA runtime does at a thread's first call. */
-static int adopt_context(void *stream) {
-    void *context = NULL;
-    int result = cu.context_get(&context);
-    if (result != 0 || context)
-        return result;
-    if (cu.stream_context(stream, &context) != 0)
-        result = cu.primary_retain(&context, default_device());
-    return result != 0 ? result : cu.context_set(context);
+static int adopt_context(void *stream, void **context) {
+    const bool is_default = (uintptr_t)stream <= KM_CU_LAST_DEFAULT_STREAM;
+    const int result =
+        is_default ? cu.primary_retain(context, default_device()) : cu.stream_context(stream, context);
+    return result != 0 ? result : cu.context_set(*context);
 }
 
 static kmint_status current(void *stream, uint64_t *context) {
+    void *handle = NULL;
     unsigned long long id = 0;
-    if (cu.context_id(NULL, &id) != 0) {
-        KM_TRY(check(adopt_context(stream), KMINT_ERROR_NO_DEVICE, "give this thread a context"));
-        KM_TRY(check(cu.context_id(NULL, &id), KMINT_ERROR_NO_DEVICE, "use this thread's context"));
-    }
+    int result = cu.context_get(&handle);
+    if (result == 0 && !handle)
+        result = adopt_context(stream, &handle);
+    if (result == 0)
+        result = cu.context_id(handle, &id);
     *context = id;
-    return KMINT_OK;
+    return check(result, KMINT_ERROR_NO_DEVICE, "use this thread's device context");
 }
 
 static kmint_status read_attribute(int device, int attribute, int *value) {
@@ -155,7 +157,8 @@ static const km_arch *arch_for(int major, int minor) {
 
 static kmint_status describe(km_device *device) {
     int ordinal, major, minor;
-    if (cu.context_device(&ordinal) != 0)
+    void *context = NULL;
+    if (cu.context_get(&context) != 0 || !context || cu.context_device(&ordinal) != 0)
         ordinal = default_device();
     *device = (km_device){0};
     KM_TRY(read_attribute(ordinal, KM_CU_CAPABILITY_MAJOR, &major));
@@ -205,6 +208,16 @@ static kmint_status load(const void *code, size_t size, const char *entry, km_fu
     return status;
 }
 
+static int parameters(const km_function *function, uint32_t *bytes, int most) {
+    if (!cu.parameter)
+        return -1;
+    int count = 0;
+    for (size_t offset, size; cu.parameter(function->handle, (size_t)count, &offset, &size) == 0; count++)
+        if (count < most)
+            bytes[count] = (uint32_t)size;
+    return count;
+}
+
 static kmint_status encode_tile_map(const km_tile_map *map, void *encoded) {
     enum { NO_INTERLEAVE = 0, PROMOTE_256_BYTES = 3, FILL_WITH_ZEROS = 0 };
     static const uint32_t steps[] = {1, 1, 1, 1};
@@ -242,6 +255,7 @@ const km_driver km_cuda = {
     .describe = describe,
     .load = load,
     .unload = unload,
+    .parameters = parameters,
     .encode_tile_map = encode_tile_map,
     .launch = launch,
 };

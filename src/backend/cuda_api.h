@@ -8,6 +8,9 @@ enum {
     KM_CU_INVALID_CONTEXT = 201,
 };
 
+/* Stream handles up to this one name a default stream, which belongs to no particular context. */
+enum { KM_CU_LAST_DEFAULT_STREAM = 2 };
+
 /* Device attributes. */
 enum {
     KM_CU_SM_COUNT = 16,

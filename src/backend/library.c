@@ -4,110 +4,133 @@
 #include "base/util.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 enum { OPEN_FLAGS = RTLD_LAZY | RTLD_LOCAL };
 
-static void *open_by_name(const km_library_search *search, int flags) {
-    void *library = NULL;
-    for (size_t i = 0; !library && search->names[i]; i++)
-        library = dlopen(search->names[i], OPEN_FLAGS | flags);
-    return library;
+/* Each find_ function writes a path and returns true, or else leaves rubbish in it. */
+
+static bool find_by_loader(const char *name, int flags, char *path) {
+    void *library = dlopen(name, OPEN_FLAGS | flags);
+    return library && snprintf(path, PATH_MAX, "%s", km_library_path(library)) < PATH_MAX;
 }
 
-static void *open_in(const km_library_search *search, const char *root, const char *folder) {
-    void *library = NULL;
-    for (size_t i = 0; !library && search->names[i]; i++) {
-        char path[PATH_MAX];
-        if (snprintf(path, sizeof path, "%s/%s/%s", root, folder, search->names[i]) < PATH_MAX)
-            library = dlopen(path, OPEN_FLAGS);
-    }
-    return library;
+static bool find_by_name(const km_library_search *search, int flags, char *path) {
+    for (size_t i = 0; search->names[i]; i++)
+        if (find_by_loader(search->names[i], flags, path))
+            return true;
+    return false;
 }
 
-static void *open_in_wheels(const km_library_search *search, const char *site_packages) {
-    void *library = NULL;
-    for (size_t i = 0; !library && search->wheels && search->wheels[i]; i++)
-        library = open_in(search, site_packages, search->wheels[i]);
-    return library;
+static bool find_in(const km_library_search *search, const char *root, const char *folder, char *path) {
+    for (size_t i = 0; search->names[i]; i++)
+        if (snprintf(path, PATH_MAX, "%s/%s/%s", root, folder, search->names[i]) < PATH_MAX &&
+            access(path, R_OK) == 0)
+            return true;
+    return false;
 }
 
-static void *open_beside_kmint(const km_library_search *search) {
+static bool find_in_wheels(const km_library_search *search, const char *site_packages, char *path) {
+    for (size_t i = 0; search->wheels[i]; i++)
+        if (find_in(search, site_packages, search->wheels[i], path))
+            return true;
+    return false;
+}
+
+static bool find_beside_kmint(const km_library_search *search, char *path) {
     static const char suffix[] = "-packages/";
-    static const char anchor = 0;
     Dl_info info;
     struct link_map *map;
-    char path[PATH_MAX];
-    if (!dladdr1(&anchor, &info, (void **)&map, RTLD_DL_LINKMAP) ||
-        !realpath(map->l_name[0] ? map->l_name : "/proc/self/exe", path))
-        return NULL;
+    char own[PATH_MAX];
+    if (!dladdr1(suffix, &info, (void **)&map, RTLD_DL_LINKMAP) ||
+        !realpath(map->l_name[0] ? map->l_name : "/proc/self/exe", own))
+        return false;
     char *end = NULL;
-    for (char *at = path; (at = strstr(at, suffix)); at++)
+    for (char *at = own; (at = strstr(at, suffix)); at++)
         end = at + sizeof suffix - 2;
     if (!end)
-        return NULL;
+        return false;
     *end = '\0';
-    return open_in_wheels(search, path);
+    return find_in_wheels(search, own, path);
 }
 
-static void *open_in_environment(const km_library_search *search, const char *variable) {
+static bool find_in_environment(const km_library_search *search, const char *variable, char *path) {
     const char *prefix = secure_getenv(variable);
     if (!prefix || !prefix[0])
-        return NULL;
-    char pattern[PATH_MAX];
-    snprintf(pattern, sizeof pattern, "%s/lib/python3*/site-packages", prefix);
-    void *library = NULL;
-    glob_t found = {0};
-    glob(pattern, 0, NULL, &found);
-    for (size_t i = 0; !library && i < found.gl_pathc; i++)
-        library = open_in_wheels(search, found.gl_pathv[i]);
-    globfree(&found);
-    return library ? library : open_in(search, prefix, "lib");
+        return false;
+    snprintf(path, PATH_MAX, "%s/lib/python3*/site-packages", prefix);
+    glob_t matches = {0};
+    glob(path, 0, NULL, &matches);
+    bool found = false;
+    for (size_t i = 0; !found && i < matches.gl_pathc; i++)
+        found = find_in_wheels(search, matches.gl_pathv[i], path);
+    globfree(&matches);
+    return found || find_in(search, prefix, "lib", path);
 }
 
-static void *open_in_folder(const km_library_search *search, const char *folder) {
+static bool find_in_folder(const km_library_search *search, const char *folder, char *path) {
     if (folder[0] != '$')
-        return open_in(search, "", folder + 1);
-    const int length = (int)strcspn(folder, "/");
-    char variable[64];
-    snprintf(variable, sizeof variable, "%.*s", length - 1, folder + 1);
-    const char *root = secure_getenv(variable);
-    return root && root[0] ? open_in(search, root, folder + length + 1) : NULL;
+        return find_in(search, folder, ".", path);
+    const size_t length = strcspn(folder, "/");
+    char variable[64], roots[4 * PATH_MAX], *rest = roots;
+    snprintf(variable, sizeof variable, "%.*s", (int)length - 1, folder + 1);
+    const char *value = secure_getenv(variable);
+    snprintf(roots, sizeof roots, "%s", value ? value : "");
+    for (const char *root; (root = strsep(&rest, ":"));)
+        if (root[0] && find_in(search, root, folder + length, path))
+            return true;
+    return false;
 }
 
-static void *open_in_folders(const km_library_search *search, char first_character) {
-    void *library = NULL;
-    for (size_t i = 0; !library && search->folders && search->folders[i]; i++)
-        if (search->folders[i][0] == first_character)
-            library = open_in_folder(search, search->folders[i]);
-    return library;
+static bool find(const km_library_search *search, char *path) {
+    if (find_by_name(search, RTLD_NOLOAD, path))
+        return true;
+    if (search->wheels &&
+        (find_beside_kmint(search, path) || find_in_environment(search, "VIRTUAL_ENV", path) ||
+         find_in_environment(search, "CONDA_PREFIX", path)))
+        return true;
+    for (size_t i = 0; search->folders && search->folders[i]; i++)
+        if (find_in_folder(search, search->folders[i], path))
+            return true;
+    return find_by_name(search, 0, path);
+}
+
+kmint_status km_library_locate(const km_library_search *search, char path[PATH_MAX]) {
+    char found[PATH_MAX];
+    const char *given = search->variable ? secure_getenv(search->variable) : NULL;
+    if (given && given[0]) {
+        if (strchr(given, '/') ? realpath(given, path) != NULL : find_by_loader(given, 0, path))
+            return KMINT_OK;
+        return km_fail(search->missing, "%s is \"%s\", which does not exist; it must be the path of %s (%s)",
+                       search->variable, given, search->title, search->names[0]);
+    }
+    if (!find(search, found))
+        return km_fail(search->missing, "%s (%s) was not found; %s", search->title, search->names[0],
+                       search->advice);
+    /* A library that is already loaded works even if its file has gone. */
+    if (!realpath(found, path))
+        memcpy(path, found, sizeof found);
+    return KMINT_OK;
+}
+
+kmint_status km_library_load(const km_library_search *search, const char *path, void **library) {
+    if ((*library = dlopen(path, OPEN_FLAGS)))
+        return KMINT_OK;
+    return km_fail(search->missing, "%s cannot be opened (%s); %s", search->title, dlerror(), search->advice);
 }
 
 kmint_status km_library_open(const km_library_search *search, void **library) {
-    const char *path = search->variable ? secure_getenv(search->variable) : NULL;
-    if (path && path[0]) {
-        if ((*library = dlopen(path, OPEN_FLAGS)))
-            return KMINT_OK;
-        return km_fail(search->missing, "%s is \"%s\", which cannot be opened as %s: %s", search->variable,
-                       path, search->title, dlerror());
-    }
-    if ((*library = open_by_name(search, RTLD_NOLOAD)) || (*library = open_beside_kmint(search)))
-        return KMINT_OK;
-    if (search->wheels && ((*library = open_in_environment(search, "VIRTUAL_ENV")) ||
-                           (*library = open_in_environment(search, "CONDA_PREFIX"))))
-        return KMINT_OK;
-    if ((*library = open_in_folders(search, '$')) || (*library = open_by_name(search, 0)) ||
-        (*library = open_in_folders(search, '/')))
-        return KMINT_OK;
-    return km_fail(search->missing, "%s (%s) was not found; %s", search->title, search->names[0],
-                   search->advice);
+    char path[PATH_MAX];
+    KM_TRY(km_library_locate(search, path));
+    return km_library_load(search, path, library);
 }
 
 kmint_status km_library_bind(const km_library_search *search, void *library, const km_symbol *symbols,
@@ -122,64 +145,64 @@ kmint_status km_library_bind(const km_library_search *search, void *library, con
     return KMINT_OK;
 }
 
-static const struct link_map *map_of(void *library) {
+const char *km_library_path(void *library) {
     struct link_map *map = NULL;
     dlinfo(library, RTLD_DI_LINKMAP, &map);
-    return map;
+    return map->l_name;
 }
 
-const char *km_library_path(void *library) {
-    return map_of(library)->l_name;
+static bool read_at(int file, void *bytes, size_t size, uint64_t offset) {
+    return pread(file, bytes, size, (off_t)offset) == (ssize_t)size;
 }
 
-static bool read_build_note(const unsigned char *notes, size_t size, km_build_id *id) {
-    for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= size;) {
-        ElfW(Nhdr) note;
-        memcpy(&note, notes + at, sizeof note);
-        const unsigned char *name = notes + at + sizeof note;
-        const unsigned char *bytes = name + km_round_up(note.n_namesz, 4);
-        if (note.n_type == NT_GNU_BUILD_ID && note.n_namesz == 4 && memcmp(name, "GNU", 4) == 0) {
-            for (size_t i = 0; i < note.n_descsz && i < sizeof id->hex / 2; i++)
-                snprintf(id->hex + 2 * i, 3, "%02x", bytes[i]);
+static bool read_build_note(int file, const Elf64_Phdr *segment, km_build_id *id) {
+    struct {
+        Elf64_Nhdr head;
+        char name[4];
+        unsigned char bytes[sizeof id->hex / 2];
+    } note;
+    for (uint64_t at = 0;
+         at < segment->p_filesz && read_at(file, &note, sizeof note, segment->p_offset + at);) {
+        if (note.head.n_type == NT_GNU_BUILD_ID && memcmp(note.name, "GNU", 4) == 0) {
+            for (size_t i = 0; i < note.head.n_descsz && i < sizeof note.bytes; i++)
+                snprintf(id->hex + 2 * i, 3, "%02x", note.bytes[i]);
             return true;
         }
-        at = (size_t)(bytes + km_round_up(note.n_descsz, 4) - notes);
+        at += sizeof note.head +
+              (uint64_t)(km_round_up(note.head.n_namesz, 4) + km_round_up(note.head.n_descsz, 4));
     }
     return false;
 }
 
-typedef struct identity {
-    const struct link_map *map;
-    km_build_id id;
-} identity;
-
-static const unsigned char *segment_bytes(const struct dl_phdr_info *object, const ElfW(Phdr) * segment) {
-    return (const unsigned char *)(object->dlpi_addr + segment->p_vaddr);
+static bool read_build_id(int file, km_build_id *id) {
+    Elf64_Ehdr head;
+    Elf64_Phdr segment;
+    if (!read_at(file, &head, sizeof head, 0) || memcmp(head.e_ident, ELFMAG, SELFMAG) != 0)
+        return false;
+    for (size_t i = 0; i < head.e_phnum; i++)
+        if (read_at(file, &segment, sizeof segment, head.e_phoff + i * sizeof segment) &&
+            segment.p_type == PT_NOTE && read_build_note(file, &segment, id))
+            return true;
+    return false;
 }
 
-static int identify(struct dl_phdr_info *object, size_t size, void *user) {
-    (void)size;
-    identity *wanted = user;
-    if (object->dlpi_addr != wanted->map->l_addr)
-        return 0;
-    const ElfW(Phdr) *const end = object->dlpi_phdr + object->dlpi_phnum;
-    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < end; segment++)
-        if (segment->p_type == PT_NOTE &&
-            read_build_note(segment_bytes(object, segment), segment->p_memsz, &wanted->id))
-            return 1;
-
+static void hash_file(int file, km_build_id *id) {
+    char chunk[1 << 16];
     uint64_t hash = 0;
-    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < end; segment++)
-        if (segment->p_type == PT_LOAD && (segment->p_flags & PF_X))
-            hash = XXH3_64bits_withSeed(segment_bytes(object, segment), segment->p_filesz, hash);
-    snprintf(wanted->id.hex, sizeof wanted->id.hex, "%016" PRIx64, hash);
-    return 1;
+    for (ssize_t size; (size = read(file, chunk, sizeof chunk)) > 0;)
+        hash = XXH3_64bits_withSeed(chunk, (size_t)size, hash);
+    snprintf(id->hex, sizeof id->hex, "%016" PRIx64, hash);
 }
 
-km_build_id km_library_build_id(void *library) {
-    identity wanted = {.map = map_of(library)};
-    dl_iterate_phdr(identify, &wanted);
-    return wanted.id;
+km_build_id km_file_build_id(const char *path) {
+    km_build_id id = {0};
+    const int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return id;
+    if (!read_build_id(file, &id))
+        hash_file(file, &id);
+    close(file);
+    return id;
 }
 
 void km_outcome_keep(km_outcome *outcome, kmint_status status) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kmint.h>
+#include <limits.h>
 #include <stdbool.h>
 
 typedef struct km_library_search {
@@ -9,13 +10,18 @@ typedef struct km_library_search {
     const char *variable;       /* optional: when set, it holds the only path that is tried */
     const char *const *names;   /* file names, best first; NULL ends each list here */
     const char *const *wheels;  /* optional: folders under a Python site-packages */
-    const char *const *folders; /* optional: each may start with a variable, as in "$CUDA_HOME/lib64" */
+    const char *const *folders; /* optional: each may start with a path variable: "$CUDA_HOME/lib64" */
     const char *advice;         /* what to do when it is not found */
     kmint_status missing;
 } km_library_search;
 
 /* Tries a copy that is already loaded, the site-packages that holds kmint, the active virtual or conda
- * environment, folders named by a variable, the loader's path, and then the fixed folders. */
+ * environment, the folders, and last the loader. Only that last step loads anything. */
+kmint_status km_library_locate(const km_library_search *search, char path[PATH_MAX]);
+
+kmint_status km_library_load(const km_library_search *search, const char *path, void **library);
+
+/* Locates and loads. */
 kmint_status km_library_open(const km_library_search *search, void **library);
 
 typedef struct km_symbol {
@@ -33,8 +39,8 @@ typedef struct km_build_id {
     char hex[41];
 } km_build_id;
 
-/* The linker's build ID or, for a library without one, a hash of its code. */
-km_build_id km_library_build_id(void *library);
+/* The linker's build ID or, for a library without one, a hash of the file. Empty if it cannot be read. */
+km_build_id km_file_build_id(const char *path);
 
 /* The result of a set-up that runs once, kept so that every thread can be given its message. */
 typedef struct km_outcome {

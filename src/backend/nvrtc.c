@@ -1,10 +1,14 @@
-/* The compiler table for NVIDIA: NVRTC, from CUDA 12.0 on. */
+/* The compiler table for NVIDIA: NVRTC, from CUDA 12.0 on.
+ *
+ * Loading NVRTC takes far longer than a cache hit, so it is identified from its files and loaded only to
+ * compile. */
 #include "backend/backend.h"
 #include "backend/library.h"
 #include "base/error.h"
 #include "base/util.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,42 +43,79 @@ static const km_library_search search = {
     .variable = "KMINT_NVRTC",
     .names = (const char *const[]){"libnvrtc.so.13", "libnvrtc.so.12", NULL},
     .wheels = (const char *const[]){"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", NULL},
-    .folders = (const char *const[]){"$CUDA_HOME/lib64", "$CUDA_PATH/lib64", "/usr/local/cuda/lib64",
-                                     "/opt/cuda/lib64", NULL},
+    .folders = (const char *const[]){"$LD_LIBRARY_PATH", "$CUDA_HOME/lib64", "$CUDA_PATH/lib64",
+                                     "/usr/local/cuda/lib64", "/opt/cuda/lib64", NULL},
     .advice = "run `pip install nvidia-cuda-nvrtc` in the active environment, or set KMINT_NVRTC to the "
               "path of libnvrtc from CUDA 12 or 13",
     .missing = KMINT_ERROR_NO_COMPILER,
 };
 
 static km_compiler_info installed;
-static km_outcome opened;
+static km_outcome opened, loaded;
+static int loaded_version;
 
-/* NVRTC opens this companion by its bare name, which fails in a folder that is not on the loader's path. */
-static void open_builtins(int major, int minor) {
-    const char *slash = strrchr(installed.path, '/');
-    char path[sizeof installed.path + 64];
-    snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d",
-             slash ? (int)(slash + 1 - installed.path) : 0, installed.path, major, minor);
+static int folder_length(void) {
+    return (int)(strrchr(installed.path, '/') - installed.path);
+}
+
+static kmint_status load(void) {
+    void *library;
+    KM_TRY(km_library_load(&search, installed.path, &library));
+    KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
+    int major = 0, minor = 0;
+    nvrtc.version(&major, &minor);
+    loaded_version = 1000 * major + 10 * minor;
+
+    /* NVRTC opens this companion by its bare name, which fails in a folder off the loader's path. */
+    char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", folder_length(), installed.path, major,
+             minor);
     dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    return KMINT_OK;
+}
+
+static void keep_load(void) {
+    km_outcome_keep(&loaded, load());
+}
+
+static kmint_status load_once(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, keep_load);
+    return km_outcome_report(&loaded);
+}
+
+/* The version in the name of the companion library, or 0 unless the folder has exactly one. */
+static int version_by_name(void) {
+    static const char prefix[] = "/libnvrtc.so.";
+    const char *name = installed.path + folder_length();
+    if (strncmp(name, prefix, sizeof prefix - 1) != 0)
+        return 0;
+    const int major = (int)strtol(name + sizeof prefix - 1, NULL, 10);
+    char pattern[PATH_MAX + 64];
+    snprintf(pattern, sizeof pattern, "%.*s/libnvrtc-builtins.so.%d.[0-9]", folder_length(), installed.path,
+             major);
+    glob_t matches = {0};
+    glob(pattern, 0, NULL, &matches);
+    const int version =
+        matches.gl_pathc == 1 ? 1000 * major + 10 * (strrchr(matches.gl_pathv[0], '.')[1] - '0') : 0;
+    globfree(&matches);
+    return version;
 }
 
 static kmint_status find(void) {
-    void *library;
-    KM_TRY(km_library_open(&search, &library));
-    KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
-    if (!realpath(km_library_path(library), installed.path))
-        snprintf(installed.path, sizeof installed.path, "%s", km_library_path(library));
-
-    int major = 0, minor = 0;
-    nvrtc.version(&major, &minor);
-    installed.version = 1000 * major + 10 * minor;
+    KM_TRY(km_library_locate(&search, installed.path));
+    installed.version = version_by_name();
+    if (installed.version == 0) {
+        KM_TRY(load_once());
+        installed.version = loaded_version;
+    }
+    const int major = installed.version / 1000, minor = installed.version % 1000 / 10;
     if (installed.version < OLDEST_VERSION)
         return km_fail(KMINT_ERROR_NO_COMPILER, "%s is NVRTC %d.%d, which is too old; %s", installed.path,
                        major, minor, search.advice);
     /* Updates within a release report one version and make different code. */
     snprintf(installed.build, sizeof installed.build, "nvrtc %d.%d %s", major, minor,
-             km_library_build_id(library).hex);
-    open_builtins(major, minor);
+             km_file_build_id(installed.path).hex);
     return KMINT_OK;
 }
 
@@ -112,7 +153,7 @@ static int compile_program(const km_unit *unit, void *program) {
     const char *options[KM_MAX_OPTIONS + 4] = {architecture, "--ptxas-options=-v", "--no-source-include"};
     int count = 3;
     /* NVRTC's own cache initialises the driver, after which a forked child cannot use the GPU. */
-    if (installed.version >= FIRST_WITH_OWN_CACHE)
+    if (loaded_version >= FIRST_WITH_OWN_CACHE)
         options[count++] = "--no-cache";
     for (size_t i = 0; unit->options[i]; i++)
         options[count++] = unit->options[i];
@@ -150,6 +191,7 @@ static kmint_status check_entry(const km_unit *unit, const km_buffer *log) {
 static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log) {
     const km_compiler_info *info;
     KM_TRY(open_nvrtc(&info));
+    KM_TRY(load_once());
 
     void *program = NULL;
     int result = create_program(unit, &program);

@@ -93,6 +93,10 @@ kmint_status kmint_kernel_load(kmint_context *context, const kmint_kernel_source
     return status;
 }
 
+int km_kernel_parameters(const kmint_kernel *kernel, uint32_t *bytes, int most) {
+    return kernel->driver->parameters ? kernel->driver->parameters(&kernel->function, bytes, most) : -1;
+}
+
 static uint32_t or_one(uint32_t size) {
     return size ? size : 1;
 }

@@ -19,6 +19,10 @@ kmint_status km_preload_problem(kmint_context *context, const km_problem *proble
  * kmint_destroy; this is for a program that exits without destroying its context. */
 void km_record_seen(kmint_context *context);
 
+/* Returns how many parameters a kernel has, or -1 where the driver cannot tell, and writes the sizes of the
+ * first `most`. It asks the driver each time. */
+int km_kernel_parameters(const kmint_kernel *kernel, uint32_t *bytes, int most);
+
 /* For tuning: loads any recipe for the problem, as a plan that ordinary calls never find. */
 kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *problem, const km_recipe *recipe,
                                  const km_plan **plan);

@@ -38,6 +38,7 @@ static void *record_every_second(void *argument) {
         if (sem_timedwait(&context->recorder.stop, &deadline) == 0)
             return NULL;
         km_record_seen(context);
+        km_jit_flush(context->jit);
     }
 }
 

@@ -145,11 +145,9 @@ int cuCtxSetCurrent(void *wanted) {
     return 0;
 }
 
-int cuCtxGetId(void *of, unsigned long long *id) {
-    const int result = of ? INVALID_VALUE : need_context();
-    if (result == 0)
-        *id = id_of(current);
-    return result;
+int cuCtxGetId(const context *of, unsigned long long *id) {
+    *id = id_of(of);
+    return 0;
 }
 
 int cuCtxGetDevice(int *device) {
@@ -158,8 +156,8 @@ int cuCtxGetDevice(int *device) {
 }
 
 int cuStreamGetCtx(void *stream, void **owner) {
-    *owner = stream ? stream : current;
-    return *owner ? 0 : KM_CU_INVALID_CONTEXT;
+    *owner = stream;
+    return 0;
 }
 
 int cuLibraryLoadData(kernel **library, const char *code) {
@@ -188,7 +186,7 @@ int cuLibraryUnload(kernel *library) {
 
 int cuLibraryGetModule(kernel **module, kernel *library) {
     *module = library;
-    return cuCtxGetId(NULL, &library->context_id);
+    return current ? cuCtxGetId(current, &library->context_id) : KM_CU_INVALID_CONTEXT;
 }
 
 int cuModuleGetFunction(kernel **function, kernel *module, const char *name) {
