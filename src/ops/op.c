@@ -2,10 +2,18 @@
 
 #include "base/dtype.h"
 #include "ops/gemm.h"
+#include "ops/quantize.h"
+#include "ops/select.h"
 
 static const km_op *const ops[KM_OP_COUNT] = {
     [KM_OP_GEMM] = &km_op_gemm,
     [KM_OP_BMM_FP8] = &km_op_bmm_fp8,
+    [KM_OP_QUANTIZE_FP8] = &km_op_quantize_fp8,
+    [KM_OP_ARGMAX] = &km_op_argmax,
+    [KM_OP_TOPK] = &km_op_topk,
+    [KM_OP_SOFTMAX_TOPK] = &km_op_softmax_topk,
+    [KM_OP_LOG_SOFTMAX] = &km_op_log_softmax,
+    [KM_OP_ROW_MEAN] = &km_op_row_mean,
 };
 
 const km_op *km_op_at(km_op_id id) {

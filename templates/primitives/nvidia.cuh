@@ -18,6 +18,11 @@ KM_DEVICE void sync_block() {
     __syncthreads();
 }
 
+// sync_block that also tells every thread how many of them voted yes.
+KM_DEVICE u32 count_block(bool vote) {
+    return __syncthreads_count(vote);
+}
+
 KM_DEVICE void sync_wave() {
     __syncwarp();
 }
@@ -28,6 +33,26 @@ KM_DEVICE u32 shuffle(u32 value, int lane) {
 
 KM_DEVICE u32 shuffle_xor(u32 value, int mask) {
     return __shfl_xor_sync(~0u, value, mask);
+}
+
+KM_DEVICE u32 wave_max(u32 value) {
+    return __reduce_max_sync(~0u, value);
+}
+
+// Adds to a counter in shared memory, and returns what it held.
+KM_DEVICE u32 fetch_add(u32 *counter, u32 amount) {
+    return atomicAdd(counter, amount);
+}
+
+KM_DEVICE u32 count_bits(u32 value) {
+    return __popc(value);
+}
+
+// A hint, and so safe ahead of wait_for_previous_kernel. The address and the size are multiples of 16.
+KM_DEVICE void prefetch_range(const void *address, u32 bytes) {
+#if KM_DEPENDENT_LAUNCH
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // A kernel launched with dependent_launch may start early: it must call this before it reads or writes
@@ -60,6 +85,20 @@ KM_DEVICE float fma_rn(float a, float b, float c) {
 
 KM_DEVICE float div_rn(float a, float b) {
     return __fdiv_rn(a, b);
+}
+
+// The larger of two values, or NaN if either is.
+KM_DEVICE float max_nan(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
+// The hardware's 2^x, which no compiler can vary: within 2 ulp, exact at 0, and 0 for results below 2^-126.
+KM_DEVICE float exp2_unit(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 KM_DEVICE u32 float_bits(float value) {
@@ -97,3 +136,17 @@ template <int DTYPE> KM_DEVICE element<DTYPE> narrow(float value) {
     else
         return u16(narrow_pair<DTYPE>(value, 0.0f));
 }
+
+#if KM_ARCH >= 89
+#define KM_HAS_NARROW_FP8_PAIR
+
+// Rounds two values to the nearest finite E4M3 or E5M2; NaN gives 0x7f.
+template <int DTYPE> KM_DEVICE u16 narrow_fp8_pair(float low, float high) {
+    u16 pair;
+    if constexpr (DTYPE == E4M3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif

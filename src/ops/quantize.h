@@ -1,0 +1,13 @@
+/* The FP8 quantiser. */
+#pragma once
+
+#include "ops/op.h"
+
+enum {
+    KM_QUANTIZE_COLUMNS,
+    KM_QUANTIZE_DTYPE,
+    KM_QUANTIZE_OUT_DTYPE,
+    KM_QUANTIZE_SCALES /* zero for a scale per row */
+};
+
+extern const km_op km_op_quantize_fp8;

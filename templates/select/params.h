@@ -1,0 +1,43 @@
+/* The argument of the selection and row kernels. Both the host and the templates include this file.
+ *
+ * A row is cut into *tiles* of KM_LANE_VALUES columns for each lane of a wave, and its tiles into at most
+ * KM_MOST_PARTS *parts* of equal length. One wave sums a part, and one wave sums the parts, each in a fixed
+ * order. Both cuts depend on the column count alone, so any number of waves and blocks gives the same bits. */
+#pragma once
+
+enum { KM_LANE_VALUES = 16, KM_MOST_PARTS = 1024 };
+
+/* Shared memory starts with this many bytes of counters, and then has 8 bytes for each part. */
+enum { KM_SELECT_HEADER_BYTES = 32 };
+
+typedef struct km_select_output {
+    void *data;
+    long long row_stride;
+    long long column_stride;
+} km_select_output;
+
+typedef struct km_select_params {
+    const void *input;
+    long long input_stride;
+    km_select_output values; /* also the `out` of log_softmax and row_mean; null for argmax */
+    km_select_output indices;
+    const float *temperature; /* or null */
+    long long temperature_stride;
+    unsigned rows, columns, k;
+    unsigned log_probabilities;
+
+    unsigned waves;      /* in a block; the grid's x counts the blocks that share a row */
+    unsigned part_shift; /* a part is 1 << part_shift tiles */
+    unsigned steps;      /* the tiles that each wave takes, counting those past the row's end */
+    unsigned early, ahead, release;
+
+    unsigned kept_steps; /* log_softmax: those whose tiles stay in shared memory for the second pass */
+    unsigned groups;     /* top-k: see select/pool.cuh */
+    unsigned crowd;
+    unsigned pool_slack;
+
+    /* Offsets into shared memory. */
+    unsigned inbox_at;
+    unsigned maxima_at;
+    unsigned store_at; /* top-k's pool, or log_softmax's kept tiles */
+} km_select_params;
