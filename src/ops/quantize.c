@@ -82,10 +82,11 @@ static kmint_status check(const kmint_quantize_args *args) {
                        km_shape_text(&args->input).text, km_shape_text(&args->out).text);
     if (!same_rows(&args->input, &args->scales) ||
         (args->scales.shape[last] != 1 && args->scales.shape[last] != groups))
-        return km_fail(KMINT_ERROR_INVALID,
-                       OP ": input is %s but scales is %s; it must have the same shape but for a last size of 1 "
-                          "(a scale per row) or %" PRId64 " (per %d columns)",
-                       km_shape_text(&args->input).text, km_shape_text(&args->scales).text, groups, KM_FP8_BLOCK);
+        return km_fail(
+            KMINT_ERROR_INVALID,
+            OP ": input is %s but scales is %s; it must have the same shape but for a last size of 1 "
+               "(a scale per row) or %" PRId64 " (per %d columns)",
+            km_shape_text(&args->input).text, km_shape_text(&args->scales).text, groups, KM_FP8_BLOCK);
     KM_TRY(km_tensor_check_distinct(OP, "out", &args->out));
     KM_TRY(km_tensor_check_distinct(OP, "scales", &args->scales));
     KM_TRY(km_tensor_check_apart(OP, "out", &args->out, "input", &args->input));
@@ -101,7 +102,8 @@ static km_quantize_view view_of(const kmint_tensor *tensor) {
 }
 
 static bool runs_are_aligned(const km_quantize_view *view, unsigned element_bytes) {
-    const uint64_t starts = (uintptr_t)view->data / element_bytes | (uint64_t)(view->batch_stride | view->row_stride);
+    const uint64_t starts =
+        (uintptr_t)view->data / element_bytes | (uint64_t)(view->batch_stride | view->row_stride);
     return view->column_stride == 1 && starts % KM_QUANTIZE_RUN == 0;
 }
 
@@ -139,7 +141,7 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     const dealing deal = {km_ceil_div(field[KM_QUANTIZE_COLUMNS], segment), threads / team};
     *recipe = (km_recipe){.template_name = "quantize/quantize.cuh",
                           .entry = "kmint_quantize_fp8",
-                          .constants = {{"DTYPE", field[KM_QUANTIZE_DTYPE]},
+                          .constants = {{"IN_DTYPE", field[KM_QUANTIZE_DTYPE]},
                                         {"OUT_DTYPE", field[KM_QUANTIZE_OUT_DTYPE]},
                                         {"SEGMENT", segment},
                                         {"SEGMENTS", deal.segments},

@@ -54,8 +54,8 @@ static kmint_status complete(km_problem *entry) {
     const km_op *op = km_op_at((km_op_id)entry->op);
     int32_t *field = entry->field;
     if (field[KM_SELECT_OPEN_SHAPE] && field[KM_SELECT_COLUMNS])
-        return km_fail(KMINT_ERROR_INVALID, "%s: open_shape covers every column count; columns must be left out",
-                       op->name);
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: open_shape covers every column count; columns must be left out", op->name);
     if (!field[KM_SELECT_OPEN_SHAPE] && !field[KM_SELECT_COLUMNS])
         return km_fail(KMINT_ERROR_INVALID, "%s: columns is missing; it must be from 1 to %d", op->name,
                        KM_SELECT_MOST_COLUMNS);

@@ -47,8 +47,9 @@ static kmint_status check_values(const char *op, const kmint_select_args *args, 
         return km_fail(KMINT_ERROR_INVALID, "%s: k is %" PRId64 "; it must be from 1 to %d", op, k,
                        KM_SELECT_MOST_K);
     if (k > args->input.shape[1])
-        return km_fail(KMINT_ERROR_INVALID, "%s: k is %" PRId64 " but input is %s; k must not exceed its columns",
-                       op, k, km_shape_text(&args->input).text);
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: k is %" PRId64 " but input is %s; k must not exceed its columns", op, k,
+                       km_shape_text(&args->input).text);
     KM_TRY(check_output(op, "values", &args->values, 2, dtype, &args->input));
     if (args->values.shape[1] != k)
         return km_fail(KMINT_ERROR_INVALID, "%s: values is %s but indices is %s; the shapes must match", op,
@@ -85,7 +86,8 @@ kmint_status km_select_describe(km_op_id op, const kmint_select_args *args, km_c
     const char *name = km_op_at(op)->name;
     const bool has_temperature = km_tensor_given(&args->temperature);
     KM_TRY(check_input(name, &args->input));
-    KM_TRY(check_output(name, "indices", &args->indices, op == KM_OP_ARGMAX ? 1 : 2, KMINT_I64, &args->input));
+    KM_TRY(
+        check_output(name, "indices", &args->indices, op == KM_OP_ARGMAX ? 1 : 2, KMINT_I64, &args->input));
     if (op != KM_OP_ARGMAX)
         KM_TRY(check_values(name, args, op == KM_OP_TOPK ? args->input.dtype : KMINT_F32));
     else if (km_tensor_given(&args->values))
@@ -114,8 +116,8 @@ kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km
     const kmint_tensor *out = &args->out;
     KM_TRY(check_input(name, input));
     if (km_tensor_given(out) && out->dtype != input->dtype && out->dtype != KMINT_F32)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: out is %s; it must be f32 or the input's dtype, %s", name,
-                       km_dtype_name(out->dtype), km_dtype_name(input->dtype));
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: out is %s; it must be f32 or the input's dtype, %s",
+                       name, km_dtype_name(out->dtype), km_dtype_name(input->dtype));
     KM_TRY(check_output(name, "out", out, op == KM_OP_ROW_MEAN ? 1 : 2, out->dtype, input));
     if (op == KM_OP_LOG_SOFTMAX && out->shape[1] != input->shape[1])
         return km_fail(KMINT_ERROR_INVALID, "%s: input is %s but out is %s; the shapes must match", name,

@@ -38,11 +38,13 @@ static int64_t count_tiles(const km_problem *problem, const km_arch *arch) {
 }
 
 /* Lays out shared memory, and returns its size. */
-static unsigned lay_out(const km_problem *problem, const km_arch *arch, km_select_geometry geometry, layout *plan) {
+static unsigned lay_out(const km_problem *problem, const km_arch *arch, km_select_geometry geometry,
+                        layout *plan) {
     const unsigned k = (unsigned)problem->field[KM_SELECT_K];
     const int64_t tiles = count_tiles(problem, arch);
     const unsigned step_values = plan->waves * plan->tile_columns;
-    plan->inbox_at = KM_SELECT_HEADER_BYTES + KEY_BYTES * (unsigned)km_round_up(km_min(tiles, KM_MOST_PARTS), 2);
+    plan->inbox_at =
+        KM_SELECT_HEADER_BYTES + KEY_BYTES * (unsigned)km_round_up(km_min(tiles, KM_MOST_PARTS), 2);
     if (problem->op == KM_OP_ROW_MEAN)
         return plan->inbox_at;
     if (problem->op == KM_OP_LOG_SOFTMAX) {
@@ -63,8 +65,9 @@ static unsigned lay_out(const km_problem *problem, const km_arch *arch, km_selec
 
 static void name_kernel(const km_problem *problem, km_recipe *recipe) {
     const int32_t *field = problem->field;
-    recipe->constants[0] = (kmint_constant){"DTYPE", field[KM_SELECT_DTYPE]};
-    recipe->constants[1] = (kmint_constant){"COLUMNS", field[KM_SELECT_OPEN_SHAPE] ? 0 : field[KM_SELECT_COLUMNS]};
+    recipe->constants[0] = (kmint_constant){"IN_DTYPE", field[KM_SELECT_DTYPE]};
+    recipe->constants[1] =
+        (kmint_constant){"COLUMNS", field[KM_SELECT_OPEN_SHAPE] ? 0 : field[KM_SELECT_COLUMNS]};
     if (problem->op == KM_OP_LOG_SOFTMAX || problem->op == KM_OP_ROW_MEAN) {
         const bool mean = problem->op == KM_OP_ROW_MEAN;
         recipe->template_name = mean ? "select/mean.cuh" : "select/log_softmax.cuh";
@@ -105,7 +108,8 @@ static km_select_geometry choose_geometry(const km_problem *problem, const km_ar
     while (arch->clusters && geometry.blocks < 16 && geometry.blocks * rows <= arch->sms &&
            geometry.blocks * 8 < tiles)
         geometry.blocks *= 2;
-    geometry.waves = (int)km_min(km_max(km_ceil_div(tiles, geometry.blocks), km_ceil_div(k, arch->wave)), most_waves);
+    geometry.waves =
+        (int)km_min(km_max(km_ceil_div(tiles, geometry.blocks), km_ceil_div(k, arch->wave)), most_waves);
     return geometry;
 }
 

@@ -1,8 +1,8 @@
 // The FP8 quantiser. A team of threads takes each segment, a row or a group of its columns, and writes
 //     scale = max(largest magnitude / the format's largest value, 2^-126)    out = input / scale
 //
-// Constants: DTYPE and OUT_DTYPE; SEGMENTS in a row, of SEGMENT columns; THREADS in a block, and in a TEAM;
-// the RUNS that a thread holds at once. A team that is wider than a wave is a whole block.
+// Constants: IN_DTYPE and OUT_DTYPE; SEGMENTS in a row, of SEGMENT columns; THREADS in a block, and in a
+// TEAM; the RUNS that a thread holds at once. A team that is wider than a wave is a whole block.
 #include "quantize/fp8.cuh"
 #include "quantize/params.h"
 
@@ -23,14 +23,15 @@ KM_DEVICE u32 run_column(u32 chunk, int run) {
 KM_DEVICE Packet load_run(const km_quantize_params &p, const u16 *segment, u32 column, u32 length) {
     if (p.aligned && column + RUN <= length)
         return *reinterpret_cast<const Packet *>(segment + column);
-    Packet run = {};
-    if (column < length) {
-#pragma unroll
-        for (int i = 0; i < RUN; i++)
-            if (column + i < length)
-                run.word[i / 2] |= u32(segment[(column + i) * p.input.column_stride]) << i % 2 * 16;
+    u64 low = 0;
+    u64 high = 0;
+#pragma unroll 1
+    for (u32 i = 0; i < RUN && column + i < length; i++) {
+        const u64 bits = u64(segment[(column + i) * p.input.column_stride]) << i % 4 * 16;
+        low |= i < 4 ? bits : 0;
+        high |= i < 4 ? 0 : bits;
     }
-    return run;
+    return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
 }
 
 KM_DEVICE void store_run(const km_quantize_params &p, u8 *segment, u32 column, u32 length, u64 codes) {
@@ -44,7 +45,7 @@ KM_DEVICE void store_run(const km_quantize_params &p, u8 *segment, u32 column, u
 }
 
 KM_DEVICE float run_value(const Packet &run, int i) {
-    return widen<DTYPE>(u16(run.word[i / 2] >> i % 2 * 16));
+    return widen<IN_DTYPE>(u16(run.word[i / 2] >> i % 2 * 16));
 }
 
 // Magnitudes compare as their bits do, with NaN above infinity.
@@ -66,9 +67,31 @@ KM_DEVICE u32 team_max(u32 magnitude) {
         if (lane == 0)
             of_wave[threadIdx.x / KM_WAVE] = magnitude;
         sync_block();
-        return wave_max(lane < TEAM / KM_WAVE ? of_wave[lane] : 0);
+        return wave_max(lane * KM_WAVE < TEAM ? of_wave[lane] : 0);
     }
 }
+
+// Divides by a scale in four operations and no branch. One correction of the product with the reciprocal
+// gives the FP8 code of the correctly rounded quotient, for every 16-bit value and every scale that can
+// arise.
+struct Divider {
+    float boost; // keeps the remainder clear of underflow
+    float divisor;
+    float reciprocal;
+
+    KM_METHOD explicit Divider(float scale)
+        : boost(scale < 0x1p-60f ? 0x1p64f : 1.0f), divisor(mul_rn(scale, boost)),
+          reciprocal(div_rn(1.0f, divisor)) {
+        if (reciprocal == 0.0f) // finite values over infinity are zero
+            divisor = 0.0f;
+    }
+
+    KM_METHOD float operator()(float value) const {
+        const float dividend = mul_rn(value, boost);
+        const float estimate = mul_rn(dividend, reciprocal);
+        return fma_rn(fma_rn(divisor, estimate, -dividend), -reciprocal, estimate);
+    }
+};
 
 KM_DEVICE void quantize_segment(const km_quantize_params &p, u32 batch, u64 index) {
     const u64 row = index / SEGMENTS;
@@ -96,6 +119,7 @@ KM_DEVICE void quantize_segment(const km_quantize_params &p, u32 batch, u64 inde
     if (threadIdx.x % TEAM == 0 && row < p.rows)
         *element_at<float>(p.scales, batch, row, u32(index % SEGMENTS)) = scale;
 
+    const Divider divide(scale);
     u8 *out = element_at<u8>(p.out, batch, row, first);
 #pragma unroll 1
     for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
@@ -108,15 +132,15 @@ KM_DEVICE void quantize_segment(const km_quantize_params &p, u32 batch, u64 inde
             u64 codes = 0;
 #pragma unroll
             for (int i = 0; i < RUN; i += 2)
-                codes |= u64(fp8_pair<OUT_DTYPE>(div_rn(run_value(runs[r], i), scale),
-                                                 div_rn(run_value(runs[r], i + 1), scale)))
-                         << i * 8;
+                codes |=
+                    u64(fp8_pair<OUT_DTYPE>(divide(run_value(runs[r], i)), divide(run_value(runs[r], i + 1))))
+                    << i * 8;
             store_run(p, out, run_column(chunk, r), length, codes);
         }
     }
 }
 
-KM_KERNEL(THREADS, 1) kmint_quantize_fp8(KM_PARAMS(km_quantize_params) p) {
+KM_KERNEL(THREADS, 1024 / THREADS) kmint_quantize_fp8(KM_PARAMS(km_quantize_params) p) {
     constexpr u32 TEAMS = THREADS / TEAM;
     release_next_kernel();
     wait_for_previous_kernel();

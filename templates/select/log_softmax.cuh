@@ -4,8 +4,8 @@
 // Constants: OUT_DTYPE.
 #include "select/softmax.cuh"
 
-KM_DEVICE Run<DTYPE> &kept_run(const km_select_params &p, u32 step, int run) {
-    return shared_at<Run<DTYPE>>(p.store_at)[(step * RUNS + run) * p.waves * KM_WAVE + threadIdx.x];
+KM_DEVICE Run<IN_DTYPE> &kept_run(const km_select_params &p, u32 step, int run) {
+    return shared_at<Run<IN_DTYPE>>(p.store_at)[(step * RUNS + run) * p.waves * KM_WAVE + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -51,7 +51,7 @@ KM_KERNEL(1024, 1) kmint_log_softmax(KM_PARAMS(km_select_params) p) {
                 kept_run(p, step, r) = stored.run[r];
         }
         const Values values(stored);
-        softmax.add(row, step, values, wave_max(grade_of(values.max())), row_blocks());
+        softmax.add(row, step, values, wave_max(values.top_grade()), row_blocks());
     }
     receive_mail();
     const Mass all = softmax.block_total(row);

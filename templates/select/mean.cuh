@@ -13,13 +13,7 @@ KM_KERNEL(1024, 1) kmint_row_mean(KM_PARAMS(km_select_params) p) {
     float sum = 0.0f;
 #pragma unroll 1
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
-        Values values(row.take(step));
-#pragma unroll
-        for (int width = KM_LANE_VALUES / 2; width > 0; width /= 2)
-#pragma unroll
-            for (int i = 0; i < width; i++)
-                values.at[i] = add_rn(values.at[i], values.at[i + width]);
-        sum = add_rn(sum, values.at[0]);
+        sum = add_rn(sum, Values(row.take(step)).sum());
         if (row.ends_part(step)) {
             sum = wave_sum(sum);
             if (lane_index() == 0)

@@ -2,7 +2,8 @@
  *
  * A row is cut into *tiles* of KM_LANE_VALUES columns for each lane of a wave, and its tiles into at most
  * KM_MOST_PARTS *parts* of equal length. One wave sums a part, and one wave sums the parts, each in a fixed
- * order. Both cuts depend on the column count alone, so any number of waves and blocks gives the same bits. */
+ * order. Both cuts depend on the column count alone, so any number of waves and blocks gives the same bits.
+ */
 #pragma once
 
 enum { KM_LANE_VALUES = 16, KM_MOST_PARTS = 1024 };

@@ -1,7 +1,7 @@
 // How the waves that share a row read it: each takes every so many parts, a tile at a time, and loads the
 // next tile while it works on one.
 //
-// Constants: DTYPE, and COLUMNS, which is 0 in an open-shape kernel.
+// Constants: IN_DTYPE, and COLUMNS, which is 0 in an open-shape kernel.
 #pragma once
 
 #include "select/order.cuh"
@@ -13,7 +13,7 @@ constexpr int RUN = 4;
 constexpr int RUNS = KM_LANE_VALUES / RUN;
 constexpr u32 TILE_COLUMNS = KM_WAVE * KM_LANE_VALUES;
 
-constexpr u32 MINUS_INFINITY = DTYPE == F32 ? 0xff800000u : DTYPE == BF16 ? 0xff80u : 0xfc00u;
+constexpr u32 MINUS_INFINITY = IN_DTYPE == F32 ? 0xff800000u : IN_DTYPE == BF16 ? 0xff80u : 0xfc00u;
 
 // From a lane's first column to that of its i-th value.
 KM_DEVICE u32 column_offset(int i) {
@@ -33,13 +33,11 @@ KM_DEVICE u32 row_index() {
     return blockIdx.z * gridDim.y + blockIdx.y;
 }
 
-template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>)) Run {
-    u32 word[sizeof(element<TYPE>)];
-};
+template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>)) Run { u32 word[sizeof(element<TYPE>)]; };
 
 // A lane's share of a tile, as it lies in memory.
 struct Stored {
-    Run<DTYPE> run[RUNS];
+    Run<IN_DTYPE> run[RUNS];
 };
 
 // A lane's share of a tile.
@@ -50,30 +48,40 @@ struct Values {
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
             const u32 *word = stored.run[i / RUN].word;
-            at[i] = widen<DTYPE>(element<DTYPE>(DTYPE == F32 ? word[i % RUN] : word[i % RUN / 2] >> i % 2 * 16));
+            at[i] = widen<IN_DTYPE>(
+                element<IN_DTYPE>(IN_DTYPE == F32 ? word[i % RUN] : word[i % RUN / 2] >> i % 2 * 16));
         }
     }
 
-    KM_METHOD float max() const {
-        float of_run[RUNS];
-#pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++)
-            of_run[i / RUN] = i % RUN ? max_nan(of_run[i / RUN], at[i]) : at[i];
-        return max_nan(max_nan(of_run[0], of_run[1]), max_nan(of_run[2], of_run[3]));
+    // Combines the values pairwise.
+    template <int FIRST = 0, int COUNT = KM_LANE_VALUES, typename Join>
+    KM_METHOD float fold(Join join) const {
+        if constexpr (COUNT == 1)
+            return at[FIRST];
+        else
+            return join(fold<FIRST, COUNT / 2>(join), fold<FIRST + COUNT / 2, COUNT / 2>(join));
+    }
+
+    KM_METHOD u32 top_grade() const {
+        return grade_of(fold([](float a, float b) { return max_nan(a, b); }));
+    }
+
+    KM_METHOD float sum() const {
+        return fold([](float a, float b) { return add_rn(a, b); });
     }
 };
 
 // A row as one wave sees it. Columns past its end read as PADDING.
 template <u32 PADDING> struct RowOf {
     const km_select_params &params;
-    const element<DTYPE> *data;
+    const element<IN_DTYPE> *data;
     u32 columns;
     u32 part_shift;
     u32 wave, waves; // among all that share the row
     Stored next;
 
     KM_METHOD explicit RowOf(const km_select_params &p)
-        : params(p), data(static_cast<const element<DTYPE> *>(p.input) + row_index() * p.input_stride),
+        : params(p), data(static_cast<const element<IN_DTYPE> *>(p.input) + row_index() * p.input_stride),
           columns(COLUMNS ? COLUMNS : p.columns),
           part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift),
           wave(blockIdx.x * p.waves + wave_index()), waves(gridDim.x * p.waves) {
@@ -118,19 +126,19 @@ template <u32 PADDING> struct RowOf {
     // Starts to load a step's tile into `next`.
     KM_METHOD void load(u32 step) {
         const u32 first = lane_column(step);
-        const element<DTYPE> *from = data + first;
-        if (u64(data) % sizeof(Run<DTYPE>) == 0 && tile_column(step) + TILE_COLUMNS <= columns) {
+        const element<IN_DTYPE> *from = data + first;
+        if (u64(data) % sizeof(Run<IN_DTYPE>) == 0 && tile_column(step) + TILE_COLUMNS <= columns) {
 #pragma unroll
             for (int r = 0; r < RUNS; r++)
-                next.run[r] = *reinterpret_cast<const Run<DTYPE> *>(from + column_offset(r * RUN));
+                next.run[r] = *reinterpret_cast<const Run<IN_DTYPE> *>(from + column_offset(r * RUN));
             return;
         }
         const int left = int(columns - first);
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
             const u32 bits = int(column_offset(i)) < left ? from[column_offset(i)] : PADDING;
-            u32 &word = next.run[i / RUN].word[DTYPE == F32 ? i % RUN : i % RUN / 2];
-            word = DTYPE == F32 || i % 2 == 0 ? bits : word | bits << 16;
+            u32 &word = next.run[i / RUN].word[IN_DTYPE == F32 ? i % RUN : i % RUN / 2];
+            word = IN_DTYPE == F32 || i % 2 == 0 ? bits : word | bits << 16;
         }
     }
 

@@ -55,15 +55,12 @@ struct Softmax {
 
     // Adds a step's tile, whose highest grade is `top`, to its part. The last one sends the part's mass to
     // the row's first `receivers` blocks.
-    KM_METHOD void add(const Row &row, u32 step, const Values &values, u32 top, u32 receivers) {
+    KM_METHOD void add(const Row &row, u32 step, Values values, u32 top, u32 receivers) {
         Mass mass = {max_nan(value_of(top), -LARGEST_FLOAT), 0.0f};
-        float of_run[RUNS];
 #pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++) {
-            const float term = weight(values.at[i], mass.peak);
-            of_run[i / RUN] = i % RUN ? add_rn(of_run[i / RUN], term) : term;
-        }
-        mass.sum = wave_sum(add_rn(add_rn(of_run[0], of_run[1]), add_rn(of_run[2], of_run[3])));
+        for (float &value : values.at)
+            value = weight(value, mass.peak);
+        mass.sum = wave_sum(values.sum());
         if (row.part_shift) {
             if (lane_index() == row.place_in_part(step))
                 waiting = mass;

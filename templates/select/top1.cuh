@@ -8,8 +8,12 @@ KM_DEVICE u32 find_top(const Values &values, u32 top) {
     u32 offset = TILE_COLUMNS;
 #pragma unroll
     for (int i = KM_LANE_VALUES - 1; i >= 0; i--)
-        if (top == NAN_GRADE ? values.at[i] != values.at[i] : values.at[i] == sought)
-            offset = column_offset(i);
+        offset = values.at[i] == sought ? column_offset(i) : offset;
+    if (top == NAN_GRADE) {
+#pragma unroll
+        for (int i = KM_LANE_VALUES - 1; i >= 0; i--)
+            offset = values.at[i] != values.at[i] ? column_offset(i) : offset;
+    }
     return offset;
 }
 
@@ -28,7 +32,7 @@ KM_KERNEL(1024, 1) kmint_top1(KM_PARAMS(km_select_params) p) {
 #pragma unroll 1
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
         const Values values(row.take(step));
-        const u32 top = wave_max(grade_of(values.max()));
+        const u32 top = wave_max(values.top_grade());
         if (SOFTMAX)
             softmax.add(row, step, values, top, 1);
         if (top > best) { // a wave's columns only rise, so an equal one loses

@@ -60,7 +60,7 @@ KM_KERNEL(1024, 1) kmint_topk(KM_PARAMS(km_select_params) p) {
 #pragma unroll 1
     for (u32 step = 0; step < p.steps; step++) {
         const Values values(row.take(step));
-        const u32 grade = grade_of(values.max());
+        const u32 grade = values.top_grade();
         if (SOFTMAX && row.part(step) < row.parts())
             softmax.add(row, step, values, wave_max(grade), 1);
         offer(pool, row, step, values, grade);
