@@ -1,0 +1,146 @@
+/* The promise of the same bits: across M, N, batch, position, layout and recipe, and from release to release.
+ */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "gemm_rig.h"
+#include "ops/gemm.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+/* Both sides of every edge between buckets of M, and so each of the layer's kernels. */
+static void expect_same_rows_at_every_m(product layer) {
+    rig_start();
+    const rig whole = rig_run(layer);
+    for (int64_t first = 1; first <= layer.m; first = km_gemm_m_bucket(first, false) + 1) {
+        const int64_t last = km_min(km_gemm_m_bucket(first, false), layer.m);
+        product window = layer;
+        for (int edge = 0; edge < 2; edge++) {
+            window.m = edge ? last : first;
+            window.first_m = (layer.m - window.m) / 3;
+            expect_same_bits(window, &whole);
+        }
+    }
+}
+
+#define SAME_ROWS(name, ...)                                                                                 \
+    Test(gemm_bits, rows_at_every_m_##name) {                                                                \
+        expect_same_rows_at_every_m((product){__VA_ARGS__});                                                 \
+    }
+SAME_ROWS(square, 8200, 4096, 4096, .batch = 0)
+SAME_ROWS(router, 8200, 256, 7168, .types = {.out = KMINT_F32, .bias = KMINT_BF16})
+SAME_ROWS(wide_with_tails, 1100, 18992, 328, .types = {KMINT_F16, .bias = KMINT_F16})
+SAME_ROWS(backward, 2100, 1288, 200, .a_layout = TRANSPOSED | PADDED, .b_layout = TRANSPOSED)
+SAME_ROWS(f32, 2100, 520, 100, .types.a = KMINT_F32)
+SAME_ROWS(fp8_rows, 4200, 2120, 1040, .types = {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_ROW_AND_COLUMN})
+SAME_ROWS(fp8_blocks, 4200, 7168, 1168, .types = {KMINT_E4M3, .bias = KMINT_BF16, .scaling = PER_BLOCK})
+SAME_ROWS(fp8_batched, 600, 512, 128, .batch = 16, .types.a = KMINT_E4M3)
+
+/* A few rows, for the kernels that swap their operands, and hundreds, for those that do not. */
+static void expect_same_bits_few_and_many(product window, const rig *whole) {
+    expect_same_bits(window, whole);
+    window.first_m += window.m - 5;
+    window.m = 5;
+    expect_same_bits(window, whole);
+}
+
+static void expect_same_bits_in_every_layout(dtypes types) {
+    static const int inputs[] = {TRANSPOSED | PADDED,    PADDED, INTERLEAVED, OFFSET, ODD_STRIDE, SPREAD,
+                                 TRANSPOSED | ODD_STRIDE};
+    const product packed = {390, 1004, 400, .batch = 3, .types = types};
+    rig_start();
+    const rig whole = rig_run(packed);
+    for (size_t i = 0; i < KM_COUNT(inputs); i++)
+        for (int which = 1; which <= 4; which++) {
+            product changed = packed;
+            changed.a_layout = which & 1 ? inputs[i] : 0;
+            changed.b_layout = which & 2 ? inputs[i] : 0;
+            changed.out_layout = changed.small_layout = which & 4 ? inputs[i] : 0;
+            expect_same_bits_few_and_many(changed, &whole);
+        }
+
+    product open = packed;
+    open.open_shape = true;
+    expect_same_bits_few_and_many(open, &whole);
+
+    product one_of_the_batch = packed;
+    one_of_the_batch.batch = 0;
+    one_of_the_batch.first_batch = 2;
+    expect_same_bits(one_of_the_batch, &whole);
+}
+
+#define SAME_IN_EVERY_LAYOUT(name, ...)                                                                      \
+    Test(gemm_bits, every_layout_##name) {                                                                   \
+        expect_same_bits_in_every_layout((dtypes){__VA_ARGS__});                                             \
+    }
+SAME_IN_EVERY_LAYOUT(bf16, KMINT_BF16, .bias = KMINT_BF16)
+SAME_IN_EVERY_LAYOUT(f16, KMINT_F16, .out = KMINT_F32)
+SAME_IN_EVERY_LAYOUT(f32, KMINT_F32, .bias = KMINT_F32)
+SAME_IN_EVERY_LAYOUT(fp8_rows, KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_F16, PER_ROW_AND_COLUMN)
+SAME_IN_EVERY_LAYOUT(fp8_blocks, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
+
+static void expect_same_shards(product layer) {
+    static const int64_t widths[] = {1, 128, 1000, 3072};
+    const rig whole = rig_run(layer);
+    for (size_t i = 0; i < KM_COUNT(widths); i++) {
+        product shard = layer;
+        shard.n = widths[i];
+        shard.first_n = layer.types.scaling == PER_BLOCK ? 384 : 381;
+        expect_same_bits_few_and_many(shard, &whole);
+    }
+    rig_free(&whole);
+}
+
+Test(gemm_bits, a_column_shard_has_the_bits_of_the_whole_layer) {
+    rig_start();
+    expect_same_shards((product){700, 6144, 1000, .types = {.out = KMINT_F32, .bias = KMINT_BF16}});
+    expect_same_shards(
+        (product){700, 6144, 528, .types = {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_COLUMN}});
+}
+
+/* With K = 128, a shard of one block has scales of the shapes that also mean "per row". */
+Test(gemm_bits, a_shard_of_whole_blocks_has_the_bits_of_the_whole_layer) {
+    const dtypes types = {KMINT_E4M3, .out = KMINT_F32, .bias = KMINT_F32, .scaling = PER_BLOCK};
+    rig_start();
+    expect_same_shards((product){700, 6144, 528, .types = types});
+    expect_same_shards((product){700, 6144, 128, .types = types});
+}
+
+/* A change to any of these hashes needs a new numerics version. */
+enum { GOLDEN_VERSION = 1 };
+
+static const struct {
+    dtypes types;
+    uint64_t hash;
+} golden[] = {
+    {{KMINT_BF16, .bias = KMINT_BF16}, 0},
+    {{KMINT_BF16, .out = KMINT_F32}, 0},
+    {{KMINT_F16, .bias = KMINT_F32}, 0},
+    {{KMINT_F16, .out = KMINT_F32}, 0},
+    {{KMINT_F32, .bias = KMINT_F32}, 0},
+    {{KMINT_E4M3, .scaling = PER_TENSOR}, 0},
+    {{KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0},
+    {{KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0},
+    {{KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0},
+};
+
+Test(gemm_bits, golden_hashes_on_sm_90) {
+    rig_start();
+    const km_arch *arch = km_gpu_device()->arch;
+    if (arch->version != 90)
+        cr_skip_test("the hashes are those of sm_90, and this is %s", arch->name);
+    cr_assert_eq(kmint_numerics_version(), GOLDEN_VERSION, "a new numerics version needs its hashes");
+    for (size_t i = 0; i < KM_COUNT(golden); i++) {
+        /* mma.sync, which stands in for other architectures here, has wgmma's bits except in FP8. */
+        if (arch->matrix_unit != KM_WGMMA && km_dtype_is_fp8(golden[i].types.a))
+            continue;
+        const rig made = rig_run((product){100, 264, 1168, .types = golden[i].types});
+        const size_t bytes = (size_t)(made.product.m * made.product.n * km_dtype_bytes(made.args.out.dtype));
+        void *out = malloc(bytes);
+        km_gpu_download(out, made.args.out.data, bytes);
+        const unsigned long long hash = XXH3_64bits(out, bytes);
+        cr_expect_eq(hash, golden[i].hash, "case %zu has the hash 0x%016llx", i, hash);
+        free(out);
+        rig_free(&made);
+    }
+}
