@@ -6,8 +6,6 @@
 #include "base/util.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <string.h>
 #include <unistd.h>
 
 static struct {
@@ -71,7 +69,7 @@ static const km_library_search search = {
     .missing = KMINT_ERROR_NO_DEVICE,
 };
 
-static km_outcome opened;
+static km_once opened = KM_ONCE;
 static pid_t opened_by;
 
 static kmint_status check(int result, kmint_status status, const char *action) {
@@ -95,14 +93,8 @@ static kmint_status find(void) {
     return check(cu.init(0), KMINT_ERROR_NO_DEVICE, "start");
 }
 
-static void find_once(void) {
-    km_outcome_keep(&opened, find());
-}
-
 static kmint_status open_cuda(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_once);
-    return km_outcome_report(&opened);
+    return km_once_run(&opened, find);
 }
 
 /* The first device that the process already uses, so that a rank's helper thread leaves device 0 alone. */
@@ -142,19 +134,6 @@ static kmint_status read_attribute(int device, int attribute, int *value) {
     return check(cu.device_attribute(value, attribute, device), KMINT_ERROR_NO_DEVICE, "describe the GPU");
 }
 
-/* A cubin also runs on later minor versions, unless it is architecture-specific, as sm_90a is. */
-static const km_arch *arch_for(int major, int minor) {
-    const km_arch *best = NULL, *arch;
-    for (size_t i = 0; (arch = km_arch_at(i)); i++) {
-        if (arch->vendor != KM_NVIDIA || arch->version / 10 != major || arch->version % 10 > minor)
-            continue;
-        if ((arch->version % 10 == minor || !strchr(arch->name, 'a')) &&
-            (!best || arch->version > best->version))
-            best = arch;
-    }
-    return best;
-}
-
 static kmint_status describe(km_device *device) {
     int ordinal, major, minor;
     void *context = NULL;
@@ -166,11 +145,7 @@ static kmint_status describe(km_device *device) {
     KM_TRY(read_attribute(ordinal, KM_CU_SM_COUNT, &device->sms));
     cu.device_name(device->name, sizeof device->name, ordinal);
     cu.version(&device->driver_version);
-    device->arch = arch_for(major, minor);
-    if (!device->arch)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s is sm_%d%d, for which kmint has no kernels", device->name,
-                       major, minor);
-    return KMINT_OK;
+    return km_arch_of_capability(major, minor, &device->arch);
 }
 
 static kmint_status raise_limits(void *function) {

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/util.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -33,7 +32,7 @@ static const km_library_search search = {
     .missing = KMINT_ERROR_NO_DEVICE,
 };
 
-static km_outcome opened;
+static km_once opened = KM_ONCE;
 
 static kmint_status check(int result, kmint_status status, const char *action) {
     return result == 0 ? KMINT_OK : km_fail(status, "HIP could not %s: %s", action, hip.error_name(result));
@@ -55,14 +54,8 @@ static kmint_status start(void) {
     return check(hip.init(0), KMINT_ERROR_NO_DEVICE, "start");
 }
 
-static void start_once(void) {
-    km_outcome_keep(&opened, start());
-}
-
 static kmint_status open_hip(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_once);
-    return km_outcome_report(&opened);
+    return km_once_run(&opened, start);
 }
 
 static kmint_status describe(km_device *device) {

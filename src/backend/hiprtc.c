@@ -6,7 +6,6 @@
 #include "base/util.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,7 +48,7 @@ static const km_library_search comgr_search = {
 };
 
 static km_compiler_info installed;
-static km_outcome opened;
+static km_once opened = KM_ONCE;
 
 /* hipRTC loads the code object manager with its first program, so that is the copy which is then found. */
 static kmint_status find_comgr(void **library) {
@@ -85,20 +84,14 @@ static kmint_status find(void) {
                        installed.path, installed.version / 1000);
     KM_TRY(find_comgr(&comgr_library));
     snprintf(installed.build, sizeof installed.build, "hiprtc %d.%d %.20s%.20s", installed.version / 1000,
-             installed.version % 1000 / 10, km_library_build_id(library).hex,
-             km_library_build_id(comgr_library).hex);
+             installed.version % 1000 / 10, km_file_build_id(km_library_path(library)).hex,
+             km_file_build_id(km_library_path(comgr_library)).hex);
     return KMINT_OK;
 }
 
-static void find_hiprtc_once(void) {
-    km_outcome_keep(&opened, find());
-}
-
 static kmint_status open_hiprtc(const km_compiler_info **info) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_hiprtc_once);
     *info = &installed;
-    return km_outcome_report(&opened);
+    return km_once_run(&opened, find);
 }
 
 /* hipRTC crashes on an architecture that it does not know. */

@@ -8,6 +8,7 @@
 #include <glob.h>
 #include <inttypes.h>
 #include <link.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -186,12 +187,15 @@ static bool read_build_id(int file, km_build_id *id) {
     return false;
 }
 
-static void hash_file(int file, km_build_id *id) {
-    char chunk[1 << 16];
-    uint64_t hash = 0;
-    for (ssize_t size; (size = read(file, chunk, sizeof chunk)) > 0;)
-        hash = XXH3_64bits_withSeed(chunk, (size_t)size, hash);
-    snprintf(id->hex, sizeof id->hex, "%016" PRIx64, hash);
+/* The two ends of a library hold the size of every section and the address of every exported symbol, which
+ * a change to its code moves. Reading all of NVRTC 12 would add tens of milliseconds to the first hit. */
+static void hash_layout(int file, km_build_id *id) {
+    char ends[2][1 << 15] = {0};
+    const int64_t size = lseek(file, 0, SEEK_END), part = km_min(size, sizeof ends[0]);
+    if (read_at(file, ends[0], (size_t)part, 0) &&
+        read_at(file, ends[1], (size_t)part, (uint64_t)(size - part)))
+        snprintf(id->hex, sizeof id->hex, "%016" PRIx64,
+                 XXH3_64bits_withSeed(ends, sizeof ends, (uint64_t)size));
 }
 
 km_build_id km_file_build_id(const char *path) {
@@ -200,17 +204,26 @@ km_build_id km_file_build_id(const char *path) {
     if (file < 0)
         return id;
     if (!read_build_id(file, &id))
-        hash_file(file, &id);
+        hash_layout(file, &id);
     close(file);
     return id;
 }
 
-void km_outcome_keep(km_outcome *outcome, kmint_status status) {
-    outcome->status = status;
-    if (status != KMINT_OK)
-        snprintf(outcome->message, sizeof outcome->message, "%s", kmint_last_error());
+/* pthread_once passes no argument, but unlike a mutex it survives a fork in the middle of the set-up. */
+static _Thread_local struct {
+    km_once *once;
+    kmint_status (*set_up)(void);
+} starting;
+
+static void start(void) {
+    km_once *once = starting.once;
+    once->status = starting.set_up();
+    snprintf(once->message, sizeof once->message, "%s", kmint_last_error());
 }
 
-kmint_status km_outcome_report(const km_outcome *outcome) {
-    return outcome->status == KMINT_OK ? KMINT_OK : km_fail(outcome->status, "%s", outcome->message);
+kmint_status km_once_run(km_once *once, kmint_status (*set_up)(void)) {
+    starting.once = once;
+    starting.set_up = set_up;
+    pthread_once(&once->control, start);
+    return once->status == KMINT_OK ? KMINT_OK : km_fail(once->status, "%s", once->message);
 }

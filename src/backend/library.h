@@ -3,7 +3,7 @@
 
 #include <kmint.h>
 #include <limits.h>
-#include <stdbool.h>
+#include <pthread.h>
 
 typedef struct km_library_search {
     const char *title;          /* for messages: "NVRTC" */
@@ -39,14 +39,18 @@ typedef struct km_build_id {
     char hex[41];
 } km_build_id;
 
-/* The linker's build ID or, for a library without one, a hash of the file. Empty if it cannot be read. */
+/* The linker's build ID or, for a library without one, a hash of its layout. Empty if it cannot be read. */
 km_build_id km_file_build_id(const char *path);
 
-/* The result of a set-up that runs once, kept so that every thread can be given its message. */
-typedef struct km_outcome {
+/* A set-up that runs once per process. Start from KM_ONCE. */
+typedef struct km_once {
+    pthread_once_t control;
     kmint_status status;
     char message[1024];
-} km_outcome;
+} km_once;
 
-void km_outcome_keep(km_outcome *outcome, kmint_status status);
-kmint_status km_outcome_report(const km_outcome *outcome);
+#define KM_ONCE                                                                                              \
+    { .control = PTHREAD_ONCE_INIT }
+
+/* Runs `set_up` unless it has run, and gives its status and message to the calling thread. */
+kmint_status km_once_run(km_once *once, kmint_status (*set_up)(void));
