@@ -4,7 +4,9 @@
 // A lane holds one sum of the fragment, and one packet of each of the two rows that meet in it.
 struct Fma {
     static constexpr int N = 8, M = KM_WAVE / N, K = PER_PACKET;
-    static constexpr int SUMS = 1, B_WORDS = K, A_WORDS = K, GAIN = 1;
+    static constexpr int SUMS = 1, B_WORDS = 4, A_WORDS = 4, GAIN = 1;
+    using B = PacketReader<BTile, N>;
+    using A = PacketReader<ATile, M>;
 
     KM_DEVICE int sum_n(int lane, int) {
         return lane % N;
@@ -14,16 +16,12 @@ struct Fma {
         return lane / N;
     }
 
-    template <int COUNT> KM_DEVICE void read_b(u32 *words, const u8 *tile, int first, int k, int lane) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            BTile::read<K>(words + i * K, tile, BTile::offset_of(first + sum_n(lane, 0), 0), i * N, k);
+    KM_DEVICE u32 b_offset(int first, int lane) {
+        return BTile::offset_of(first + sum_n(lane, 0), 0);
     }
 
-    template <int COUNT> KM_DEVICE void read_a(u32 *words, const u8 *tile, int first, int k, int lane) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            ATile::read<K>(words + i * K, tile, ATile::offset_of(first + sum_m(lane, 0), 0), i * M, k);
+    KM_DEVICE u32 a_offset(int first, int lane) {
+        return ATile::offset_of(first + sum_m(lane, 0), 0);
     }
 
     KM_DEVICE void multiply(float *sum, const u32 *b, const u32 *a) {

@@ -8,6 +8,8 @@
 struct Mfma {
     static constexpr int N = 16, M = 16, K = 4 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 4, GAIN = 1;
+    using B = PacketReader<BTile, N>;
+    using A = PacketReader<ATile, M>;
     static constexpr bool IS_FNUZ = A_DTYPE == E4M3FNUZ || A_DTYPE == E5M2FNUZ;
     static constexpr bool WIDENS = IS_FP8 && KM_ARCH != (IS_FNUZ ? 0x942 : 0x950);
 
@@ -19,20 +21,12 @@ struct Mfma {
         return lane % 16;
     }
 
-    template <typename Shared, int COUNT>
-    KM_DEVICE void read(u32 *words, const u8 *tile, int first, int k, int lane) {
-        const u32 offset = Shared::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            Shared::template read<4>(words + 4 * i, tile, offset, 16 * i, k);
+    KM_DEVICE u32 b_offset(int first, int lane) {
+        return BTile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
     }
 
-    template <int COUNT> KM_DEVICE void read_b(u32 *words, const u8 *tile, int first, int k, int lane) {
-        read<BTile, COUNT>(words, tile, first, k, lane);
-    }
-
-    template <int COUNT> KM_DEVICE void read_a(u32 *words, const u8 *tile, int first, int k, int lane) {
-        read<ATile, COUNT>(words, tile, first, k, lane);
+    KM_DEVICE u32 a_offset(int first, int lane) {
+        return ATile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
     }
 
     // A word of FP8 as four BF16, exactly. F16 would not do: gfx90a's MFMA flushes its subnormals to zero.

@@ -3,7 +3,45 @@
 #include "gemm/tiled.cuh"
 #include "primitives/mma_sync.cuh"
 
+// An operand's fragments are matrices of 8 rows by one packet of K, each a word per lane, and are read COUNT at a
+// time. Those of b run down the rows first, and those of a along K.
+template <typename Shared, int COUNT, bool DOWN_FIRST> struct Matrices {
+    // ldmatrix transposes nothing smaller than a halfword.
+    static constexpr bool GATHERED = IS_FP8 && !Shared::K_MAJOR;
+
+    KM_DEVICE int row_of(int matrix) {
+        return (DOWN_FIRST ? matrix % 2 : matrix / 2) * 8;
+    }
+
+    KM_DEVICE int k_of(int matrix) {
+        return (DOWN_FIRST ? matrix / 2 : matrix % 2) * PER_PACKET;
+    }
+
+    KM_DEVICE u32 offset_of(int first, int lane) {
+        if (GATHERED)
+            return Shared::offset_of(first + lane / 4, lane % 4 * PER_WORD);
+        const int matrix = lane / 8 % COUNT;
+        return Shared::offset_of(first + row_of(matrix) + (Shared::K_MAJOR ? lane % 8 : 0),
+                                 k_of(matrix) + (Shared::K_MAJOR ? 0 : lane % 8));
+    }
+
+    template <int ROWS> KM_DEVICE void read(u32 *words, u32 offset, int k) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row += 4 * COUNT, words += COUNT) {
+            if constexpr (GATHERED) {
+#pragma unroll
+                for (int i = 0; i < COUNT; i++)
+                    Shared::template read<1>(words + i, offset, row + row_of(i), k + k_of(i));
+            } else {
+                load_matrices<COUNT, !Shared::K_MAJOR>(words, Shared::beyond(offset, row, k));
+            }
+        }
+    }
+};
+
 struct MmaSync {
+    using B = Matrices<BTile, 4, true>;
+    using A = Matrices<ATile, WAVE_M % 16 ? 2 : 4, false>;
     static constexpr int N = 16, M = 8, K = 2 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 2;
     static constexpr bool WIDENS = IS_FP8 && KM_ARCH < 89;
@@ -17,36 +55,12 @@ struct MmaSync {
         return lane % 4 * 2 + i % 2;
     }
 
-    // Reads COUNT words, 2 or 4, each from a matrix of 8 rows by one packet of K. The matrices of b run down
-    // the rows first, and those of a along K.
-    template <typename Shared, int COUNT, bool DOWN_FIRST>
-    KM_DEVICE void read(u32 *words, const u8 *tile, int first, int rows, int k, int lane) {
-        const auto row_of = [](int matrix) { return (DOWN_FIRST ? matrix % 2 : matrix / 2) * 8; };
-        const auto k_of = [](int matrix) { return (DOWN_FIRST ? matrix / 2 : matrix % 2) * PER_PACKET; };
-        if constexpr (Shared::K_MAJOR || !IS_FP8) {
-            const int matrix = lane / 8 % COUNT;
-            const u32 offset = Shared::offset_of(first + row_of(matrix) + (Shared::K_MAJOR ? lane % 8 : 0),
-                                                 k_of(matrix) + (Shared::K_MAJOR ? 0 : lane % 8));
-            load_matrices<COUNT, !Shared::K_MAJOR>(words, tile + Shared::move(offset, rows, k));
-        } else { // ldmatrix transposes nothing smaller than a halfword
-            const u32 offset = Shared::offset_of(first + lane / 4, lane % 4 * PER_WORD);
-#pragma unroll
-            for (int i = 0; i < COUNT; i++)
-                Shared::template read<1>(words + i, tile, offset, rows + row_of(i), k + k_of(i));
-        }
+    KM_DEVICE u32 b_offset(int first, int lane) {
+        return B::offset_of(first, lane);
     }
 
-    template <int COUNT> KM_DEVICE void read_b(u32 *words, const u8 *tile, int first, int k, int lane) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            read<BTile, B_WORDS, true>(words + i * B_WORDS, tile, first, i * N, k, lane);
-    }
-
-    template <int COUNT> KM_DEVICE void read_a(u32 *words, const u8 *tile, int first, int k, int lane) {
-        constexpr int AT_ONCE = COUNT % 2 ? 1 : 2;
-#pragma unroll
-        for (int i = 0; i < COUNT; i += AT_ONCE)
-            read<ATile, AT_ONCE * A_WORDS, false>(words + i * A_WORDS, tile, first, i * M, k, lane);
+    KM_DEVICE u32 a_offset(int first, int lane) {
+        return A::offset_of(first, lane);
     }
 
     // Bytes 1 and 3 of a word as two F16, exactly. E4M3 keeps its exponent field, so it comes out 2^8 too

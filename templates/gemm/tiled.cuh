@@ -7,7 +7,8 @@
 //   N, M, K            the fragment of the product that it computes for a wave
 //   SUMS               how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
 //   B_WORDS, A_WORDS   the registers that a lane holds of each operand
-//   read_b, read_a     fill these, for COUNT fragments from row `first` on, at `k` in a stage
+//   b_offset, a_offset   where in a tile a lane starts to read, for a wave whose rows start at `first`
+//   B::read, A::read   fill the registers of a wave's fragments, at `k` in a stage
 //   multiply           adds the product, divided by the power of two GAIN, to the sums
 #pragma once
 
@@ -25,11 +26,12 @@ constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
 static_assert(!IS_FP8 || (TILE_K % KM_FP8_BLOCK == 0 && KM_FP8_BLOCK % STEP_K == 0), "blocks end with steps");
 
-KM_DEVICE u8 *b_stage(int slot) {
-    return shared_memory() + slot * (BTile::BYTES + ATile::BYTES);
+// Offsets in shared memory.
+KM_DEVICE u32 b_stage(int slot) {
+    return slot * (BTile::BYTES + ATile::BYTES);
 }
 
-KM_DEVICE u8 *a_stage(int slot) {
+KM_DEVICE u32 a_stage(int slot) {
     return b_stage(slot) + BTile::BYTES;
 }
 
@@ -70,6 +72,7 @@ template <typename Family> struct WaveProduct {
     static constexpr int DEEP = STEP_K / Family::K;
 
     int first_m, first_n, lane;
+    u32 b_offset, a_offset;
     u32 b[2][DEEP][DOWN * Family::B_WORDS];
     u32 a[2][DEEP][ACROSS * Family::A_WORDS];
     float sums[DOWN][ACROSS][Family::SUMS] = {};
@@ -79,14 +82,14 @@ template <typename Family> struct WaveProduct {
 
     KM_METHOD explicit WaveProduct(u32 thread)
         : first_m(thread / KM_WAVE / WAVES_N * WAVE_M), first_n(thread / KM_WAVE % WAVES_N * WAVE_N),
-          lane(thread % KM_WAVE) {}
+          lane(thread % KM_WAVE), b_offset(Family::b_offset(first_n, lane)), a_offset(Family::a_offset(first_m, lane)) {}
 
     KM_METHOD void read(int slot, int step) {
 #pragma unroll
         for (int d = 0; d < DEEP; d++) {
             const int k = step * STEP_K + d * Family::K;
-            Family::template read_b<DOWN>(b[step % 2][d], b_stage(slot), first_n, k, lane);
-            Family::template read_a<ACROSS>(a[step % 2][d], a_stage(slot), first_m, k, lane);
+            Family::B::template read<WAVE_N>(b[step % 2][d], b_stage(slot) + b_offset, k);
+            Family::A::template read<WAVE_M>(a[step % 2][d], a_stage(slot) + a_offset, k);
         }
     }
 
@@ -162,23 +165,25 @@ KM_DEVICE void prefetch_b(const km_gemm_params &p, Corner corner) {
 #endif
 }
 
-template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
-    const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
-    if (index >= p.tiles)
-        return;
-    const Tile tile = tile_at(p, index);
-    const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
-    const bool multiplies = !LOADER_WAVES || threadIdx.x < MATH_THREADS;
-    const bool copies = !LOADER_WAVES || !multiplies;
-    Copier copier(p, corner, (threadIdx.x - (THREADS - LOADER_THREADS)) % LOADER_THREADS);
-    WaveProduct<Family> product(threadIdx.x % MATH_THREADS);
+// Waves with different jobs wait at different places in the code, which sync_block does not allow.
+KM_DEVICE void sync_jobs() {
+#if LOADER_WAVES
+    sync_threads_anywhere<THREADS>();
+#else
+    sync_block();
+#endif
+}
 
-    prefetch_b(p, corner);
+// The main loop of a wave that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
+template <typename Family, bool MULTIPLIES, bool COPIES>
+KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
+    Copier copier(p, corner, thread);
+    WaveProduct<Family> product(thread);
     wait_for_previous_kernel();
 #if !RELEASE_LATE
     release_next_kernel();
 #endif
-    if (copies) {
+    if constexpr (COPIES) {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES - 1; slot++) {
             copier.start(slot);
@@ -186,49 +191,63 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
         }
         copier.wait<STAGES - 2>();
     }
-    sync_block();
-    if (multiplies)
+    sync_jobs();
+    if constexpr (MULTIPLIES)
         product.read(0, 0);
 
     // The barrier comes before a stage's last step, whose operands are in registers by then. So it both
     // publishes the next stage and frees this one's slot, and the last step hides the reads that follow it.
+    constexpr int PARTS = MULTIPLIES && ASYNC_COPY ? STEPS - 1 : 1;
     const int stages = (size_k(p) + TILE_K - 1) / TILE_K;
     int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
 #if RELEASE_LATE
-        if (stage == (stages > RELEASE_LATE ? stages - RELEASE_LATE : 0))
-            release_next_kernel();
+        if (stage == (stages > RELEASE_LATE ? stages - RELEASE_LATE : 0)) release_next_kernel();
 #endif
-        if (multiplies) {
 #pragma unroll
-            for (int step = 0; step < STEPS - 1; step++) {
+        for (int step = 0; step < STEPS - 1; step++) {
+            if constexpr (MULTIPLIES)
                 product.read(slot, step + 1);
-                if (!LOADER_WAVES && (ASYNC_COPY || step == 0))
-                    copier.start(free_slot, step, ASYNC_COPY ? STEPS - 1 : 1);
+            if (COPIES && step < PARTS)
+                copier.start(free_slot, step, PARTS);
+            if constexpr (MULTIPLIES)
                 product.multiply(p, corner, stage, step);
-            }
         }
-        if (copies) {
-            if (LOADER_WAVES)
-                copier.start(free_slot);
+        if constexpr (COPIES) {
             copier.finish(free_slot);
             copier.wait<STAGES - 2>();
         }
-        sync_block();
+        sync_jobs();
         free_slot = slot;
         slot = slot == STAGES - 1 ? 0 : slot + 1;
-        if (multiplies) {
+        if constexpr (MULTIPLIES) {
             product.read(slot, 0);
             product.multiply(p, corner, stage, STEPS - 1);
         }
     }
 
     // The sums take the place of the ring, where zeros from beyond the end of K may still be arriving.
-    copier.wait<0>();
-    sync_block();
-    if (multiplies)
+    if constexpr (COPIES)
+        copier.wait<0>();
+    sync_jobs();
+    if constexpr (MULTIPLIES)
         product.stage_sums();
+}
+
+template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
+    const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
+    if (index >= p.tiles)
+        return;
+    const Tile tile = tile_at(p, index);
+    const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
+    prefetch_b(p, corner);
+    if constexpr (!LOADER_WAVES)
+        walk_k<Family, true, true>(p, corner, threadIdx.x);
+    else if (threadIdx.x < MATH_THREADS)
+        walk_k<Family, true, false>(p, corner, threadIdx.x);
+    else
+        walk_k<Family, false, true>(p, corner, threadIdx.x - MATH_THREADS);
     sync_block();
     store_staged_sums<THREADS>(p, corner);
 }

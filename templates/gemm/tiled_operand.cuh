@@ -24,36 +24,45 @@ template <int ROWS, bool IS_K_MAJOR> struct SharedTile {
         return PITCH >= 128 ? line % 8 * 16 : line * PITCH / 128 % (PITCH / 16) * 16;
     }
 
-    // The offset of the element that lies `rows` and `k` beyond the one at `offset`. With constant distances
-    // this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with the
-    // position.
-    KM_DEVICE u32 move(u32 offset, u32 rows, u32 k) {
+    KM_DEVICE u32 offset_of(u32 row, u32 k) {
+        const u32 line = K_MAJOR ? row : k;
+        return line * PITCH + ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ twist(line));
+    }
+
+    // The element that lies `rows` and `k` beyond the one at `offset` in shared memory. With constant distances
+    // this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with the position.
+    KM_DEVICE u8 *beyond(u32 offset, u32 rows, u32 k) {
         const u32 lines = K_MAJOR ? rows : k;
         const u32 bytes = (K_MAJOR ? k : rows) * ELEMENT_BYTES;
-        return (offset ^ twist(lines) ^ bytes % 128) + lines * PITCH + bytes / 128 * 128;
+        return shared_memory() + (offset ^ twist(lines) ^ bytes % 128) + (lines * PITCH + bytes / 128 * 128);
     }
 
-    KM_DEVICE u32 offset_of(u32 row, u32 k) {
-        return move(0, row, k);
-    }
-
-    // Reads WORDS words along K, from `rows` and `k` beyond `offset`.
-    template <int WORDS> KM_DEVICE void read(u32 *words, const u8 *tile, u32 offset, int rows, int k) {
+    // Reads WORDS words along K from there.
+    template <int WORDS> KM_DEVICE void read(u32 *words, u32 offset, int rows, int k) {
         struct alignas(4 * WORDS) Run {
             u32 word[WORDS];
         } run = {};
         if constexpr (K_MAJOR) {
-            run = *reinterpret_cast<const Run *>(tile + move(offset, rows, k));
+            run = *reinterpret_cast<const Run *>(beyond(offset, rows, k));
         } else {
 #pragma unroll
             for (int i = 0; i < WORDS * PER_WORD; i++)
                 run.word[i / PER_WORD] |=
-                    u32(*reinterpret_cast<const Element *>(tile + move(offset, rows, k + i)))
+                    u32(*reinterpret_cast<const Element *>(beyond(offset, rows, k + i)))
                     << i % PER_WORD * 8 * ELEMENT_BYTES;
         }
 #pragma unroll
         for (int i = 0; i < WORDS; i++)
             words[i] = run.word[i];
+    }
+};
+
+// How lanes read fragments of FRAGMENT_ROWS where each takes one packet of one row.
+template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
+    template <int ROWS> KM_DEVICE void read(u32 *words, u32 offset, int k) {
+#pragma unroll
+        for (int i = 0; i < ROWS / FRAGMENT_ROWS; i++)
+            Shared::template read<4>(words + 4 * i, offset, i * FRAGMENT_ROWS, k);
     }
 };
 
@@ -93,8 +102,8 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
         return (pass + 1) * DOWN <= Shared::LINES || line + pass * DOWN < Shared::LINES;
     }
 
-    KM_METHOD u8 *destination(u8 *tile, int pass) const {
-        return tile + Shared::move(offset, K_MAJOR ? pass * DOWN : 0, K_MAJOR ? 0 : pass * DOWN);
+    KM_METHOD u8 *destination(u32 tile, int pass) const {
+        return Shared::beyond(tile + offset, K_MAJOR ? pass * DOWN : 0, K_MAJOR ? 0 : pass * DOWN);
     }
 
     // How many elements of a pass's packet lie inside the operand.
@@ -118,7 +127,7 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
     }
 
     // Starts one of `parts` equal parts of a stage.
-    KM_METHOD void start(u8 *tile, int part, int parts) {
+    KM_METHOD void start(u32 tile, int part, int parts) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (pass * parts / PASSES != part || !has_line(pass))
@@ -134,7 +143,7 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
     }
 
     // Follows the last part, and moves on to the next stage.
-    KM_METHOD void finish(u8 *tile) {
+    KM_METHOD void finish(u32 tile) {
 #if !ASYNC_COPY
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)

@@ -29,6 +29,11 @@ template <int PENDING> KM_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// A barrier that the warps which copy may reach at another place in the code than the others.
+template <int THREADS> KM_DEVICE void sync_threads_anywhere() {
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
 #if KM_DEPENDENT_LAUNCH
 // Draws a multiple of 16 aligned bytes into L2. Unlike a load, it may precede wait_for_previous_kernel.
 KM_DEVICE void prefetch_bytes(const u8 *from, int bytes) {
