@@ -10,9 +10,9 @@ enum { KM_MAX_OWN_OPTIONS = 6, KM_MAX_REPEATS = 256 };
 
 /* The groups of shared options. */
 enum {
-    KM_TAKES_INPUTS = 1 << 0, /* --model and its options, and --target; the operands are manifests */
-    KM_TAKES_CACHE = 1 << 1,  /* --cache */
-    KM_TAKES_JOBS = 1 << 2,   /* -j */
+    KM_TAKES_INPUTS = 1 << 0,     /* --model and its options, and --target; the operands are manifests */
+    KM_TAKES_CACHE = 1 << 1,      /* --cache */
+    KM_TAKES_JOBS = 1 << 2,       /* -j */
     KM_TAKES_MANY_CACHES = 1 << 3 /* --cache, any number of times */
 };
 

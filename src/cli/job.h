@@ -4,10 +4,14 @@
 #include "cli/command.h"
 #include "workload/kernels.h"
 
+#include <json.h>
+
 typedef struct km_job {
     const km_arch *targets[KM_MAX_REPEATS]; /* those asked for, or else the GPU present */
     size_t target_count;
-    km_workload manifests;
+    int driver_version;     /* if the target is the GPU present; else 0 */
+    km_workload *workloads; /* one for each manifest, as the list points into them */
+    size_t workload_count;
     km_kernel_list list; /* for every target; never empty */
     km_buffer notes;     /* a line for each thing that a model's reader assumed or left out */
 } km_job;
@@ -17,8 +21,16 @@ typedef struct km_job {
 kmint_status km_job_open(const km_args *args, km_job *job);
 void km_job_free(km_job *job);
 
+/* Adds the problems that the models of `args` run on `arch`, which may be NULL. */
+kmint_status km_read_models(const km_args *args, const km_arch *arch, km_workload *workload,
+                            km_buffer *notes);
+void km_print_notes(const km_buffer *notes);
+
+/* "96 kernels for sm_90a, gfx942" */
+void km_job_print_size(const km_job *job, km_buffer *text);
+
 /* Sets "targets", "kernels" and "notes" in a --json report. */
-void km_job_describe(const km_job *job, struct json_object *report);
+void km_job_describe(const km_job *job, json_object *report);
 
 typedef struct km_warm_counts {
     size_t compiled;

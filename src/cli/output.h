@@ -4,6 +4,7 @@
 #include "base/buffer.h"
 
 #include <json.h>
+#include <stdio.h>
 
 /* Each sets a member of `object`, which comes from json_object_new_object, or appends to it if it is an
  * array and `name` is NULL. */
@@ -22,6 +23,9 @@ void km_print_report(json_object *report);
 
 /* Appends `text`, with U+FFFD in place of broken UTF-8 and of control characters but tab and newline. */
 void km_append_printable(km_buffer *out, const char *text);
+
+/* Prints the text as km_append_printable leaves it, and a newline. */
+__attribute__((format(printf, 2, 3))) void km_print_line(FILE *stream, const char *format, ...);
 
 /* "" for one, else "s". */
 static inline const char *km_plural(size_t count) {

@@ -1,0 +1,20 @@
+/* A JUnit XML report of one suite. Start from {0}. */
+#pragma once
+
+#include "base/buffer.h"
+
+typedef struct km_junit {
+    km_buffer properties;
+    km_buffer cases;
+    size_t tests;
+    size_t failures;
+} km_junit;
+
+void km_junit_property(km_junit *junit, const char *name, const char *value);
+
+/* `failure`, its kind, is NULL for a case that passed. */
+void km_junit_case(km_junit *junit, const char *group, const char *name, const char *failure,
+                   const char *message);
+
+kmint_status km_junit_write(const km_junit *junit, const char *suite, const char *path);
+void km_junit_free(km_junit *junit);

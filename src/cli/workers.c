@@ -1,0 +1,171 @@
+/* Warms a job's kernels in worker processes: hipRTC serialises threads, and a compiler that crashes then
+ * costs one kernel, not the run. Workers take the next kernel from a shared counter, and each stores its own
+ * results, so whatever was finished survives an interruption. */
+#include "base/error.h"
+#include "base/util.h"
+#include "cli/job.h"
+#include "cli/output.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* One datagram from a worker. */
+typedef struct outcome {
+    size_t kernel;
+    kmint_status status;
+    km_origin origin;
+    double seconds;
+    char message[8192];
+} outcome;
+
+static atomic_size_t *next_kernel; /* in memory that the workers share */
+static volatile sig_atomic_t interrupted;
+
+static void hand_out_no_more(void) {
+    atomic_store(next_kernel, SIZE_MAX / 2);
+}
+
+/* The kernels in hand are finished. A second signal ends the program, and the workers with it. */
+static void on_interrupt(int signal) {
+    (void)signal;
+    interrupted = 1;
+    hand_out_no_more();
+}
+
+static kmint_status warm_one(km_jit *jit, const km_listed_kernel *kernel, km_origin *origin) {
+    km_unit unit;
+    km_request request;
+    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
+    request.must_store = true;
+    km_buffer code = {0};
+    const kmint_status status = km_jit_fetch(jit, &request, &code, origin);
+    km_buffer_free(&code);
+    km_unit_free(&unit);
+    return status;
+}
+
+static _Noreturn void work(km_jit *jit, const km_kernel_list *list, int socket) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (size_t i; (i = atomic_fetch_add(next_kernel, 1)) < list->count;) {
+        outcome result = {.kernel = i};
+        const double start = km_now();
+        result.status = warm_one(jit, &list->kernels[i], &result.origin);
+        result.seconds = km_now() - start;
+        if (result.status != KMINT_OK)
+            snprintf(result.message, sizeof result.message, "%s", kmint_last_error());
+        /* Only a failed compile is particular to its kernel: anything else would fail for all the rest. */
+        if (result.status != KMINT_OK && result.status != KMINT_ERROR_COMPILE)
+            hand_out_no_more();
+        if (send(socket, &result, sizeof result, 0) < 0)
+            break;
+    }
+    km_jit_close(jit);
+    _exit(0);
+}
+
+static size_t finished(const km_warm_counts *counts) {
+    return counts->compiled + counts->hits + counts->failed;
+}
+
+static void draw_bar(const km_warm_counts *counts, size_t total) {
+    static const char full[] = "##############################";
+    const int width = (int)sizeof full - 1;
+    fprintf(stderr, "\r[%-*.*s] %zu/%zu kernels, %zu compiled", width,
+            (int)((size_t)width * finished(counts) / total), full, finished(counts), total, counts->compiled);
+}
+
+/* Counts and shows outcomes until the last worker has gone. */
+static void collect(const km_kernel_list *list, int socket, km_warm_counts *counts) {
+    static const char erase_line[] = "\r\033[K";
+    const bool terminal = isatty(STDERR_FILENO);
+    bool stopped = false;
+    outcome result;
+    if (terminal)
+        draw_bar(counts, list->count);
+    while (recv(socket, &result, sizeof result, 0) == sizeof result) {
+        const km_listed_kernel *kernel = &list->kernels[result.kernel];
+        if (result.status != KMINT_OK) {
+            counts->failed++;
+            if (!stopped)
+                fputs(terminal ? erase_line : "", stderr);
+            if (!stopped)
+                km_print_line(stderr, "kmint: %s %s: %s", kernel->arch->name, kernel->problem_text,
+                              result.message);
+            stopped |= result.status != KMINT_ERROR_COMPILE;
+        } else if (result.origin != KM_FROM_COMPILER) {
+            counts->hits++;
+        } else {
+            counts->compiled++;
+            if (!terminal)
+                km_print_line(stderr, "[%zu/%zu] %.2f s %s %s", finished(counts), list->count, result.seconds,
+                              kernel->arch->name, kernel->problem_text);
+        }
+        if (terminal)
+            draw_bar(counts, list->count);
+    }
+    fputs(terminal ? erase_line : "", stderr);
+}
+
+static kmint_status run_workers(km_jit *jit, const km_kernel_list *list, int jobs, km_warm_counts *counts) {
+    int sockets[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets) != 0)
+        return km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(errno));
+    fflush(NULL);
+    int started = 0;
+    for (pid_t pid; started < jobs && (pid = fork()) >= 0; started++) {
+        if (pid == 0) {
+            close(sockets[0]);
+            work(jit, list, sockets[1]);
+        }
+    }
+    const int fork_error = errno;
+    close(sockets[1]);
+    collect(list, sockets[0], counts);
+    close(sockets[0]);
+    for (int i = 0, ending = 0; i < started && wait(&ending) > 0; i++)
+        if (WIFSIGNALED(ending))
+            km_print_line(stderr, "kmint: a worker died: %s", strsignal(WTERMSIG(ending)));
+    return started ? KMINT_OK : km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(fork_error));
+}
+
+static kmint_status run_interruptibly(km_jit *jit, const km_kernel_list *list, int jobs,
+                                      km_warm_counts *counts) {
+    next_kernel = mmap(NULL, sizeof *next_kernel, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (next_kernel == MAP_FAILED)
+        return km_out_of_memory();
+    const struct sigaction action = {.sa_handler = on_interrupt,
+                                     .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
+    struct sigaction before[2];
+    sigaction(SIGINT, &action, &before[0]);
+    sigaction(SIGTERM, &action, &before[1]);
+    const kmint_status status = run_workers(jit, list, jobs, counts);
+    sigaction(SIGINT, &before[0], NULL);
+    sigaction(SIGTERM, &before[1], NULL);
+    munmap(next_kernel, sizeof *next_kernel);
+    return status;
+}
+
+kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_warm_counts *counts) {
+    *counts = (km_warm_counts){0};
+    const double start = km_now();
+    const size_t total = job->list.count;
+    km_jit *jit = NULL;
+    KM_TRY(km_jit_open(options, &jit));
+    const kmint_status status = run_interruptibly(jit, &job->list, (int)km_min(jobs, (int64_t)total), counts);
+    km_jit_close(jit);
+    counts->seconds = km_now() - start;
+    KM_TRY(status);
+    const size_t stored = counts->compiled + counts->hits;
+    if (stored < total)
+        return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
+                       interrupted ? "interrupted: " : "", stored, total);
+    return KMINT_OK;
+}
