@@ -7,10 +7,7 @@
 #include <string.h>
 
 static const km_command *const commands[] = {
-    &km_command_warm,
-    &km_command_check,
-    &km_command_plan,
-    NULL,
+    &km_command_warm, &km_command_check, &km_command_plan, &km_command_doctor, NULL,
 };
 
 static void print_usage(FILE *stream) {

@@ -28,15 +28,25 @@ __attribute__((format(printf, 3, 4))) static void add(km_planner *planner, const
     km_buffer_free(&entry);
 }
 
+typedef struct limit {
+    char text[32];
+} limit;
+
+/* The field that limits an entry's rows, if the options do. */
+static limit limit_of(const km_planner *planner, const char *name) {
+    limit field = {""};
+    if (planner->options.max_m)
+        snprintf(field.text, sizeof field.text, ", \"%s\": %d", name, planner->options.max_m);
+    return field;
+}
+
 static void add_gemm(km_planner *planner, int64_t batch, int64_t n, int64_t k, kmint_dtype dtype,
                      kmint_dtype out, const char *scales) {
-    char limit[32] = "";
-    if (planner->options.max_m)
-        snprintf(limit, sizeof limit, ", \"max_m\": %d", planner->options.max_m);
+
     add(planner, "gemm",
         "\"batch\": %" PRId64 ", \"n\": %" PRId64 ", \"k\": %" PRId64
         ", \"dtype\": \"%s\", \"out_dtype\": \"%s\", \"scales\": \"%s\"%s",
-        batch, n, k, km_dtype_name(dtype), km_dtype_name(out), scales, limit);
+        batch, n, k, km_dtype_name(dtype), km_dtype_name(out), scales, limit_of(planner, "max_m").text);
 }
 
 static void add_forms(km_planner *planner, unsigned forms, int64_t batch, int64_t n, int64_t k) {
@@ -90,19 +100,21 @@ void km_plan_per_head(km_planner *planner, unsigned forms, int64_t heads, int64_
 }
 
 static void add_top(km_planner *planner, const char *op, int64_t columns, int64_t k, const char *dtype) {
-    add(planner, op, "\"columns\": %" PRId64 ", \"k\": %" PRId64 ", \"dtype\": \"%s\"", columns,
-        km_min(k, columns), dtype);
+    add(planner, op, "\"columns\": %" PRId64 ", \"k\": %" PRId64 ", \"dtype\": \"%s\"%s", columns,
+        km_min(k, columns), dtype, limit_of(planner, "max_rows").text);
 }
 
 void km_plan_selection(km_planner *planner, int64_t vocabulary) {
     const char *const dtypes[] = {"f32", km_dtype_name(planner->options.dtype)};
     for (size_t i = 0; i < KM_COUNT(dtypes); i++) {
-        add(planner, "argmax", "\"columns\": %" PRId64 ", \"dtype\": \"%s\"", vocabulary, dtypes[i]);
+        add(planner, "argmax", "\"columns\": %" PRId64 ", \"dtype\": \"%s\"%s", vocabulary, dtypes[i],
+            limit_of(planner, "max_rows").text);
         add_top(planner, "topk", vocabulary, planner->options.max_k, dtypes[i]);
         add_top(planner, "softmax_topk", vocabulary, planner->options.max_k, dtypes[i]);
         for (size_t out = 0; out <= i; out++)
-            add(planner, "log_softmax", "\"columns\": %" PRId64 ", \"dtype\": \"%s\", \"out_dtype\": \"%s\"",
-                vocabulary, dtypes[i], dtypes[out]);
+            add(planner, "log_softmax",
+                "\"columns\": %" PRId64 ", \"dtype\": \"%s\", \"out_dtype\": \"%s\"%s", vocabulary, dtypes[i],
+                dtypes[out], limit_of(planner, "max_rows").text);
     }
     /* A draft tree keeps the k best of its k * k paths, whose scores are products of probabilities. */
     for (int64_t k = 1; k <= km_min(planner->options.max_k, WIDEST_DRAFT); k++)
