@@ -174,6 +174,7 @@ Test(gemm_recipes, at_most_12_kernels_serve_every_m_of_a_layer) {
         }
 }
 
+/* M = 1 and a single block are left out: there, a call's layout or scaling reads as another one. */
 Test(gemm_recipes, at_most_12_kernels_serve_200_open_shapes) {
     uint64_t state = 4;
     for (size_t i = 0; km_arch_at(i); i++)
@@ -183,9 +184,9 @@ Test(gemm_recipes, at_most_12_kernels_serve_200_open_shapes) {
             kernels seen = {.arch = km_arch_at(i)};
             for (int shape = 0; shape < 200; shape++) {
                 const int64_t batch = shape % 2 ? 1 : random_size(&state, 200);
-                const int64_t m = random_size(&state, 16384);
+                const int64_t m = 1 + random_size(&state, 16384);
                 const int64_t n = 16 * random_size(&state, 2048);
-                const int64_t k = (shape % 10 ? 16 : 1) * random_size(&state, 1024);
+                const int64_t k = KM_FP8_BLOCK + (shape % 10 ? 16 : 1) * random_size(&state, 1024);
                 const km_problem problem = problem_of_call(&entry, batch, m, n, k);
                 KM_ASSERT_OK(collect(&problem, &seen));
             }
