@@ -1,0 +1,62 @@
+/* Hard rows for the ops on whole rows, and what FP64 on the host makes of them. */
+#pragma once
+
+#include "ops/select.h"
+#include "support/gpu.h"
+
+typedef enum logits_pattern {
+    LOGITS_NORMAL,
+    LOGITS_ASCENDING,
+    LOGITS_ALL_NAN,
+    LOGITS_WIDENED, /* from BF16, and so with many ties */
+    LOGITS_DESCENDING,
+    LOGITS_CONSTANT,
+    LOGITS_THREE_LEVELS,
+    LOGITS_ALL_MASKED,
+    LOGITS_TIES_AT_EDGES, /* on both sides of where a thread's, wave's or block's columns end */
+    LOGITS_FEW_FINITE,
+    LOGITS_SOME_NAN,
+    LOGITS_SOME_INFINITY,
+    LOGITS_ZEROS, /* of both signs, and one value barely above them */
+    LOGITS_ONE_LANE, /* the best values all go to the same thread of each wave */
+    LOGITS_EXTREME,
+    LOGITS_LOWEST,
+    LOGITS_PEAKED,
+    LOGITS_PATTERNS
+} logits_pattern;
+
+/* Row i has pattern i, and repeats after LOGITS_PATTERNS. */
+typedef struct logits {
+    kmint_dtype dtype;
+    int64_t distinct_rows, columns;
+    void *host; /* packed */
+} logits;
+
+logits logits_make(kmint_dtype dtype, int64_t distinct_rows, int64_t columns);
+double logits_at(const logits *source, int64_t row, int64_t column);
+
+/* Rows on the device, with NaN before and between them. Row i is the source's row i + first_row, wrapped. */
+typedef struct logits_layout {
+    int64_t rows, first_row;
+    int64_t offset, gap; /* elements before the first row, and between rows */
+} logits_layout;
+
+kmint_tensor logits_upload(const logits *source, logits_layout layout);
+void logits_release(kmint_tensor uploaded, logits_layout layout);
+
+/* A row's log_softmax is (x - peak) / temperature - log_sum. */
+typedef struct logits_mass {
+    double peak, log_sum, temperature;
+} logits_mass;
+
+logits_mass logits_mass_of(const logits *source, int64_t row, double temperature);
+double logits_log_probability(logits_mass mass, double value);
+
+/* Fails the test unless a result is within `bound` of the reference, or is the same infinity, or both are NaN. */
+void logits_assert_close(double found, double wanted, double bound, const logits *source, int64_t row);
+
+/* Runs an op as its public function does, but deals out its rows by the given geometry. */
+void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry);
+
+/* The geometries that the device allows, from one wave for a whole row to the most blocks; then no blocks. */
+km_select_geometry logits_geometry(size_t index);
