@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { KEY_BYTES = 8 };
+enum { KEY_BYTES = 8, SHORT_ROW = 256 };
 
 /* A recipe's state: the params that are the same for every launch. */
 typedef struct layout {
@@ -66,8 +66,11 @@ static unsigned lay_out(const km_problem *problem, const km_arch *arch, km_selec
 static void name_kernel(const km_problem *problem, km_recipe *recipe) {
     const int32_t *field = problem->field;
     recipe->constants[0] = (kmint_constant){"IN_DTYPE", field[KM_SELECT_DTYPE]};
-    recipe->constants[1] =
-        (kmint_constant){"COLUMNS", field[KM_SELECT_OPEN_SHAPE] ? 0 : field[KM_SELECT_COLUMNS]};
+    /* Draft trees take the top-k of many different short rows, which gain nothing from kernels of their own.
+     */
+    const bool open =
+        field[KM_SELECT_OPEN_SHAPE] || (problem->op == KM_OP_TOPK && field[KM_SELECT_COLUMNS] <= SHORT_ROW);
+    recipe->constants[1] = (kmint_constant){"COLUMNS", open ? 0 : field[KM_SELECT_COLUMNS]};
     if (problem->op == KM_OP_LOG_SOFTMAX || problem->op == KM_OP_ROW_MEAN) {
         const bool mean = problem->op == KM_OP_ROW_MEAN;
         recipe->template_name = mean ? "select/mean.cuh" : "select/log_softmax.cuh";
