@@ -30,12 +30,9 @@ set_target_properties(kmint PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PR
 target_link_options(kmint PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/kmint.map,-z,nodelete")
 add_library(kmint::kmint ALIAS kmint)
 
+add_subdirectory(cli)
 if(NOT SKBUILD)
   include(install.cmake)
-endif()
-
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cli/CMakeLists.txt)
-  add_subdirectory(cli)
 endif()
 if(KMINT_PYTHON)
   add_subdirectory(python)

@@ -1,4 +1,4 @@
-# The installed C package: the header, both libraries, and files for find_package and pkg-config.
+# The installed C package: the program, the header, both libraries, and files for find_package and pkg-config.
 include(CMakePackageConfigHelpers)
 
 # One object with only the public symbols left global, so that no internal name can clash with a program's.
@@ -14,6 +14,7 @@ set_target_properties(kmint_static PROPERTIES OUTPUT_NAME kmint EXPORT_NAME stat
 target_link_libraries(kmint_static INTERFACE ${private_flags})
 
 install(FILES ${PROJECT_SOURCE_DIR}/include/kmint.h TYPE INCLUDE)
+install(TARGETS kmint_cli)
 install(TARGETS kmint kmint_static EXPORT kmintConfig INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/kmint)

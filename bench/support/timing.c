@@ -61,6 +61,11 @@ static int ascending(const void *x, const void *y) {
     return (*(const double *)x > *(const double *)y) - (*(const double *)x < *(const double *)y);
 }
 
+double bench_median(double *values, int count) {
+    qsort(values, (size_t)count, sizeof *values, ascending);
+    return values[count / 2];
+}
+
 /* Returns the median time per call, and frees the graph and its events. */
 static double finish(const entrant *timed, int replays) {
     double times[REPLAYS];
@@ -70,8 +75,7 @@ static double finish(const entrant *timed, int replays) {
         BENCH_CUDA(cuEventDestroy(timed->end[replay]));
     }
     BENCH_CUDA(cuGraphExecDestroy(timed->graph));
-    qsort(times, (size_t)replays, sizeof *times, ascending);
-    return times[replays / 2];
+    return bench_median(times, replays);
 }
 
 void bench_time(bench_contender *contenders, int count, bench_method method) {

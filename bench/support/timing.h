@@ -22,3 +22,6 @@ typedef struct bench_method {
 } bench_method;
 
 void bench_time(bench_contender *contenders, int count, bench_method method);
+
+/* Sorts the values. */
+double bench_median(double *values, int count);

@@ -46,6 +46,19 @@ static bool find_in_wheels(const km_library_search *search, const char *site_pac
     return false;
 }
 
+static bool find_in_prefix(const km_library_search *search, const char *prefix, char *path) {
+    if (!prefix || !prefix[0] || snprintf(path, PATH_MAX, "%s/lib/python3*/*-packages", prefix) >= PATH_MAX)
+        return false;
+    glob_t matches = {0};
+    glob(path, 0, NULL, &matches);
+    bool found = false;
+    for (size_t i = 0; !found && i < matches.gl_pathc; i++)
+        found = find_in_wheels(search, matches.gl_pathv[i], path);
+    globfree(&matches);
+    return found || find_in(search, prefix, "lib", path);
+}
+
+/* The environment that kmint is installed in, active or not: as PREFIX/bin/kmint, or as a Python package. */
 static bool find_beside_kmint(const km_library_search *search, char *path) {
     static const char suffix[] = "-packages/";
     Dl_info info;
@@ -54,27 +67,17 @@ static bool find_beside_kmint(const km_library_search *search, char *path) {
     if (!dladdr1(suffix, &info, (void **)&map, RTLD_DL_LINKMAP) ||
         !realpath(map->l_name[0] ? map->l_name : "/proc/self/exe", own))
         return false;
-    char *end = NULL;
-    for (char *at = own; (at = strstr(at, suffix)); at++)
-        end = at + sizeof suffix - 2;
-    if (!end)
+    char *end = strstr(own, suffix);
+    if (end) {
+        end[sizeof suffix - 2] = '\0';
+        return find_in_wheels(search, own, path);
+    }
+    *strrchr(own, '/') = '\0';
+    end = strrchr(own, '/');
+    if (!end || strcmp(end, "/bin") != 0)
         return false;
     *end = '\0';
-    return find_in_wheels(search, own, path);
-}
-
-static bool find_in_environment(const km_library_search *search, const char *variable, char *path) {
-    const char *prefix = secure_getenv(variable);
-    if (!prefix || !prefix[0])
-        return false;
-    snprintf(path, PATH_MAX, "%s/lib/python3*/site-packages", prefix);
-    glob_t matches = {0};
-    glob(path, 0, NULL, &matches);
-    bool found = false;
-    for (size_t i = 0; !found && i < matches.gl_pathc; i++)
-        found = find_in_wheels(search, matches.gl_pathv[i], path);
-    globfree(&matches);
-    return found || find_in(search, prefix, "lib", path);
+    return find_in_prefix(search, own, path);
 }
 
 static bool find_in_folder(const km_library_search *search, const char *folder, char *path) {
@@ -95,8 +98,8 @@ static bool find(const km_library_search *search, char *path) {
     if (find_by_name(search, RTLD_NOLOAD, path))
         return true;
     if (search->wheels &&
-        (find_beside_kmint(search, path) || find_in_environment(search, "VIRTUAL_ENV", path) ||
-         find_in_environment(search, "CONDA_PREFIX", path)))
+        (find_beside_kmint(search, path) || find_in_prefix(search, secure_getenv("VIRTUAL_ENV"), path) ||
+         find_in_prefix(search, secure_getenv("CONDA_PREFIX"), path)))
         return true;
     for (size_t i = 0; search->folders && search->folders[i]; i++)
         if (find_in_folder(search, search->folders[i], path))

@@ -15,7 +15,7 @@ typedef struct km_library_search {
     kmint_status missing;
 } km_library_search;
 
-/* Tries a copy that is already loaded, the site-packages that holds kmint, the active virtual or conda
+/* Tries a copy that is already loaded, the environment that holds kmint, the active virtual or conda
  * environment, the folders, and last the loader. Only that last step loads anything. */
 kmint_status km_library_locate(const km_library_search *search, char path[PATH_MAX]);
 
