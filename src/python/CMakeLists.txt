@@ -1,0 +1,32 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+set(package ${PROJECT_BINARY_DIR}/python/kmint)
+add_library(kmint_python MODULE module.c ops.c tensors.c)
+target_compile_definitions(kmint_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(kmint_python PRIVATE kmint_internal Python::Module)
+# Only the module's entry point is exported, so another libkmint or SQLite in the process cannot clash.
+target_link_options(kmint_python PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(kmint_python PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so
+                                              LIBRARY_OUTPUT_DIRECTORY ${package})
+
+if(NOT SKBUILD)
+  # PYTHONPATH=<build>/python imports the checkout's sources with this build's extension.
+  file(GLOB sources CONFIGURE_DEPENDS kmint/*.py kmint/*.pyi kmint/py.typed)
+  file(MAKE_DIRECTORY ${package})
+  foreach(source ${sources})
+    cmake_path(GET source FILENAME name)
+    file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+  endforeach()
+  return()
+endif()
+
+# A wheel moves to other machines, so it takes in each dependency that is installed as an archive.
+set(dependencies)
+foreach(name ${DEPS_LIBRARIES})
+  find_library(wheel_${name} NAMES lib${name}.a ${name} HINTS ${DEPS_LIBRARY_DIRS} REQUIRED)
+  list(APPEND dependencies ${wheel_${name}})
+endforeach()
+set_target_properties(PkgConfig::DEPS PROPERTIES INTERFACE_LINK_LIBRARIES "${dependencies}")
+
+install(TARGETS kmint_python DESTINATION kmint COMPONENT wheel EXCLUDE_FROM_ALL)
+install(TARGETS kmint_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel EXCLUDE_FROM_ALL)

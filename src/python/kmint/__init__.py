@@ -1,0 +1,42 @@
+"""Just-in-time GPU kernels for PyTorch whose bits do not depend on the batch."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._library import Stats, numerics_version, preload, stats
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Kernel",
+    "Stats",
+    "argmax",
+    "batch_invariant",
+    "batch_invariant_ops",
+    "bmm",
+    "bmm_fp8",
+    "linear",
+    "log_softmax",
+    "matmul",
+    "numerics_version",
+    "preload",
+    "quantize_fp8",
+    "softmax_topk",
+    "stats",
+    "topk",
+]
+
+# A machine that only warms caches has no PyTorch.
+if TYPE_CHECKING or find_spec("torch"):
+    from ._fp8 import bmm_fp8, quantize_fp8
+    from ._invariant import batch_invariant, batch_invariant_ops
+    from ._kernel import Kernel
+    from ._matmul import bmm, linear, matmul
+    from ._rows import argmax, log_softmax, softmax_topk, topk
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ModuleNotFoundError(f"kmint.{name} needs PyTorch, which is not installed", name="torch")
+        raise AttributeError(f"module 'kmint' has no attribute {name!r}")

@@ -1,0 +1,74 @@
+"""FP8 products and the quantiser. Neither is differentiable."""
+
+import torch
+from torch import Tensor
+
+from ._bridge import as_rows, ops_for, output, settled, staged
+from ._matmul import batched_shape
+from ._native import FOLD_ROWS, OPEN_SHAPE
+
+_GROUP = 128
+
+
+def bmm_fp8(
+    A: Tensor,  # noqa: N803
+    B: Tensor,  # noqa: N803
+    A_scale: Tensor,  # noqa: N803
+    B_scale: Tensor,  # noqa: N803
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    open_shape: bool = False,
+) -> Tensor:
+    """The scaled product of FP8 `[batch, M, K]` and `[batch, K, N]` in `dtype`. A batch may be left out.
+
+    The scales are FP32 tensors, read on the device at each launch. Their shapes say what they apply to:
+
+        per tensor         [] or [1]            [] or [1]
+        per row, column    [M] or [M, 1]        [N] or [1, N]
+        per block          [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)]
+
+    Those with two dimensions may have a batch in front.
+    """
+    a_shape, b_shape = tuple(A.shape), tuple(B.shape)
+    if not (2 <= len(a_shape) <= 3 and 2 <= len(b_shape) <= 3):
+        raise ValueError(
+            f"bmm_fp8: A is {list(a_shape)} and B is {list(b_shape)}; each needs 2 or 3 dimensions"
+        )
+    gemm = ops_for(A, B, A_scale, B_scale, bias, out).gemm
+    out = output("bmm_fp8", out, batched_shape(a_shape, b_shape), dtype, A)
+    gemm(A, B, bias, A_scale, B_scale, out, OPEN_SHAPE if open_shape else 0)
+    return out
+
+
+def quantize_fp8(
+    x: Tensor,
+    *,
+    group_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(codes, scales)` such that `x`, in BF16 or FP16, is about `codes * scales`.
+
+    There is one FP32 scale per row, `[..., 1]`, or with `group_size=128` one per group of that many columns,
+    `[..., ceil(K / 128)]`. `dtype` is that of the codes: `out`'s if it is given, else `float8_e4m3fn`.
+    """
+    shape = tuple(x.shape)
+    if not shape:
+        raise ValueError("quantize_fp8: x is []; it needs a dimension")
+    if group_size is not None and group_size != _GROUP:
+        raise ValueError(
+            f"quantize_fp8: group_size is {group_size}; it must be {_GROUP}, or None for whole rows"
+        )
+    groups = 1 if group_size is None else (shape[-1] + _GROUP - 1) // _GROUP
+    codes, scales = out or (None, None)
+    quantize = ops_for(x, codes, scales).quantize_fp8
+    codes = output("quantize_fp8", codes, shape, dtype if out else dtype or torch.float8_e4m3fn, x)
+    scales = output("quantize_fp8", scales, (*shape[:-1], groups), torch.float32, x)
+    if 2 <= len(shape) <= 3:
+        quantize(x, codes, scales, 0)
+        return codes, scales
+    codes_target, scales_target = staged(codes), staged(scales)
+    quantize(as_rows(x), codes_target, scales_target, FOLD_ROWS)
+    return settled(codes, codes_target), settled(scales, scales_target)

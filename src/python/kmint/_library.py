@@ -1,0 +1,46 @@
+"""The functions that need no PyTorch."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import TypedDict
+
+from . import _native
+
+
+class Stats(TypedDict):
+    """Counts since the process began. Repeated calls of a loaded kernel count nowhere."""
+
+    loaded: int
+    pack_hits: int
+    cache_hits: int
+    remote_hits: int
+    misses_absent: int
+    misses_compiler: int
+    misses_damaged: int
+    misses_unavailable: int
+    compiled: int
+    store_failures: int
+    compile_seconds: float
+
+
+def stats() -> Stats:
+    """How many kernels this process has loaded, and where they came from."""
+    return _native.stats()
+
+
+def numerics_version() -> int:
+    """A number that changes whenever any bit of any op's result does."""
+    return _native.NUMERICS_VERSION
+
+
+def preload(manifest: str | os.PathLike[str] | Mapping[str, object]) -> None:
+    """Loads every kernel of a manifest onto the current device, compiling those that are not cached.
+
+    `manifest` is a path, or what the file would hold as a dict. Loading a kernel waits for all running ones,
+    so a server should call this before it serves.
+    """
+    if isinstance(manifest, Mapping):
+        _native.preload(json.dumps(dict(manifest)).encode(), True)
+    else:
+        _native.preload(os.fsencode(manifest), False)

@@ -1,0 +1,174 @@
+"""Matrix products in BF16, FP16 and FP32: PyTorch's broadcasting over the library's three dimensions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._bridge import as_rows, needs_grad, ops_for, output, refuse_out, settled, staged
+from ._native import FOLD_ROWS, OPEN_SHAPE, TRANSPOSE_B
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    *,
+    open_shape: bool = False,
+) -> Tensor:
+    """`a @ b + bias`, summed in FP32 and rounded once. It broadcasts as `torch.matmul` does.
+
+    `bias` is `[N]`. The result has the inputs' dtype unless `out_dtype` or `out` is FP32. Set `open_shape`
+    where N or K follows the data: a few kernels then serve all their values, with the same bits.
+    """
+    flags = OPEN_SHAPE if open_shape else 0
+    a_rank, b_rank = a.dim(), b.dim()
+    if a_rank == 0 or b_rank == 0:
+        raise ValueError(f"matmul: a is {list(a.shape)} and b is {list(b.shape)}; each needs a dimension")
+    if b_rank == 1:
+        a, b, added = a, b.unsqueeze(1), -1
+    elif a_rank == 1 and b_rank > 2:
+        a, b, added = a.unsqueeze(0), b, -2
+    else:
+        return _differentiable("matmul", a, b, bias, out_dtype, out, flags)
+    wide = None if out is None else out.unsqueeze(added)
+    wide = _differentiable("matmul", a, b, bias, out_dtype, wide, flags)
+    return wide.squeeze(added) if out is None else out
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    open_shape: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias` for `x` of `[..., K]` and `weight` of `[N, K]`, with `matmul`'s keywords."""
+    if weight.dim() == 2 and x.dim() > 0:
+        flags = TRANSPOSE_B | OPEN_SHAPE if open_shape else TRANSPOSE_B
+        return _differentiable("linear", x, weight, bias, out_dtype, out, flags)
+    if weight.dim() > 2:
+        raise ValueError(f"linear: weight is {list(weight.shape)}; it must be [N, K] or [K]")
+    return matmul(x, weight, bias, out_dtype, out, open_shape=open_shape)
+
+
+def bmm(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    open_shape: bool = False,
+) -> Tensor:
+    """`[batch, M, K] @ [batch, K, N]`, with `matmul`'s keywords. Either batch may be 1."""
+    if a.dim() != 3 or b.dim() != 3:
+        raise ValueError(f"bmm: a is {list(a.shape)} and b is {list(b.shape)}; both must have 3 dimensions")
+    return _differentiable("bmm", a, b, None, out_dtype, out, OPEN_SHAPE if open_shape else 0)
+
+
+def _differentiable(
+    op: str,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    flags: int,
+) -> Tensor:
+    if not needs_grad(a, b, bias):
+        return product(op, a, b, bias, dtype, out, flags)
+    refuse_out(op, out)
+    result: Tensor = _Product.apply(a, b, bias, dtype, flags)  # type: ignore[no-untyped-call]
+    return result
+
+
+def product(
+    op: str,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    flags: int,
+) -> Tensor:
+    """The product below autograd. `b` is a matrix, or both have two or more dimensions."""
+    gemm = ops_for(a, b, bias, out).gemm
+    a_shape, b_shape = tuple(a.shape), tuple(b.shape)
+    n = b_shape[0 if flags & TRANSPOSE_B else -1]
+    if bias is not None and bias.numel() == 1:
+        bias = bias.reshape(1).expand(n)
+
+    if len(b_shape) == 2:
+        out = output(op, out, (*a_shape[:-1], n), dtype, a)
+        if len(a_shape) == 2 or (len(a_shape) == 3 and not out.is_contiguous()):
+            gemm(a, b, bias, None, None, out, flags)
+            return out
+        target = staged(out)
+        gemm(as_rows(a), b, bias, None, None, target, flags | FOLD_ROWS)
+        return settled(out, target)
+
+    if len(a_shape) <= 3 and len(b_shape) == 3:
+        out = output(op, out, batched_shape(a_shape, b_shape), dtype, a)
+        gemm(a, b, bias, None, None, out, flags)
+        return out
+
+    batch = a_shape[:-2]
+    if batch != b_shape[:-2]:
+        batch = tuple(torch.broadcast_shapes(batch, b_shape[:-2]))
+    out = output(op, out, (*batch, a_shape[-2], n), dtype, a)
+    target = staged(out)
+    gemm(_stacked(a, batch), _stacked(b, batch), bias, None, None, _stacked(target, batch), flags)
+    return settled(out, target)
+
+
+def batched_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a product of matrices or batches of them. The library checks that they fit together."""
+    if len(b) == 3 and (len(a) == 2 or a[0] == 1):
+        return b[0], a[-2], b[2]
+    return (*a[:-1], b[-1])
+
+
+def _stacked(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    matrix = x.shape[-2:]
+    wide = x if x.shape[:-2] == batch else x.expand(*batch, *matrix)
+    return wide.reshape(math.prod(batch), *matrix)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype | None, flags: int
+    ) -> Tensor:
+        ctx.save_for_backward(a, b, bias)
+        ctx.flags = flags
+        return product("matmul", a, b, bias, dtype, None, flags)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None, None]:
+        a, b, bias = ctx.saved_tensors
+        transposed = bool(ctx.flags & TRANSPOSE_B)
+        # A sum's gradient has strides of zero, which only the slow kernel reads.
+        narrow = grad.to(a.dtype).contiguous()
+        grad_a = grad_b = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            open_shape = bool(ctx.flags & OPEN_SHAPE)
+            grad_a = matmul(narrow, b if transposed else b.mT, open_shape=open_shape).sum_to_size(a.shape)
+        if ctx.needs_input_grad[1]:
+            # Here K is the number of tokens.
+            left, right = (_matrix(a), _matrix(narrow)) if b.dim() == 2 else (a, narrow)
+            if transposed:
+                left, right = right, left
+            grad_b = matmul(left.mT, right, open_shape=True).sum_to_size(b.shape)
+        if ctx.needs_input_grad[2]:
+            columns = _matrix(grad).sum(0, dtype=torch.float32)
+            grad_bias = (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
+        return grad_a, grad_b, grad_bias, None, None

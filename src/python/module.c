@@ -1,0 +1,189 @@
+/* kmint._native: the context, errors, statistics and users' own kernels. kmint/_native.pyi has the types. */
+#include "binding.h"
+
+#include "base/util.h"
+#include "runtime/runtime.h"
+
+/* Never destroyed: graphs may hold its kernels until the process ends. The GIL guards the pointer. */
+static kmint_context *context;
+
+static void record_seen(void) {
+    km_record_seen(context);
+}
+
+kmint_context *km_py_context(void) {
+    if (context)
+        return context;
+    const kmint_status status = kmint_create(NULL, &context);
+    if (status == KMINT_OK)
+        Py_AtExit(record_seen);
+    else
+        km_py_result(status);
+    return context;
+}
+
+static PyObject *exception_for(kmint_status status) {
+    switch (status) {
+    case KMINT_ERROR_INVALID: return PyExc_ValueError;
+    case KMINT_ERROR_UNSUPPORTED: return PyExc_NotImplementedError;
+    case KMINT_ERROR_MEMORY: return PyExc_MemoryError;
+    default: return PyExc_RuntimeError;
+    }
+}
+
+PyObject *km_py_result(kmint_status status) {
+    if (status == KMINT_OK)
+        Py_RETURN_NONE;
+    /* %s replaces bytes that are not UTF-8, which a path or a compiler's log may hold. */
+    return PyErr_Format(exception_for(status), "%s", kmint_last_error());
+}
+
+static PyObject *preload(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *manifest = NULL;
+    int is_text = 0;
+    if (!PyArg_ParseTuple(args, "yp", &manifest, &is_text) || !km_py_context())
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    const kmint_status status = (is_text ? kmint_preload_json : kmint_preload)(context, manifest);
+    PyEval_RestoreThread(thread);
+    return km_py_result(status);
+}
+
+static PyObject *stats(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    kmint_stats counts = {.size = sizeof counts};
+    if (!km_py_context())
+        return NULL;
+    const kmint_status status = kmint_get_stats(context, &counts);
+    if (status != KMINT_OK)
+        return km_py_result(status);
+#define COUNT(name) #name, (unsigned long long)counts.name
+    return Py_BuildValue("{sKsKsKsKsKsKsKsKsKsKsd}", COUNT(loaded), COUNT(pack_hits), COUNT(cache_hits),
+                         COUNT(remote_hits), COUNT(misses_absent), COUNT(misses_compiler),
+                         COUNT(misses_damaged), COUNT(misses_unavailable), COUNT(compiled),
+                         COUNT(store_failures), "compile_seconds", counts.compile_seconds);
+}
+
+static const char kernel_capsule[] = "kmint.kernel";
+
+static bool read_definitions(PyObject *constant_pairs, PyObject *header_pairs, kmint_constant *constants,
+                             kmint_header *headers) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(constant_pairs); i++) {
+        long long value = 0;
+        if (!PyArg_Parse(PyTuple_GetItem(constant_pairs, i), "(sL)", &constants[i].name, &value))
+            return false;
+        constants[i].value = value;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(header_pairs); i++)
+        if (!PyArg_Parse(PyTuple_GetItem(header_pairs, i), "(ss)", &headers[i].name, &headers[i].text))
+            return false;
+    return true;
+}
+
+/* A list of each parameter's bytes, or None where the driver does not say. */
+static PyObject *parameter_sizes(const kmint_kernel *kernel) {
+    uint32_t bytes[1024];
+    const int count = km_kernel_parameters(kernel, bytes, (int)KM_COUNT(bytes));
+    if (count < 0 || count > (int)KM_COUNT(bytes))
+        Py_RETURN_NONE;
+    PyObject *sizes = PyList_New(count);
+    for (int i = 0; sizes && i < count; i++) {
+        PyObject *size = PyLong_FromUnsignedLong(bytes[i]);
+        if (!size || PyList_SetItem(sizes, i, size) < 0)
+            Py_CLEAR(sizes);
+    }
+    return sizes;
+}
+
+static PyObject *load_source(const kmint_kernel_source *source) {
+    const kmint_kernel *kernel = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    const kmint_status status = kmint_kernel_load(context, source, &kernel);
+    PyEval_RestoreThread(thread);
+    if (status != KMINT_OK)
+        return km_py_result(status);
+    return Py_BuildValue("NN", PyCapsule_New((void *)kernel, kernel_capsule, NULL), parameter_sizes(kernel));
+}
+
+static PyObject *kernel_load(PyObject *module, PyObject *args) {
+    (void)module;
+    kmint_kernel_source source = {.size = sizeof source};
+    PyObject *constant_pairs = NULL, *header_pairs = NULL;
+    if (!PyArg_ParseTuple(args, "ssO!O!", &source.name, &source.text, &PyTuple_Type, &constant_pairs,
+                          &PyTuple_Type, &header_pairs) ||
+        !km_py_context())
+        return NULL;
+    source.constant_count = (size_t)PyTuple_Size(constant_pairs);
+    source.header_count = (size_t)PyTuple_Size(header_pairs);
+    kmint_constant *constants = PyMem_Calloc(source.constant_count, sizeof *constants);
+    kmint_header *headers = PyMem_Calloc(source.header_count, sizeof *headers);
+    source.constants = constants;
+    source.headers = headers;
+    PyObject *kernel = NULL;
+    if (!constants || !headers)
+        PyErr_NoMemory();
+    else if (read_definitions(constant_pairs, header_pairs, constants, headers))
+        kernel = load_source(&source);
+    PyMem_Free(constants);
+    PyMem_Free(headers);
+    return kernel;
+}
+
+static PyObject *kernel_launch(PyObject *module, PyObject *args) {
+    (void)module;
+    kmint_launch_args launch = {.size = sizeof launch};
+    PyObject *capsule = NULL, *values = NULL, *handle = NULL;
+    if (!PyArg_ParseTuple(args, "O(III)(III)IO!O", &capsule, &launch.grid[0], &launch.grid[1],
+                          &launch.grid[2], &launch.block[0], &launch.block[1], &launch.block[2],
+                          &launch.shared_bytes, &PyTuple_Type, &values, &handle))
+        return NULL;
+    const kmint_kernel *kernel = PyCapsule_GetPointer(capsule, kernel_capsule);
+    void *stream = kernel ? PyLong_AsVoidPtr(handle) : NULL;
+    if (PyErr_Occurred())
+        return NULL;
+    const Py_ssize_t count = PyTuple_Size(values);
+    launch.arguments = PyMem_Calloc((size_t)count, sizeof *launch.arguments);
+    if (!launch.arguments)
+        return PyErr_NoMemory();
+    bool ok = true;
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = (launch.arguments[i] = PyBytes_AsString(PyTuple_GetItem(values, i))) != NULL;
+    kmint_status status = KMINT_OK;
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = kmint_kernel_launch(kernel, &launch, stream);
+        PyEval_RestoreThread(thread);
+    }
+    PyMem_Free(launch.arguments);
+    return ok ? km_py_result(status) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"attach", km_py_attach, METH_VARARGS, NULL},
+    {"preload", preload, METH_VARARGS, NULL},
+    {"stats", stats, METH_NOARGS, NULL},
+    {"kernel_load", kernel_load, METH_VARARGS, NULL},
+    {"kernel_launch", kernel_launch, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kmint._native", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier): Python chooses the name
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *dtypes = module ? km_py_dtypes() : NULL;
+    if (!dtypes || PyModule_AddFunctions(module, km_py_ops) < 0 ||
+        PyModule_AddObjectRef(module, "DTYPES", dtypes) < 0 ||
+        PyModule_AddStringConstant(module, "VERSION", kmint_version()) < 0 ||
+        PyModule_AddIntConstant(module, "NUMERICS_VERSION", kmint_numerics_version()) < 0 ||
+        PyModule_AddIntConstant(module, "OPEN_SHAPE", KM_PY_OPEN_SHAPE) < 0 ||
+        PyModule_AddIntConstant(module, "FOLD_ROWS", KM_PY_FOLD_ROWS) < 0 ||
+        PyModule_AddIntConstant(module, "TRANSPOSE_B", KM_PY_TRANSPOSE_B) < 0 ||
+        PyModule_AddIntConstant(module, "LOG_PROBABILITIES", KM_PY_LOG_PROBABILITIES) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(dtypes);
+    return module;
+}

@@ -1,0 +1,226 @@
+/* From PyTorch's tensors, device and stream to kmint's, without building against PyTorch.
+ *
+ * The package attaches a few Python callables that work with any PyTorch. Where PyTorch also offers DLPack's
+ * exchange table, that reads an ordinary GPU tensor much sooner, and the callable is left the rest. */
+#include "binding.h"
+
+#include "base/util.h"
+
+/* The parts of DLPack 1.x's ABI that are used here. */
+typedef struct dlpack_tensor {
+    char *data;
+    int32_t device_type, device;
+    int32_t rank;
+    uint8_t code, bits;
+    uint16_t lanes;
+    const int64_t *shape, *strides;
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+typedef struct dlpack_exchange {
+    uint32_t major, minor;
+    void *older, *allocate, *export_owned, *import_owned;
+    int (*view)(void *object, dlpack_tensor *tensor);
+} dlpack_exchange;
+
+enum { DLPACK_CUDA = 2, DLPACK_ROCM = 10, MOST_DIMENSIONS = 64 };
+
+static const struct {
+    const char *name;
+    uint8_t code, bits;
+} dtypes[] = {
+    [KMINT_F32] = {"float32", 2, 32},
+    [KMINT_F16] = {"float16", 2, 16},
+    [KMINT_BF16] = {"bfloat16", 4, 16},
+    [KMINT_E4M3] = {"float8_e4m3fn", 10, 8},
+    [KMINT_E5M2] = {"float8_e5m2", 12, 8},
+    [KMINT_E4M3FNUZ] = {"float8_e4m3fnuz", 11, 8},
+    [KMINT_E5M2FNUZ] = {"float8_e5m2fnuz", 13, 8},
+    [KMINT_I64] = {"int64", 0, 64},
+};
+
+static struct {
+    PyObject *all; /* keeps the rest alive */
+    PyObject *tensor_type, *describe, *set_device, *restore_device, *stream;
+    const dlpack_exchange *exchange;
+} torch;
+
+PyObject *km_py_attach(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *capsule = NULL;
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyType_Type, &torch.tensor_type, &capsule, &torch.describe,
+                          &torch.set_device, &torch.restore_device, &torch.stream))
+        return NULL;
+    Py_XDECREF(torch.all);
+    torch.all = Py_NewRef(args);
+    static const char name[] = "dlpack_exchange_api";
+    const dlpack_exchange *table =
+        PyCapsule_IsValid(capsule, name) ? PyCapsule_GetPointer(capsule, name) : NULL;
+    torch.exchange = table && table->major == 1 && table->view ? table : NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *km_py_dtypes(void) {
+    PyObject *numbers = PyDict_New();
+    for (size_t i = KMINT_F32; numbers && i < KM_COUNT(dtypes); i++) {
+        PyObject *number = PyLong_FromSize_t(i);
+        if (!number || PyDict_SetItemString(numbers, dtypes[i].name, number) < 0)
+            Py_CLEAR(numbers);
+        Py_XDECREF(number);
+    }
+    return numbers;
+}
+
+/* A tensor of any rank. */
+typedef struct view {
+    void *data;
+    long device;
+    int dtype, rank;
+    const int64_t *shape, *strides;
+    int64_t storage[2][MOST_DIMENSIONS];
+} view;
+
+/* False, with no exception, for whatever it cannot read. */
+static bool view_by_exchange(PyObject *object, view *seen) {
+    dlpack_tensor tensor;
+    if (!torch.exchange || !PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type))
+        return false;
+    if (torch.exchange->view(object, &tensor) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    if ((tensor.device_type != DLPACK_CUDA && tensor.device_type != DLPACK_ROCM) || tensor.lanes != 1)
+        return false;
+    for (int i = KMINT_F32; i < (int)KM_COUNT(dtypes); i++) {
+        if (dtypes[i].code != tensor.code || dtypes[i].bits != tensor.bits)
+            continue;
+        seen->data = tensor.byte_offset ? tensor.data + tensor.byte_offset : tensor.data;
+        seen->device = tensor.device;
+        seen->dtype = i;
+        seen->rank = tensor.rank;
+        seen->shape = tensor.shape;
+        seen->strides = tensor.strides;
+        return true;
+    }
+    return false;
+}
+
+static bool read_sizes(PyObject *tuple, int count, int64_t *sizes) {
+    for (int i = 0; i < count; i++) {
+        PyObject *size = PyTuple_GetItem(tuple, i);
+        if (!size || ((sizes[i] = PyLong_AsLongLong(size)) == -1 && PyErr_Occurred()))
+            return false;
+    }
+    return true;
+}
+
+static bool view_by_callable(const km_py_call *call, PyObject *object, const char *name, view *seen) {
+    if (!torch.all) {
+        PyErr_Format(PyExc_RuntimeError, "%s: PyTorch is not attached", call->op);
+        return false;
+    }
+    PyObject *parts = PyObject_CallFunction(torch.describe, "ssO", call->op, name, object);
+    PyObject *address = NULL, *shape = NULL, *strides = NULL;
+    bool ok = parts && PyArg_ParseTuple(parts, "O!liO!O", &PyLong_Type, &address, &seen->device, &seen->dtype,
+                                        &PyTuple_Type, &shape, &strides);
+    if (ok && PyTuple_Size(shape) > MOST_DIMENSIONS) {
+        PyErr_Format(PyExc_ValueError, "%s: %s has %zd dimensions; it may have %d", call->op, name,
+                     PyTuple_Size(shape), MOST_DIMENSIONS);
+        ok = false;
+    }
+    if (ok) {
+        seen->data = PyLong_AsVoidPtr(address);
+        seen->rank = (int)PyTuple_Size(shape);
+        seen->shape = seen->storage[0];
+        seen->strides = seen->storage[1];
+        ok = read_sizes(shape, seen->rank, seen->storage[0]) &&
+             read_sizes(strides, seen->rank, seen->storage[1]);
+    }
+    Py_XDECREF(parts);
+    return ok;
+}
+
+/* Makes the first `count` dimensions the tensor's first one. False if no one stride walks them. */
+static bool fold(const view *seen, int count, kmint_tensor *tensor) {
+    int64_t size = 1, stride = 0;
+    bool regular = true;
+    for (int i = count - 1; i >= 0; i--) {
+        if (size == 1)
+            stride = seen->strides[i];
+        else
+            regular &= seen->shape[i] == 1 || seen->strides[i] == size * stride;
+        size *= seen->shape[i];
+    }
+    tensor->shape[0] = size;
+    tensor->strides[0] = stride;
+    return regular || size == 0 || seen->shape[seen->rank - 1] == 0;
+}
+
+bool km_py_read(km_py_call *call, PyObject *object, const char *name, int rank, kmint_tensor *tensor) {
+    view seen;
+    if (object == Py_None)
+        return true;
+    if (!view_by_exchange(object, &seen) && !view_by_callable(call, object, name, &seen))
+        return false;
+    if (!call->first_name) {
+        call->first_name = name;
+        call->device = seen.device;
+    } else if (seen.device != call->device) {
+        PyErr_Format(PyExc_ValueError,
+                     "%s: %s is on cuda:%ld but %s is on cuda:%ld; they must share a device", call->op,
+                     call->first_name, call->device, name, seen.device);
+        return false;
+    }
+
+    tensor->data = seen.data;
+    tensor->dtype = (kmint_dtype)seen.dtype;
+    tensor->rank = seen.rank;
+    int kept = seen.rank <= 3 ? seen.rank : 0; /* the library refuses a higher rank by itself */
+    if (rank && seen.rank >= rank - 1) {
+        tensor->rank = rank;
+        kept = rank - 1;
+        if (!fold(&seen, seen.rank - kept, tensor)) {
+            PyErr_Format(PyExc_ValueError, "%s: %s's rows are unevenly spaced; one stride must walk them",
+                         call->op, name);
+            return false;
+        }
+    }
+    for (int back = 1; back <= kept; back++) {
+        tensor->shape[tensor->rank - back] = seen.shape[seen.rank - back];
+        tensor->strides[tensor->rank - back] = seen.strides[seen.rank - back];
+    }
+    return true;
+}
+
+/* Null on failure. */
+static PyObject *call_with_device(PyObject *callable, long device) {
+    PyObject *number = PyLong_FromLong(device);
+    PyObject *result = number ? PyObject_CallFunctionObjArgs(callable, number, NULL) : NULL;
+    Py_XDECREF(number);
+    return result;
+}
+
+bool km_py_enter(km_py_call *call, void **stream) {
+    if (!call->first_name) {
+        PyErr_Format(PyExc_TypeError, "%s: every tensor is None", call->op);
+        return false;
+    }
+    PyObject *handle = call_with_device(torch.stream, call->device);
+    PyObject *previous = handle ? call_with_device(torch.set_device, call->device) : NULL;
+    if (previous) {
+        *stream = PyLong_AsVoidPtr(handle);
+        call->previous_device = PyLong_AsLong(previous);
+    }
+    Py_XDECREF(handle);
+    Py_XDECREF(previous);
+    return !PyErr_Occurred();
+}
+
+bool km_py_leave(const km_py_call *call) {
+    if (call->previous_device == call->device)
+        return true;
+    PyObject *result = call_with_device(torch.restore_device, call->previous_device);
+    const bool restored = result != NULL;
+    Py_XDECREF(result);
+    return restored;
+}
