@@ -31,6 +31,12 @@ foreach(folder unit compile cli gpu)
   set_source_files_properties(${sources} PROPERTIES OBJECT_DEPENDS "${embedded}")
 endforeach()
 
+foreach(name threads launch_only)
+  add_executable(promise_${name} promises/${name}.c)
+  target_link_libraries(promise_${name} PRIVATE test_settings)
+  add_dependencies(promise_${name} fake_cuda)
+endforeach()
+
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/emulator/CMakeLists.txt)
   add_subdirectory(emulator)
 endif()
