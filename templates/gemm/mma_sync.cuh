@@ -3,8 +3,8 @@
 #include "gemm/tiled.cuh"
 #include "primitives/mma_sync.cuh"
 
-// An operand's fragments are matrices of 8 rows by one packet of K, each a word per lane, and are read COUNT at a
-// time. Those of b run down the rows first, and those of a along K.
+// An operand's fragments are matrices of 8 rows by one packet of K, each a word per lane, and are read COUNT
+// at a time. Those of b run down the rows first, and those of a along K.
 template <typename Shared, int COUNT, bool DOWN_FIRST> struct Matrices {
     // ldmatrix transposes nothing smaller than a halfword.
     static constexpr bool GATHERED = IS_FP8 && !Shared::K_MAJOR;

@@ -82,7 +82,8 @@ template <typename Family> struct WaveProduct {
 
     KM_METHOD explicit WaveProduct(u32 thread)
         : first_m(thread / KM_WAVE / WAVES_N * WAVE_M), first_n(thread / KM_WAVE % WAVES_N * WAVE_N),
-          lane(thread % KM_WAVE), b_offset(Family::b_offset(first_n, lane)), a_offset(Family::a_offset(first_m, lane)) {}
+          lane(thread % KM_WAVE), b_offset(Family::b_offset(first_n, lane)),
+          a_offset(Family::a_offset(first_m, lane)) {}
 
     KM_METHOD void read(int slot, int step) {
 #pragma unroll
@@ -160,8 +161,7 @@ KM_DEVICE void prefetch_b(const km_gemm_params &p, Corner corner) {
     const int k = size_k(p) < PREFETCH_K ? size_k(p) / PER_PACKET * PER_PACKET : PREFETCH_K;
     const int n = corner.n + threadIdx.x;
     if (threadIdx.x < TILE_N && n < size_n(p) && k > 0)
-        prefetch_bytes(reinterpret_cast<const u8 *>(address<const Element>(p.b, corner.batch, n, 0)),
-                       k * ELEMENT_BYTES);
+        prefetch_range(address<const Element>(p.b, corner.batch, n, 0), k * ELEMENT_BYTES);
 #endif
 }
 
@@ -203,7 +203,8 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
 #if RELEASE_LATE
-        if (stage == (stages > RELEASE_LATE ? stages - RELEASE_LATE : 0)) release_next_kernel();
+        if (stage == (stages > RELEASE_LATE ? stages - RELEASE_LATE : 0))
+            release_next_kernel();
 #endif
 #pragma unroll
         for (int step = 0; step < STEPS - 1; step++) {

@@ -29,8 +29,9 @@ template <int ROWS, bool IS_K_MAJOR> struct SharedTile {
         return line * PITCH + ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ twist(line));
     }
 
-    // The element that lies `rows` and `k` beyond the one at `offset` in shared memory. With constant distances
-    // this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with the position.
+    // The element that lies `rows` and `k` beyond the one at `offset` in shared memory. With constant
+    // distances this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with
+    // the position.
     KM_DEVICE u8 *beyond(u32 offset, u32 rows, u32 k) {
         const u32 lines = K_MAJOR ? rows : k;
         const u32 bytes = (K_MAJOR ? k : rows) * ELEMENT_BYTES;
@@ -47,9 +48,8 @@ template <int ROWS, bool IS_K_MAJOR> struct SharedTile {
         } else {
 #pragma unroll
             for (int i = 0; i < WORDS * PER_WORD; i++)
-                run.word[i / PER_WORD] |=
-                    u32(*reinterpret_cast<const Element *>(beyond(offset, rows, k + i)))
-                    << i % PER_WORD * 8 * ELEMENT_BYTES;
+                run.word[i / PER_WORD] |= u32(*reinterpret_cast<const Element *>(beyond(offset, rows, k + i)))
+                                          << i % PER_WORD * 8 * ELEMENT_BYTES;
         }
 #pragma unroll
         for (int i = 0; i < WORDS; i++)

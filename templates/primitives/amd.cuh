@@ -21,6 +21,10 @@ KM_DEVICE void sync_block() {
     __syncthreads();
 }
 
+KM_DEVICE u32 count_block(bool vote) {
+    return __syncthreads_count(vote);
+}
+
 // A wave runs in lockstep, so only the order of its memory accesses needs keeping.
 KM_DEVICE void sync_wave() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -36,7 +40,25 @@ KM_DEVICE u32 shuffle_xor(u32 value, int mask) {
     return __shfl_xor(value, mask);
 }
 
+KM_DEVICE u32 wave_max(u32 value) {
+#pragma unroll
+    for (int distance = 1; distance < KM_WAVE; distance *= 2) {
+        const u32 other = shuffle_xor(value, distance);
+        value = other > value ? other : value;
+    }
+    return value;
+}
+
+KM_DEVICE u32 fetch_add(u32 *counter, u32 amount) {
+    return atomicAdd(counter, amount);
+}
+
+KM_DEVICE u32 count_bits(u32 value) {
+    return __builtin_popcount(value);
+}
+
 // Kernels of one stream never overlap.
+KM_DEVICE void prefetch_range(const void *, u32) {}
 KM_DEVICE void wait_for_previous_kernel() {}
 KM_DEVICE void release_next_kernel() {}
 
@@ -54,6 +76,14 @@ KM_DEVICE float fma_rn(float a, float b, float c) {
 
 KM_DEVICE float div_rn(float a, float b) {
     return a / b;
+}
+
+KM_DEVICE float max_nan(float a, float b) {
+    return a != a || b != b ? __builtin_nanf("") : __builtin_fmaxf(a, b);
+}
+
+KM_DEVICE float exp2_unit(float x) {
+    return __builtin_amdgcn_exp2f(x);
 }
 
 KM_DEVICE u32 float_bits(float value) {

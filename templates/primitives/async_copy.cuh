@@ -33,10 +33,3 @@ template <int PENDING> KM_DEVICE void wait_for_copies() {
 template <int THREADS> KM_DEVICE void sync_threads_anywhere() {
     asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
-
-#if KM_DEPENDENT_LAUNCH
-// Draws a multiple of 16 aligned bytes into L2. Unlike a load, it may precede wait_for_previous_kernel.
-KM_DEVICE void prefetch_bytes(const u8 *from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-#endif

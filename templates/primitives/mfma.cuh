@@ -5,9 +5,9 @@
 // of both operands, and its sums are [4c][r] to [4c + 3][r]. FP8 must be the architecture's own kind: the
 // same instruction reads fnuz on gfx942 and OCP on gfx950.
 template <int X_DTYPE, int Y_DTYPE> KM_DEVICE void mfma(float *sums, u64 x, u64 y) {
-    using Floats = float __attribute__((ext_vector_type(4)));
-    using Halves = _Float16 __attribute__((ext_vector_type(4)));
-    using Shorts = short __attribute__((ext_vector_type(4)));
+    using Floats = float __attribute__((vector_size(16)));
+    using Halves = _Float16 __attribute__((vector_size(8)));
+    using Shorts = short __attribute__((vector_size(8)));
     Floats c = {sums[0], sums[1], sums[2], sums[3]};
     if constexpr (X_DTYPE == BF16) {
         c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Shorts, x),
