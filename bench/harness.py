@@ -20,7 +20,7 @@ Contender = Callable[[torch.Tensor], object]
 
 
 @triton.jit
-def _read(data, count, block: tl.constexpr):  # type: ignore[no-untyped-def]
+def _read(data: tl.tensor, count: tl.tensor, block: tl.constexpr) -> None:
     words = data.to(tl.pointer_type(tl.int32))
     at = tl.program_id(0) * block + tl.arange(0, block)
     seen = tl.load(words + at, mask=at < count, other=0)

@@ -33,11 +33,11 @@ static bool is_row_major(const kmint_tensor *matrix) {
 }
 
 static cublasLtMatrixLayout_t layout_of(const kmint_tensor *matrix, int32_t batch) {
-    static const cudaDataType_t types[] = {[KMINT_F32] = CUDA_R_32F,
-                                           [KMINT_F16] = CUDA_R_16F,
-                                           [KMINT_BF16] = CUDA_R_16BF,
-                                           [KMINT_E4M3] = CUDA_R_8F_E4M3,
-                                           [KMINT_E5M2] = CUDA_R_8F_E5M2};
+    static const cudaDataType_t types[KMINT_I64 + 1] = {[KMINT_F32] = CUDA_R_32F,
+                                                        [KMINT_F16] = CUDA_R_16F,
+                                                        [KMINT_BF16] = CUDA_R_16BF,
+                                                        [KMINT_E4M3] = CUDA_R_8F_E4M3,
+                                                        [KMINT_E5M2] = CUDA_R_8F_E5M2};
     const int inner = matrix->rank - (is_row_major(matrix) ? 1 : 2);
     const int outer = matrix->rank - (is_row_major(matrix) ? 2 : 1);
     const int64_t batch_stride = matrix->rank == 3 && matrix->shape[0] > 1 ? matrix->strides[0] : 0;

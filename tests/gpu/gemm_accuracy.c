@@ -154,6 +154,7 @@ static void expect_confined(product wanted) {
     for (role which = ROLE_A; which <= ROLE_B; which++) {
         const kmint_dtype dtype = which == ROLE_A ? made.args.a.dtype : made.args.b.dtype;
         const int64_t rows = which == ROLE_A ? wanted.m : wanted.n;
+        /* e4m3 has no infinity, so it gets its other NaN. */
         const uint32_t nan = dtype == KMINT_E4M3 ? 0x7f : km_encode(dtype, NAN);
         const uint32_t infinity = dtype == KMINT_E4M3   ? 0xff
                                   : dtype == KMINT_E5M2 ? 0x7c

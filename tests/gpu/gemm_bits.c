@@ -5,7 +5,6 @@
 #include "gemm_rig.h"
 #include "ops/gemm.h"
 
-#include <stdlib.h>
 #include <xxhash.h>
 
 /* Both sides of every edge between buckets of M, and so each of the layer's kernels. */
@@ -125,6 +124,8 @@ static const struct {
 };
 
 Test(gemm_bits, golden_hashes_on_sm_90) {
+    enum { M = 100, N = 264, K = 1168 };
+    static float out[M * N];
     rig_start();
     const km_arch *arch = km_gpu_device()->arch;
     if (arch->version != 90)
@@ -134,13 +135,11 @@ Test(gemm_bits, golden_hashes_on_sm_90) {
         /* mma.sync, which stands in for other architectures here, has wgmma's bits except in FP8. */
         if (arch->matrix_unit != KM_WGMMA && km_dtype_is_fp8(golden[i].types.a))
             continue;
-        const rig made = rig_run((product){100, 264, 1168, .types = golden[i].types});
-        const size_t bytes = (size_t)(made.product.m * made.product.n * km_dtype_bytes(made.args.out.dtype));
-        void *out = malloc(bytes);
+        const rig made = rig_run((product){M, N, K, .types = golden[i].types});
+        const size_t bytes = (size_t)km_dtype_bytes(made.args.out.dtype) * M * N;
         km_gpu_download(out, made.args.out.data, bytes);
         const unsigned long long hash = XXH3_64bits(out, bytes);
         cr_expect_eq(hash, golden[i].hash, "case %zu has the hash 0x%016llx", i, hash);
-        free(out);
         rig_free(&made);
     }
 }

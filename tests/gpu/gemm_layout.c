@@ -21,7 +21,7 @@ static int64_t lay_out(ref_view *view, int layout) {
     strides[outer] = strides[middle] * km_max(view->shape[middle], 1);
     if (layout & FAR) {
         const int far = view->shape[outer] > 1 ? outer : middle;
-        strides[far] += km_round_up((INT64_C(9) << 28) / (view->shape[far] - 1), 16);
+        strides[far] += km_round_up((INT64_C(9) << 28) / km_max(view->shape[far] - 1, 1), 16);
     }
     if (layout & SHARED)
         strides[0] = 0;

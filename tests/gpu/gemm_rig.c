@@ -85,7 +85,7 @@ static void begin_check(const rig *made) {
     km_gpu_fill(device_report, 0, sizeof *device_report);
     ref_view guarded = made->operands[ROLE_OUT].buffer;
     guarded.data = (char *)guarded.data - KM_GUARD_BYTES;
-    guarded.shape[2] += 2 * KM_GUARD_BYTES / km_dtype_bytes(made->args.out.dtype);
+    guarded.shape[2] += 2 * KM_GUARD_BYTES / km_max(km_dtype_bytes(made->args.out.dtype), 1);
     launch(count_touched, elements(&guarded), (const void *[]){&guarded, (void *)&device_report}, NULL);
 }
 
