@@ -1,4 +1,4 @@
-#include "cli/program.h"
+#include "support/program.h"
 
 #include "base/buffer.h"
 #include "support/test.h"
