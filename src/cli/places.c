@@ -1,0 +1,105 @@
+#include "cli/places.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static kmint_status check_pack_operand(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s", path, strerror(errno));
+    if (S_ISDIR(status.st_mode))
+        return km_fail(KMINT_ERROR_INVALID, "%s is a folder, not a pack; name a cache with --cache", path);
+    if (strchr(path, ':'))
+        return km_fail(KMINT_ERROR_INVALID, "%s: a pack's path cannot hold a colon", path);
+    return KMINT_OK;
+}
+
+static kmint_status open_tiers(const km_args *args, size_t first_pack, km_settings *settings, km_jit **jit) {
+    KM_TRY(km_settings_read(&args->options, settings));
+    for (size_t i = first_pack; i < args->operand_count; i++)
+        KM_TRY(check_pack_operand(args->operands[i]));
+    km_buffer packs = {0};
+    for (size_t i = first_pack; i < args->operand_count; i++)
+        km_buffer_printf(&packs, "%s:", args->operands[i]);
+    if (packs.data)
+        settings->packs = packs.data;
+    settings->remote = "";
+    settings->mode = KM_STORE_INSPECT;
+    const kmint_status status = packs.failed ? km_out_of_memory() : km_jit_open_with(settings, jit);
+    km_buffer_free(&packs);
+    return status;
+}
+
+int km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
+    km_settings settings;
+    km_jit *jit = NULL;
+    kmint_status status = open_tiers(args, first_pack, &settings, &jit);
+    if (status != KMINT_OK)
+        return km_exit_status(status);
+
+    km_places places = {calloc(jit->pack_count + 1, sizeof(km_store *)), 0, NULL, settings.cache_bytes};
+    if (places.stores) {
+        for (size_t i = 0; i < jit->pack_count; i++)
+            places.stores[places.count++] = jit->packs[i];
+        if (args->operand_count <= first_pack || args->options.cache)
+            places.stores[places.count++] = places.cache = jit->cache;
+    }
+    status = places.stores ? work(args, &places) : km_out_of_memory();
+    free(places.stores);
+    km_jit_close(jit);
+    return km_exit_status(status);
+}
+
+void km_put_row(json_object *object, const km_row *row, const km_store *store) {
+    const km_record *record = &row->record;
+    km_put_text(object, "key", km_key_format(record->key).hex);
+    km_put_text(object, "where", km_store_name(store));
+    km_put_flag(object, "intact", row->intact);
+    km_put_json(object, "problem", record->problem);
+    km_put_text(object, "target", record->target);
+    km_put_text(object, "function", record->function);
+    km_put_text(object, "compiler", record->compiler);
+    km_put_count(object, "registers", (uint64_t)record->registers);
+    km_put_count(object, "code_bytes", record->code_size);
+    km_put_text(object, "last_used", row->used_at ? km_format_use(row).text : NULL);
+}
+
+void km_print_stored(const char *format, ...) {
+    char *raw;
+    va_list arguments;
+    va_start(arguments, format);
+    const int size = vasprintf(&raw, format, arguments);
+    va_end(arguments);
+    if (size < 0)
+        return;
+    km_buffer printable = {0};
+    km_append_printable(&printable, raw);
+    fputs(km_buffer_text(&printable), stdout);
+    km_buffer_free(&printable);
+    free(raw);
+}
+
+km_short_text km_format_bytes(uint64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    km_short_text result;
+    snprintf(result.text, sizeof result.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
+    return result;
+}
+
+km_short_text km_format_use(const km_row *row) {
+    km_short_text result = {"-"};
+    const time_t seconds = row->used_at / 1000000;
+    struct tm parts;
+    if (row->used_at && gmtime_r(&seconds, &parts))
+        strftime(result.text, sizeof result.text, "%Y-%m-%dT%H:%M:%SZ", &parts);
+    return result;
+}

@@ -1,0 +1,40 @@
+/* The caches and packs that ls, show, stats and verify look into. */
+#pragma once
+
+#include "cli/command.h"
+#include "cli/output.h"
+#include "jit/tiers.h"
+
+typedef struct km_places {
+    km_store **stores; /* the packs, then the cache */
+    size_t count;
+    km_store *cache; /* NULL if only packs were asked for */
+    uint64_t cap_bytes;
+} km_places;
+
+typedef kmint_status (*km_places_work)(const km_args *args, const km_places *places);
+
+/* Runs `work` on the packs that the operands name from `first_pack` on, and on the cache if --cache is given.
+ * With no pack named, it runs on the packs and the cache that a call would use. Returns the exit status. */
+int km_inspect(const km_args *args, size_t first_pack, km_places_work work);
+
+/* A cache that does not exist yet is empty, which is no failure. */
+static inline kmint_status km_outcome_status(km_outcome outcome) {
+    return outcome <= KM_ABSENT ? KMINT_OK : KMINT_ERROR_CACHE;
+}
+
+/* Sets the members that describe a row in a --json report. */
+void km_put_row(json_object *object, const km_row *row, const km_store *store);
+
+/* Prints text from a stored file, which may be anything. */
+__attribute__((format(printf, 1, 2))) void km_print_stored(const char *format, ...);
+
+typedef struct km_short_text {
+    char text[32];
+} km_short_text;
+
+/* "1.5 MiB" */
+km_short_text km_format_bytes(uint64_t bytes);
+
+/* A row's last use in UTC, as ISO 8601 writes it; "-" if it has none. */
+km_short_text km_format_use(const km_row *row);
