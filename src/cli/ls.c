@@ -16,7 +16,8 @@ static void list_row(const km_row *row, void *user) {
         km_put_row(km_put_object(list->entries, NULL), row, list->store);
     } else {
         if (list->count == 0)
-            printf("%-12s  %-8s %10s %5s  %-20s  %s\n", "KEY", "TARGET", "CODE", "REGS", "LAST USED", "PROBLEM");
+            printf("%-12s  %-8s %10s %5s  %-20s  %s\n", "KEY", "TARGET", "CODE", "REGS", "LAST USED",
+                   "PROBLEM");
         km_print_stored("%.12s  %-8s %10s %5d  %-20s  %s\n", km_key_format(record->key).hex, record->target,
                         km_format_bytes(record->code_size).text, record->registers, km_format_use(row).text,
                         row->intact ? record->problem : "(damaged)");
@@ -35,7 +36,8 @@ static kmint_status list_places(const km_args *args, const km_places *places) {
             return KMINT_ERROR_CACHE;
         }
         if (!report)
-            km_print_stored("%zu kernel%s in %s\n", list.count, km_plural(list.count), km_store_name(list.store));
+            km_print_stored("%zu kernel%s in %s\n", list.count, km_plural(list.count),
+                            km_store_name(list.store));
         total += list.count;
     }
     if (report) {

@@ -18,7 +18,8 @@ static kmint_status check_output(const km_args *args, const char *path) {
     if (!path || !path[0])
         return km_fail(KMINT_ERROR_INVALID, "pack needs -o FILE");
     if (strchr(path, ':'))
-        return km_fail(KMINT_ERROR_INVALID, "-o %s: a pack's path cannot hold a colon, which KMINT_PACKS splits at", path);
+        return km_fail(KMINT_ERROR_INVALID,
+                       "-o %s: a pack's path cannot hold a colon, which KMINT_PACKS splits at", path);
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
     const char *folder = dirname(copy);
@@ -30,7 +31,8 @@ static kmint_status check_output(const km_args *args, const char *path) {
     if (!S_ISREG(output.st_mode))
         return km_fail(KMINT_ERROR_INVALID, "-o %s: it exists and is not a regular file", path);
     for (size_t i = 0; i < args->operand_count + args->models.count; i++) {
-        const char *name = i < args->operand_count ? args->operands[i] : args->models.at[i - args->operand_count];
+        const char *name =
+            i < args->operand_count ? args->operands[i] : args->models.at[i - args->operand_count];
         if (stat(name, &input) == 0 && input.st_dev == output.st_dev && input.st_ino == output.st_ino)
             return km_fail(KMINT_ERROR_INVALID, "-o %s: that would overwrite the input %s", path, name);
     }
@@ -116,7 +118,8 @@ static kmint_status pack(const km_args *args, const km_job *job) {
         snprintf(scratch, sizeof scratch, "%s/kmint-XXXXXX", temporary && temporary[0] ? temporary : "/tmp");
         options.cache = mkdtemp(scratch);
         if (!options.cache)
-            return km_fail(KMINT_ERROR_CACHE, "neither the cache nor %s can be written: %s", scratch, strerror(errno));
+            return km_fail(KMINT_ERROR_CACHE, "neither the cache nor %s can be written: %s", scratch,
+                           strerror(errno));
     }
     km_warm_counts counts;
     kmint_status status = km_job_warm(job, &options, args->jobs, &counts);

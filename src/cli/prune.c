@@ -19,13 +19,15 @@ static kmint_status parse_age(const char *text, double *seconds) {
     const char *unit = end != text && end[0] && !end[1] ? strchr(units, end[0]) : NULL;
     if (!unit || !(value >= 0))
         return km_fail(KMINT_ERROR_INVALID,
-                       "--older-than is \"%s\"; it must be a number and one of s, m, h, d and w, such as 30d", text);
+                       "--older-than is \"%s\"; it must be a number and one of s, m, h, d and w, such as 30d",
+                       text);
     *seconds = value * unit_seconds[unit - units];
     return KMINT_OK;
 }
 
 static kmint_status read_pruning(const km_args *args, uint64_t cap_bytes, km_pruning *pruning) {
-    *pruning = (km_pruning){cap_bytes, INFINITY, args->own[OPTION_SEEN] != NULL, args->own[OPTION_STATS] != NULL};
+    *pruning =
+        (km_pruning){cap_bytes, INFINITY, args->own[OPTION_SEEN] != NULL, args->own[OPTION_STATS] != NULL};
     if (args->own[OPTION_SIZE])
         KM_TRY(km_parse_bytes("--max-size", args->own[OPTION_SIZE], &pruning->keep_bytes));
     if (args->own[OPTION_AGE])
@@ -50,9 +52,10 @@ static kmint_status prune(const km_args *args, km_store *cache, const km_pruning
     const uint64_t removed = (uint64_t)km_max(before.kernels - after.kernels, 0);
     const uint64_t freed = (uint64_t)km_max(before.bytes - after.bytes, 0);
     if (!args->json) {
-        km_print_stored("%s%sremoved %" PRIu64 " kernel%s (%s); %" PRId64 " left (%s)\n", km_store_name(cache),
-                        damaged ? ": the database was damaged, and is gone; " : ": ", removed, km_plural(removed),
-                        km_format_bytes(freed).text, after.kernels, km_format_bytes((uint64_t)after.bytes).text);
+        km_print_stored("%s%sremoved %" PRIu64 " kernel%s (%s); %" PRId64 " left (%s)\n",
+                        km_store_name(cache), damaged ? ": the database was damaged, and is gone; " : ": ",
+                        removed, km_plural(removed), km_format_bytes(freed).text, after.kernels,
+                        km_format_bytes((uint64_t)after.bytes).text);
         return KMINT_OK;
     }
     json_object *report = json_object_new_object();

@@ -69,7 +69,8 @@ static void put_recipe(json_object *recipe, const char *source) {
         const char *value = name + strcspn(name, " \n");
         char text[256];
         snprintf(text, sizeof text, "%.*s", (int)(value - name), name);
-        json_object_object_add(constants, text, json_object_new_int64(strtoll(value + strspn(value, " ("), NULL, 10)));
+        json_object_object_add(constants, text,
+                               json_object_new_int64(strtoll(value + strspn(value, " ("), NULL, 10)));
         line = strchr(line, '\n') + 1;
     }
     const char *file = NULL;
@@ -100,12 +101,13 @@ static void print_text(const choice *chosen, bool with_headers) {
     const km_record *record = &chosen->row.record;
     json_object *recipe = json_object_new_object();
     put_recipe(recipe, record->source);
-    km_print_stored("key        %s\nin         %s\nproblem    %s\nrecipe     %s\ntarget     %s\nfunction   %s\n"
-                    "compiler   %s\noptions    %s\nregisters  %d\ncode       %s\nlast used  %s\n",
-                    km_key_format(record->key).hex, km_store_name(chosen->store), record->problem,
-                    json_object_to_json_string_ext(recipe, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE),
-                    record->target, record->function, record->compiler, record->options, record->registers,
-                    km_format_bytes(record->code_size).text, km_format_use(&chosen->row).text);
+    km_print_stored(
+        "key        %s\nin         %s\nproblem    %s\nrecipe     %s\ntarget     %s\nfunction   %s\n"
+        "compiler   %s\noptions    %s\nregisters  %d\ncode       %s\nlast used  %s\n",
+        km_key_format(record->key).hex, km_store_name(chosen->store), record->problem,
+        json_object_to_json_string_ext(recipe, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE),
+        record->target, record->function, record->compiler, record->options, record->registers,
+        km_format_bytes(record->code_size).text, km_format_use(&chosen->row).text);
     json_object_put(recipe);
     if (chosen->other_builds.size > 0)
         km_print_stored("\nalso built by (choose with --compiler):\n%s", chosen->other_builds.data);
@@ -125,7 +127,8 @@ static kmint_status show(const km_args *args, const km_places *places) {
     const size_t digits = strspn(prefix, "0123456789abcdefABCDEF");
     if (digits == 0 || digits > 2 * sizeof(km_key) || prefix[digits])
         return km_fail(KMINT_ERROR_INVALID,
-                       "the key is \"%s\"; it must be 1 to 32 hexadecimal digits, as kmint ls prints them", prefix);
+                       "the key is \"%s\"; it must be 1 to 32 hexadecimal digits, as kmint ls prints them",
+                       prefix);
 
     choice chosen = {.compiler = args->own[OPTION_COMPILER] ? args->own[OPTION_COMPILER] : ""};
     kmint_status status = choose(prefix, places, &chosen);

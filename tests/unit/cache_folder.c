@@ -1,0 +1,221 @@
+/* Where the cache goes, which folders are trusted, and the settings. */
+#include "unit/cache_support.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/statfs.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+TestSuite(cache_folder, .timeout = 60);
+
+enum { NOBODY = 65534, NFS = 0x6969 };
+
+/* Stands in for the C library's, so that a folder named "nfs" is on a network file system. */
+int statfs(const char *path, struct statfs *system) {
+    const int result = (int)syscall(SYS_statfs, path, system);
+    if (result == 0 && strstr(path, "kmint-test-") && strstr(path, "/nfs"))
+        system->f_type = NFS;
+    return result;
+}
+
+static unsigned mode_of(const char *name) {
+    struct stat status;
+    return stat(km_test_path(name).text, &status) == 0 ? status.st_mode & 0777 : 0;
+}
+
+static km_jit *open_default(void) {
+    km_settings settings = km_cache_settings("unused");
+    settings.cache = NULL;
+    return km_jit_of(settings);
+}
+
+/* Two compiles that are not stored, one line between them, and a warm that fails. */
+static void assert_works_without_cache(km_jit *jit, const char *reason) {
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    km_jit_note_seen(jit, "{}");
+    km_assert_one_warning(reason);
+    KM_ASSERT_FAILS(km_warm_tiny(jit, 0).status, KMINT_ERROR_CACHE, reason);
+    km_jit_close(jit);
+}
+
+Test(cache_folder, the_default_is_private_whatever_the_umask) {
+    umask(0);
+    setenv("HOME", km_test_path("home").text, 1);
+    setenv("XDG_CACHE_HOME", "relative/paths/are/ignored", 1);
+    km_jit *jit = open_default();
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    km_jit_close(jit);
+    cr_assert_eq(mode_of("home/.cache/kmint"), 0700);
+    cr_assert_eq(mode_of("home/.cache/kmint/kernels.db"), 0600);
+    cr_assert_eq(mode_of("home/.cache/kmint/kernels.lock"), 0600);
+
+    setenv("XDG_CACHE_HOME", km_test_path("xdg").text, 1);
+    jit = open_default();
+    const km_path expected = km_test_path("xdg/kmint");
+    cr_assert_str_eq(km_store_name(jit->cache), expected.text);
+    km_jit_close(jit);
+}
+
+Test(cache_folder, no_home_costs_a_compile) {
+    unsetenv("HOME");
+    unsetenv("XDG_CACHE_HOME");
+    assert_works_without_cache(open_default(), "HOME is not set");
+}
+
+Test(cache_folder, a_file_in_place_of_the_folder_costs_a_compile) {
+    km_write_bytes(km_test_path("file").text, "x", 1);
+    assert_works_without_cache(km_jit_of(km_cache_settings("file")), "a cache is a folder");
+}
+
+static void fill_cache(void) {
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    km_jit_close(jit);
+}
+
+Test(cache_folder, one_that_anyone_may_write_is_not_used) {
+    fill_cache();
+    cr_assert_eq(chmod(km_test_path("cache").text, 01777), 0);
+    assert_works_without_cache(km_jit_of(km_cache_settings("cache")), "other users may write");
+    cr_assert(chmod(km_test_path("cache").text, 0755) == 0 &&
+              chmod(km_test_path("cache/kernels.db").text, 0666) == 0);
+    assert_works_without_cache(km_jit_of(km_cache_settings("cache")), "kernels.db (mode 666)");
+}
+
+Test(cache_folder, another_users_is_not_used) {
+    fill_cache();
+    const km_folder folder = {0};
+    struct stat status;
+    cr_assert_eq(stat(km_test_path("cache").text, &status), 0);
+    KM_ASSERT_OK(km_folder_trust(&folder, km_test_folder(), &status));
+    status.st_uid = geteuid() + 1;
+    KM_ASSERT_FAILS(km_folder_trust(&folder, km_test_folder(), &status), KMINT_ERROR_CACHE,
+                    "belongs to user");
+    if (geteuid() == 0 && chown(km_test_path("cache").text, NOBODY, NOBODY) == 0)
+        assert_works_without_cache(km_jit_of(km_cache_settings("cache")), "belongs to user 65534");
+}
+
+/* Root may write whatever the modes say, so a test that runs as root becomes another user for a while. */
+static void set_read_only(bool read_only) {
+    static bool was_root;
+    if (!read_only && was_root)
+        cr_assert_eq(setresuid(0, 0, 0), 0);
+    cr_assert_eq(chmod(km_test_path("cache/kernels.db").text, read_only ? 0444 : 0600), 0);
+    cr_assert_eq(chmod(km_test_path("cache").text, read_only ? 0555 : 0700), 0);
+    cr_assert_eq(chmod(km_test_folder(), read_only ? 0555 : 0700), 0);
+    was_root = geteuid() == 0;
+    if (read_only && was_root)
+        cr_assert_eq(setresuid(NOBODY, NOBODY, 0), 0);
+}
+
+Test(cache_folder, a_read_only_image_serves_its_cache_and_its_packs) {
+    umask(077);
+    const km_path pack = km_bake_tiny_pack("image.pack", 2);
+    fill_cache();
+    set_read_only(true);
+
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    KM_ASSERT_FROM(km_warm_tiny(jit, 0), KM_FROM_CACHE);
+    cr_assert_eq(km_warning_count(), 0, "%s", km_warnings());
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_COMPILER);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 2), KM_FROM_COMPILER);
+    km_assert_one_warning("read-only");
+    km_jit_close(jit);
+
+    assert_works_without_cache(km_jit_of(km_cache_settings("new")), "Permission denied");
+    km_forget_warnings();
+
+    km_settings settings = km_cache_settings("new");
+    settings.packs = pack.text;
+    jit = km_jit_of(settings);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_PACK);
+    km_jit_note_seen(jit, "{}");
+    km_jit_close(jit);
+    cr_assert_eq(km_warning_count(), 0, "%s", km_warnings());
+    set_read_only(false);
+}
+
+Test(cache_folder, on_a_network_file_system_the_cache_stays_on_the_node) {
+    cr_assert(mkdir(km_test_path("nfs").text, 0700) == 0 && mkdir(km_test_path("node").text, 0700) == 0);
+    setenv("XDG_CACHE_HOME", km_test_path("nfs/caches").text, 1);
+    setenv("TMPDIR", km_test_path("node").text, 1);
+    km_jit *jit = open_default();
+    KM_ASSERT_FROM(km_warm_tiny(jit, 0), KM_FROM_COMPILER);
+    km_path on_node;
+    snprintf(on_node.text, sizeof on_node.text, "%s", km_store_name(jit->cache));
+    cr_assert(strstr(on_node.text, "/node/kmint-"));
+    km_jit_close(jit);
+
+    jit = km_jit_of(km_cache_settings("nfs/named"));
+    KM_ASSERT_FAILS(km_warm_tiny(jit, 0).status, KMINT_ERROR_CACHE, "kmint pack");
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    km_jit_close(jit);
+    cr_assert_eq(rmdir(km_test_path("nfs").text), 0, "something was written there");
+
+    cr_assert_eq(mkdir(km_test_path("nfs").text, 0700), 0);
+    cr_assert_eq(rename(on_node.text, km_test_path("elsewhere").text), 0);
+    cr_assert_eq(symlink(km_test_path("elsewhere").text, on_node.text), 0);
+    km_forget_warnings();
+    assert_works_without_cache(open_default(), "symbolic link");
+}
+
+Test(cache_folder, a_cache_removed_while_in_use_comes_back) {
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    cr_assert_eq(rename(km_test_path("cache").text, km_test_path("bin").text), 0);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    cr_assert(mode_of("cache/kernels.db") == 0600 && km_warning_count() == 0);
+    km_jit_close(jit);
+}
+
+Test(cache_folder, a_missing_pack_costs_one_line) {
+    km_buffer packs = {0};
+    km_buffer_printf(&packs, ":%s::%s:", km_test_path("absent.pack").text,
+                     km_bake_tiny_pack("a b%20?.pack", 2).text);
+    km_settings settings = km_cache_settings("cache");
+    settings.packs = packs.data;
+    km_jit *jit = km_jit_of(settings);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_PACK);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_PACK);
+    km_assert_one_warning("absent.pack: No such file");
+    km_jit_close(jit);
+    km_buffer_free(&packs);
+}
+
+Test(cache_folder, sizes_are_read_as_people_type_them) {
+    const struct {
+        const char *text;
+        uint64_t bytes;
+    } sizes[] = {{"4096", 4096},   {"500M", 500 << 20}, {"1.5 GiB", 3 << 29}, {"2gb", 2000000000},
+                 {"1Gi", 1 << 30}, {" 64k ", 64 << 10}, {"100B", 100}};
+    uint64_t bytes;
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        KM_ASSERT_OK(km_parse_bytes("size", sizes[i].text, &bytes));
+        cr_assert_eq(bytes, sizes[i].bytes, "%s", sizes[i].text);
+    }
+    const char *wrong[] = {"", "-1", "G", "1,5G", "2 gigs", "1e9", "99999999999T"};
+    for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
+        KM_ASSERT_FAILS(km_parse_bytes("size", wrong[i], &bytes), KMINT_ERROR_INVALID, "such as 500M");
+}
+
+Test(cache_folder, options_come_before_the_environment_and_slips_are_refused) {
+    km_settings settings;
+    unsetenv("KMINT_CACHE_SIZE");
+    setenv("KMINT_COMPILE", "Never", 1);
+    setenv("KMINT_LOG", "", 1);
+    KM_ASSERT_OK(km_settings_read(NULL, &settings));
+    cr_assert(!settings.may_compile && settings.logger.level == KMINT_LOG_WARNING);
+    cr_assert_eq(settings.cache_bytes, UINT64_C(2) << 30);
+    KM_ASSERT_OK(km_settings_read(&(kmint_options){.compile = KMINT_COMPILE_ON_MISS}, &settings));
+    cr_assert(settings.may_compile);
+
+    setenv("KMINT_CACHE_SIZE", "0", 1);
+    KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID, "more than zero");
+    setenv("KMINT_COMPILE", "nevr", 1);
+    KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID,
+                    "\"nevr\"; it must be on-miss or never");
+}
