@@ -18,9 +18,9 @@ static void list_row(const km_row *row, void *user) {
         if (list->count == 0)
             printf("%-12s  %-8s %10s %5s  %-20s  %s\n", "KEY", "TARGET", "CODE", "REGS", "LAST USED",
                    "PROBLEM");
-        km_print_stored("%.12s  %-8s %10s %5d  %-20s  %s\n", km_key_format(record->key).hex, record->target,
-                        km_format_bytes(record->code_size).text, record->registers, km_format_use(row).text,
-                        row->intact ? record->problem : "(damaged)");
+        km_print_line(stdout, "%.12s  %-8s %10s %5d  %-20s  %s", km_key_format(record->key).hex,
+                      record->target, km_format_bytes(record->code_size).text, record->registers,
+                      km_format_use(row).text, row->intact ? record->problem : "(damaged)");
     }
     list->count++;
 }
@@ -36,8 +36,8 @@ static kmint_status list_places(const km_args *args, const km_places *places) {
             return KMINT_ERROR_CACHE;
         }
         if (!report)
-            km_print_stored("%zu kernel%s in %s\n", list.count, km_plural(list.count),
-                            km_store_name(list.store));
+            km_print_line(stdout, "%zu kernel%s in %s", list.count, km_plural(list.count),
+                          km_store_name(list.store));
         total += list.count;
     }
     if (report) {

@@ -7,7 +7,17 @@
 #include <string.h>
 
 static const km_command *const commands[] = {
-    &km_command_warm, &km_command_check, &km_command_plan, &km_command_doctor, NULL,
+    &km_command_warm,
+    &km_command_check,
+    &km_command_plan,
+    &km_command_pack,
+    &km_command_ls,
+    &km_command_show,
+    &km_command_stats,
+    &km_command_verify,
+    &km_command_prune,
+    &km_command_doctor,
+    NULL,
 };
 
 static void print_usage(FILE *stream) {

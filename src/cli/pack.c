@@ -85,9 +85,9 @@ static void report(const km_args *args, const km_job *job, const km_warm_counts 
     struct stat file;
     const uint64_t bytes = stat(path, &file) == 0 ? (uint64_t)file.st_size : 0;
     if (!args->json) {
-        km_print_stored("%s: %zu kernel%s for %zu target%s, %s (%zu compiled)\n", path, job->list.count,
-                        km_plural(job->list.count), job->target_count, km_plural(job->target_count),
-                        km_format_bytes(bytes).text, counts->compiled);
+        km_print_line(stdout, "%s: %zu kernel%s for %zu target%s, %s (%zu compiled)", path, job->list.count,
+                      km_plural(job->list.count), job->target_count, km_plural(job->target_count),
+                      km_format_bytes(bytes).text, counts->compiled);
         return;
     }
     json_object *object = json_object_new_object();
@@ -107,7 +107,6 @@ static int remove_file(const char *path, const struct stat *status, int type, st
 static kmint_status pack(const km_args *args, const km_job *job) {
     kmint_options options = args->options;
     options.packs = ""; /* another pack may hold another compiler's code */
-    options.compile = KMINT_COMPILE_ON_MISS;
     km_settings settings;
     KM_TRY(km_settings_read(&options, &settings));
 

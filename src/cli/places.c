@@ -3,7 +3,6 @@
 #include "base/error.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -67,21 +66,6 @@ void km_put_row(json_object *object, const km_row *row, const km_store *store) {
     km_put_count(object, "registers", (uint64_t)record->registers);
     km_put_count(object, "code_bytes", record->code_size);
     km_put_text(object, "last_used", row->used_at ? km_format_use(row).text : NULL);
-}
-
-void km_print_stored(const char *format, ...) {
-    char *raw;
-    va_list arguments;
-    va_start(arguments, format);
-    const int size = vasprintf(&raw, format, arguments);
-    va_end(arguments);
-    if (size < 0)
-        return;
-    km_buffer printable = {0};
-    km_append_printable(&printable, raw);
-    fputs(km_buffer_text(&printable), stdout);
-    km_buffer_free(&printable);
-    free(raw);
 }
 
 km_short_text km_format_bytes(uint64_t bytes) {

@@ -26,9 +26,6 @@ static inline kmint_status km_outcome_status(km_outcome outcome) {
 /* Sets the members that describe a row in a --json report. */
 void km_put_row(json_object *object, const km_row *row, const km_store *store);
 
-/* Prints text from a stored file, which may be anything. */
-__attribute__((format(printf, 1, 2))) void km_print_stored(const char *format, ...);
-
 typedef struct km_short_text {
     char text[32];
 } km_short_text;

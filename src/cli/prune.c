@@ -52,10 +52,10 @@ static kmint_status prune(const km_args *args, km_store *cache, const km_pruning
     const uint64_t removed = (uint64_t)km_max(before.kernels - after.kernels, 0);
     const uint64_t freed = (uint64_t)km_max(before.bytes - after.bytes, 0);
     if (!args->json) {
-        km_print_stored("%s%sremoved %" PRIu64 " kernel%s (%s); %" PRId64 " left (%s)\n",
-                        km_store_name(cache), damaged ? ": the database was damaged, and is gone; " : ": ",
-                        removed, km_plural(removed), km_format_bytes(freed).text, after.kernels,
-                        km_format_bytes((uint64_t)after.bytes).text);
+        km_print_line(stdout, "%s%sremoved %" PRIu64 " kernel%s (%s); %" PRId64 " left (%s)",
+                      km_store_name(cache), damaged ? ": the database was damaged, and is gone; " : ": ",
+                      removed, km_plural(removed), km_format_bytes(freed).text, after.kernels,
+                      km_format_bytes((uint64_t)after.bytes).text);
         return KMINT_OK;
     }
     json_object *report = json_object_new_object();

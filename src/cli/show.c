@@ -101,7 +101,8 @@ static void print_text(const choice *chosen, bool with_headers) {
     const km_record *record = &chosen->row.record;
     json_object *recipe = json_object_new_object();
     put_recipe(recipe, record->source);
-    km_print_stored(
+    km_print_line(
+        stdout,
         "key        %s\nin         %s\nproblem    %s\nrecipe     %s\ntarget     %s\nfunction   %s\n"
         "compiler   %s\noptions    %s\nregisters  %d\ncode       %s\nlast used  %s\n",
         km_key_format(record->key).hex, km_store_name(chosen->store), record->problem,
@@ -110,8 +111,8 @@ static void print_text(const choice *chosen, bool with_headers) {
         km_format_bytes(record->code_size).text, km_format_use(&chosen->row).text);
     json_object_put(recipe);
     if (chosen->other_builds.size > 0)
-        km_print_stored("\nalso built by (choose with --compiler):\n%s", chosen->other_builds.data);
-    km_print_stored("\n// ---- source ----\n%s\n%s", record->source, with_headers ? record->headers : "");
+        km_print_line(stdout, "also built by (choose with --compiler):\n%s", chosen->other_builds.data);
+    km_print_line(stdout, "// ---- source ----\n%s\n%s", record->source, with_headers ? record->headers : "");
 }
 
 static kmint_status extract(const char *path, const km_record *record) {

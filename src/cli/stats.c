@@ -40,7 +40,7 @@ static void print_count(const char *label, int64_t count) {
 
 static void print_text(const km_places *places, const km_store_totals *totals) {
     const int64_t *counts = totals->counters;
-    km_print_stored("%-22s%s\n", "cache", km_store_name(places->cache));
+    km_print_line(stdout, "%-22s%s", "cache", km_store_name(places->cache));
     printf("%-22s%s of %s\n", "size", km_format_bytes((uint64_t)totals->bytes).text,
            km_format_bytes(places->cap_bytes).text);
     print_count("kernels", totals->kernels);

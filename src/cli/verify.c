@@ -13,7 +13,7 @@ typedef struct audit {
 static void add_fault(audit *found, const char *key) {
     found->fault_count++;
     if (!found->faults) {
-        km_print_stored("%s\n", kmint_last_error());
+        km_print_line(stdout, "%s", kmint_last_error());
         return;
     }
     json_object *fault = km_put_object(found->faults, NULL);
@@ -50,8 +50,8 @@ static kmint_status verify(const km_args *args, const km_places *places) {
         audit found = {.store = places->stores[i], .faults = faults};
         audit_store(&found);
         if (!report)
-            km_print_stored("%s: %zu kernel%s, %zu fault%s\n", km_store_name(found.store), found.kernels,
-                            km_plural(found.kernels), found.fault_count, km_plural(found.fault_count));
+            km_print_line(stdout, "%s: %zu kernel%s, %zu fault%s", km_store_name(found.store), found.kernels,
+                          km_plural(found.kernels), found.fault_count, km_plural(found.fault_count));
         kernels += found.kernels;
         fault_count += found.fault_count;
     }

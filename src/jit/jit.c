@@ -70,6 +70,19 @@ static kmint_status keep(fetch *job) {
     return KMINT_OK;
 }
 
+/* It must work when pasted into a shell that has this process's environment. */
+static void print_warm_command(const fetch *job, km_buffer *command) {
+    km_buffer_printf(command, "echo '{\"problems\": [%s]}' | KMINT_COMPILE=on-miss kmint warm - --target %s",
+                     job->request->entry, job->request->unit->arch->name);
+    const km_folder *folder = km_store_folder(job->jit->cache);
+    if (!folder->named)
+        return;
+    km_buffer_printf(command, " --cache '");
+    for (const char *letter = folder->path; *letter; letter++)
+        km_buffer_printf(command, *letter == '\'' ? "'\\%c'" : "%c", *letter);
+    km_buffer_printf(command, "'");
+}
+
 static kmint_status refuse_to_compile(const fetch *job) {
     static const char *const reasons[] = {
         [KM_ABSENT] = "is not cached",
@@ -91,12 +104,11 @@ static kmint_status refuse_to_compile(const fetch *job) {
     if (!request->entry)
         return km_fail(KMINT_ERROR_NOT_CACHED, "%s; load it once where compiling is allowed",
                        kmint_last_error());
-    const km_folder *folder = km_store_folder(job->jit->cache);
-    const bool named = folder->named && !folder->diverted;
-    return km_fail(KMINT_ERROR_NOT_CACHED,
-                   "%s; to warm it, run: echo '{\"problems\": [%s]}' | kmint warm - --target %s%s%s%s",
-                   kmint_last_error(), request->entry, target, named ? " --cache '" : "",
-                   named ? folder->path : "", named ? "'" : "");
+    km_buffer command = {0};
+    print_warm_command(job, &command);
+    km_set_error("%s; to warm it, run: %s", kmint_last_error(), km_buffer_text(&command));
+    km_buffer_free(&command);
+    return KMINT_ERROR_NOT_CACHED;
 }
 
 static kmint_status compile(fetch *job) {

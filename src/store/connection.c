@@ -100,8 +100,19 @@ static int connect_file(km_store *store, bool create) {
     km_sql_exec(store->db, "COMMIT");
     if (format == NO_FILE && store->is_pack)
         return SQLITE_NOTADB;
-    KM_SQL_TRY(format == NO_FILE && create ? create_tables(store) : format);
+    KM_SQL_TRY(format);
     return km_sql_exec(store->db, "PRAGMA synchronous = OFF; PRAGMA cell_size_check = ON");
+}
+
+static int connect_or_create(km_store *store, bool create) {
+    const int result = connect_file(store, create);
+    if (result != NO_FILE || !create)
+        return result;
+    KM_SQL_TRY(create_tables(store));
+    /* If another process made the tables, this connection believes that there are none. */
+    km_store_disconnect(store);
+    const int again = connect_file(store, false);
+    return again == NO_FILE ? km_sql_refuse("it was removed as it was being created") : again;
 }
 
 static int connect_cache(km_store *store, bool create) {
@@ -113,20 +124,20 @@ static int connect_cache(km_store *store, bool create) {
         return KM_SQL_REFUSED;
     struct stat status;
     if (stat(folder->path, &status) != 0)
-        return errno == ENOENT ? NO_FILE : km_sql_refuse("%s", strerror(errno));
+        return errno == ENOENT && !create ? NO_FILE : km_sql_refuse("%s", strerror(errno));
     if (!S_ISDIR(status.st_mode))
         return km_sql_refuse("it is a file, but a cache is a folder; a pack goes in KMINT_PACKS");
     if (km_folder_trust(folder, folder->path, &status) != KMINT_OK)
         return KM_SQL_REFUSED;
 
     snprintf(store->path, sizeof store->path, "%s/kernels.db", folder->path);
-    const int result = connect_file(store, create);
+    const int result = connect_or_create(store, create);
     if (result != NEWER_FORMAT)
         return result;
     /* That file is a later release's, so this one keeps its own beside it. */
     km_store_disconnect(store);
     snprintf(store->path, sizeof store->path, "%s/kernels-v%d.db", folder->path, KM_STORE_FORMAT);
-    return connect_file(store, create);
+    return connect_or_create(store, create);
 }
 
 static int connect_store(km_store *store, bool create) {
@@ -140,7 +151,7 @@ static int connect_store(km_store *store, bool create) {
 
 static bool is_damage(const km_store *store, int result) {
     switch (result & 0xff) {
-    case SQLITE_CORRUPT:
+    case SQLITE_CORRUPT: /* which is also what SQLite calls a sector that cannot be read */
     case SQLITE_NOTADB:
     case SQLITE_ERROR: /* our SQL is fixed, so the tables are not what they should be */
     case SQLITE_CONSTRAINT:

@@ -231,7 +231,7 @@ static const struct {
     const char *warning;
 } faults[] = {{WRITES, ENOSPC, "disk is full"},
               {WRITES, EIO, "I/O error"},
-              {READS, EIO, ""},
+              {READS, ETIMEDOUT, "I/O error"},
               {LOCKS, EAGAIN, "locked"}};
 
 static void arm(size_t index, int calls) {
@@ -257,6 +257,20 @@ Test(cache_damage, a_call_survives_a_full_disk_io_errors_and_a_busy_database) {
         fault.kind = NOTHING;
         km_jit_close(jit);
     }
+}
+
+Test(cache_damage, a_sector_that_cannot_be_read_counts_as_damage) {
+    install_faults();
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    fault.kind = READS;
+    fault.error = EIO;
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    cr_assert(strstr(km_warnings(), "set aside"), "%s", km_warnings());
+    fault.kind = NOTHING;
+    cr_assert_eq(km_warm_tiny(jit, 0).status, KMINT_OK);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    km_jit_close(jit);
 }
 
 Test(cache_damage, an_error_at_every_system_call_ends_as_a_miss) {
