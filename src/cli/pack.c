@@ -63,6 +63,7 @@ static kmint_status seal(const km_kernel_list *list, const kmint_options *option
     km_settings settings;
     km_jit *jit;
     KM_TRY(km_settings_read(options, &settings));
+    settings.packs = "";              /* another pack may hold another compiler's code */
     settings.mode = KM_STORE_INSPECT; /* reading back what was just warmed is no hit */
     KM_TRY(km_jit_open_with(&settings, &jit));
     km_buffer *sealed = calloc(list->count, sizeof *sealed);
@@ -106,7 +107,6 @@ static int remove_file(const char *path, const struct stat *status, int type, st
 
 static kmint_status pack(const km_args *args, const km_job *job) {
     kmint_options options = args->options;
-    options.packs = ""; /* another pack may hold another compiler's code */
     km_settings settings;
     KM_TRY(km_settings_read(&options, &settings));
 

@@ -183,12 +183,11 @@ static void describe_fault(const km_store *store, int result) {
         km_set_error("a later release wrote it; this one reads format %d", KM_STORE_FORMAT);
     else if (result == SQLITE_READONLY_ROLLBACK)
         km_set_error("a write was interrupted; the next process that may write there will undo it");
-    else if (result == SQLITE_READONLY_DIRECTORY || result == SQLITE_READONLY)
-        km_set_error("it is read-only");
     else if ((result & 0xff) == SQLITE_BUSY)
         km_set_error("another process kept it locked for %g s", store->options.busy_seconds);
-    else if ((result & 0xff) == SQLITE_CANTOPEN && !store->is_pack &&
-             access(store->folder.path, W_OK | X_OK) != 0)
+    else if (result == SQLITE_READONLY_DIRECTORY || result == SQLITE_READONLY ||
+             ((result & 0xff) == SQLITE_CANTOPEN && !store->is_pack &&
+              access(store->folder.path, W_OK | X_OK) != 0))
         km_set_error("it is read-only");
     else if (result != KM_SQL_REFUSED)
         km_set_error("%s", sqlite3_errstr(result));

@@ -1,5 +1,5 @@
 /* pack, ls, show, stats, verify and prune, and many warms on one cache. */
-#include "cli/program.h"
+#include "support/program.h"
 
 #include "support/test.h"
 

@@ -12,10 +12,10 @@ TestSuite(cache_folder, .timeout = 60);
 enum { NOBODY = 65534, NFS = 0x6969 };
 
 /* Stands in for the C library's, so that a folder named "nfs" is on a network file system. */
-int statfs(const char *path, struct statfs *system) {
-    const int result = (int)syscall(SYS_statfs, path, system);
-    if (result == 0 && strstr(path, "kmint-test-") && strstr(path, "/nfs"))
-        system->f_type = NFS;
+int statfs(const char *file, struct statfs *buf) {
+    const int result = (int)syscall(SYS_statfs, file, buf);
+    if (result == 0 && strstr(file, "kmint-test-") && strstr(file, "/nfs"))
+        buf->f_type = NFS;
     return result;
 }
 
