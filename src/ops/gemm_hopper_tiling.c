@@ -46,6 +46,9 @@ km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *s
 }
 
 static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    /* ptxas wants room for one instruction's operands even before the hand-over. */
+    if (registers_at_launch(tiling, shape) < tiling->q / 2 + 26)
+        return false;
     const int group = km_tiling_registers(tiling, shape).group;
     return registers_needed(tiling, shape) <=
            (group ? group : km_min(registers_at_launch(tiling, shape), 248));
