@@ -7,7 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Inlined so that the state can live on the stack; its forced inlining does not compile at -Og. */
 #define XXH_INLINE_ALL
+#define XXH_NO_INLINE_HINTS 1
 #include <xxhash.h>
 
 enum { LONGEST_NAME = 255, MOST_ITEMS = 1024, LONGEST_TEXT = 16 << 20 };

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 static size_t bucket_of(const km_table_key *key) {
