@@ -111,7 +111,7 @@ static kmint_status read_entry(json_object *object, const char *folder, km_workl
         return km_fail(KMINT_ERROR_INVALID, "an entry must be an object, such as {\"op\": \"gemm\", ...}");
     if (is_word(json_object_object_get(object, "op"), KM_USER_KERNEL_OP)) {
         km_user_kernel kernel;
-        KM_TRY(km_user_kernel_read(object, folder, &kernel));
+        KM_TRY(km_user_kernel_read(object, folder, &workload->file_bytes, &kernel));
         return km_workload_add_user_kernel(workload, kernel);
     }
     km_problem entry;
@@ -194,10 +194,7 @@ void km_manifest_print(const km_workload *workload, km_buffer *text) {
         if (i < workload->entry_count)
             km_problem_print(&workload->entries[i], text);
         else
-            km_buffer_printf(
-                text, "%s",
-                json_object_to_json_string_ext(workload->user_kernels[i - workload->entry_count].entry,
-                                               JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE));
+            km_user_kernel_print(&workload->user_kernels[i - workload->entry_count], text);
     }
     km_buffer_printf(text, "\n]}\n");
 }

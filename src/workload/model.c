@@ -115,11 +115,13 @@ static void plan_mlp(const model *m, km_module module, const char *size_name, in
 }
 
 static void plan_dense_mlp(const model *m, int64_t end_layer) {
+    /* Where both are given, as in Llama 4, the plain name is an expert's size. */
+    const char *names = km_config_get(m->config, "intermediate_size_mlp")
+                            ? "intermediate_size_mlp"
+                            : "intermediate_size n_inner ffn_hidden_size ffn_dim";
     const int64_t usual = km_config_get(m->config, "n_embd") ? 4 * m->hidden : 0;
     plan_mlp(m, (km_module){.group = KM_IN_MLP, .end_layer = end_layer}, "intermediate_size",
-             km_config_size(m->config,
-                            "intermediate_size_mlp intermediate_size n_inner ffn_hidden_size ffn_dim",
-                            usual));
+             km_config_size(m->config, names, usual));
 }
 
 /* Whether dense layers stand among those with experts, and not only before them. */

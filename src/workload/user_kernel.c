@@ -5,8 +5,11 @@
 #include "jit/unit.h"
 #include "workload/json_file.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { MOST_FILE_BYTES = 256 << 20 };
 
 static const struct {
     const char *name;
@@ -38,7 +41,8 @@ static kmint_status check_fields(json_object *entry) {
 }
 
 /* Sets `object[name]` to the text of the file that `path` names. */
-static kmint_status put_file(json_object *object, const char *name, const char *folder, json_object *path) {
+static kmint_status put_file(json_object *object, const char *name, const char *folder, json_object *path,
+                             size_t *file_bytes) {
     if (!json_object_is_type(path, json_type_string))
         return km_fail(KMINT_ERROR_INVALID, "the file of \"%.60s\" is %s; it must be a path", name,
                        km_json_quote(path).text);
@@ -47,6 +51,10 @@ static kmint_status put_file(json_object *object, const char *name, const char *
     const char *given = json_object_get_string(path);
     km_buffer_printf(&full, "%s%s", given[0] == '/' ? "" : folder, given);
     kmint_status status = km_text_read(km_buffer_text(&full), &text);
+    if (status == KMINT_OK && (*file_bytes += text.size) > MOST_FILE_BYTES)
+        status =
+            km_fail(KMINT_ERROR_INVALID, "the kernels' files come to more than %d MiB, which is the limit",
+                    MOST_FILE_BYTES >> 20);
     if (status == KMINT_OK && json_object_object_add(object, name, json_object_new_string(text.data)) != 0)
         status = km_out_of_memory();
     km_buffer_free(&full);
@@ -54,12 +62,10 @@ static kmint_status put_file(json_object *object, const char *name, const char *
     return status;
 }
 
-/* Makes the entry self-contained, so that a manifest printed from it works in any folder. */
-static kmint_status inline_files(json_object *entry, const char *folder) {
+static kmint_status inline_files(json_object *entry, const char *folder, size_t *file_bytes) {
     json_object *file = json_object_object_get(entry, "file");
     if (file)
-        KM_TRY(put_file(entry, "source", folder, file));
-    json_object_object_del(entry, "file");
+        KM_TRY(put_file(entry, "source", folder, file, file_bytes));
 
     json_object *header_files = json_object_object_get(entry, "header_files");
     if (!header_files)
@@ -73,10 +79,15 @@ static kmint_status inline_files(json_object *entry, const char *folder) {
         if (json_object_object_get_ex(headers, member.key, NULL))
             return km_fail(KMINT_ERROR_INVALID, "\"%.60s\" is in both \"headers\" and \"header_files\"",
                            member.key);
-        KM_TRY(put_file(headers, member.key, folder, member.val));
+        KM_TRY(put_file(headers, member.key, folder, member.val, file_bytes));
     }
-    json_object_object_del(entry, "header_files");
+
     return KMINT_OK;
+}
+
+/* A constant and a header both start with their name. */
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
 static kmint_status read_constants(json_object *object, kmint_kernel_source *source) {
@@ -92,6 +103,7 @@ static kmint_status read_constants(json_object *object, kmint_kernel_source *sou
         else /* json-c gives INT64_MIN for every lower number too */
             KM_TRY(km_json_integer(member.val, member.key, -INT64_MAX, INT64_MAX, &constant->value));
     }
+    qsort(constants, source->constant_count, sizeof *constants, compare_names);
     return KMINT_OK;
 }
 
@@ -106,6 +118,7 @@ static kmint_status read_headers(json_object *object, kmint_kernel_source *sourc
                            member.key, km_json_quote(member.val).text);
         headers[source->header_count++] = (kmint_header){member.key, json_object_get_string(member.val)};
     }
+    qsort(headers, source->header_count, sizeof *headers, compare_names);
     return KMINT_OK;
 }
 
@@ -128,17 +141,38 @@ static kmint_status describe(km_user_kernel *kernel) {
     return KMINT_OK;
 }
 
-kmint_status km_user_kernel_read(json_object *entry, const char *folder, km_user_kernel *kernel) {
+kmint_status km_user_kernel_read(json_object *entry, const char *folder, size_t *file_bytes,
+                                 km_user_kernel *kernel) {
     *kernel = (km_user_kernel){0};
     KM_TRY(check_fields(entry));
     if (json_object_deep_copy(entry, &kernel->entry, NULL) != 0)
         return km_out_of_memory();
-    kmint_status status = inline_files(kernel->entry, folder);
+    kmint_status status = inline_files(kernel->entry, folder, file_bytes);
     if (status == KMINT_OK)
         status = describe(kernel);
     if (status != KMINT_OK)
         km_user_kernel_free(kernel);
     return status;
+}
+
+static const char *as_json(json_object *object, const char *name) {
+    return json_object_to_json_string_ext(json_object_object_get(object, name),
+                                          JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+/* Names need no escaping: the unit's rules allow no character that does. */
+void km_user_kernel_print(const km_user_kernel *kernel, km_buffer *text) {
+    const kmint_kernel_source *source = &kernel->source;
+    km_buffer_printf(text, "{\"op\": \"" KM_USER_KERNEL_OP "\", \"name\": \"%s\", \"constants\": {",
+                     source->name);
+    for (size_t i = 0; i < source->constant_count; i++)
+        km_buffer_printf(text, "%s\"%s\": %" PRId64, i ? ", " : "", source->constants[i].name,
+                         source->constants[i].value);
+    km_buffer_printf(text, "}, \"source\": %s, \"headers\": {", as_json(kernel->entry, "source"));
+    for (size_t i = 0; i < source->header_count; i++)
+        km_buffer_printf(text, "%s\"%s\": %s", i ? ", " : "", source->headers[i].name,
+                         as_json(json_object_object_get(kernel->entry, "headers"), source->headers[i].name));
+    km_buffer_printf(text, "}}");
 }
 
 void km_user_kernel_free(km_user_kernel *kernel) {

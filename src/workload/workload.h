@@ -12,6 +12,7 @@ typedef struct km_workload {
     size_t entry_count;
     km_user_kernel *user_kernels;
     size_t user_kernel_count;
+    size_t file_bytes; /* of the files that users' kernels have named */
     km_key_set known;
 } km_workload;
 

@@ -66,6 +66,19 @@ Test(manifest, reads_files_as_people_save_them) {
         assert_reads_as(variants[i], "{\"op\": \"gemm\", \"n\": 4096, \"k\": 64, \"dtype\": \"f16\"}");
 }
 
+Test(manifest, prints_a_users_kernel_in_one_form) {
+    assert_reads_as(
+        MANIFEST({"source" : "a\n", "constants" : {"B" : true, "A" : 2.0}, "name" : "f", "op" : "Kernel"}, {
+            "op" : "kernel",
+            "name" : "f",
+            "source" : "a\r\n",
+            "constants" : {"A" : 2, "B" : 1},
+            "headers" : {}
+        }),
+        "{\"op\": \"kernel\", \"name\": \"f\", \"constants\": {\"A\": 2, \"B\": 1}, \"source\": \"a\\n\", "
+        "\"headers\": {}}");
+}
+
 Test(manifest, names_the_entry_the_value_and_the_rule) {
     static const char *const faults[][2] = {
         {MANIFEST({"op" : "argmax", "columns" : 8}, {"op" : "gemm", "n" : 8, "k" : 8, "dtpye" : "f16"}),

@@ -132,6 +132,12 @@ Test(model, a_nested_gemma_takes_its_familys_defaults_and_says_so) {
     km_assert_contains(notes, "left out: the vision tower");
 }
 
+Test(model, only_a_nested_config_may_omit_its_main_sizes) {
+    assert_shapes(JSON({"text_config" : {"model_type" : "llama"}}), defaults,
+                  "12288x4096 4096x4096 22016x4096 4096x11008 32000x4096 32000x4096>f32");
+    km_assert_contains(notes, "assumed: intermediate_size is 11008, the default of llama");
+}
+
 Test(model, eagle_drafts_add_a_layer) {
     assert_shapes(LLAMA("draft_vocab_size" : 300), defaults,
                   "768x1024 512x512 2560x512 512x1280 512x1536 320x512 320x512>f32");
@@ -290,7 +296,7 @@ Test(model, faults_name_the_file_the_field_and_the_rule) {
                    : "fp8"),
          {.dtype = KMINT_F32},
          "choose one with --dtype"},
-        {"{}", {0}, "has no \"hidden_size\""},
+        {JSON({"model_type" : "llama"}), {0}, "has no \"hidden_size\""},
         {"{\"problems\": []}", {0}, "is a manifest"},
     };
     for (size_t i = 0; i < KM_COUNT(faults); i++) {
