@@ -39,9 +39,13 @@ static int wait_while_busy(void *user, int attempts) {
     return 1;
 }
 
-static bool is_same_file(const char *path, const struct stat *file) {
+static bool is_same_file(const km_store *store) {
+    const struct stat *then = &store->file;
     struct stat now;
-    return stat(path, &now) == 0 && now.st_dev == file->st_dev && now.st_ino == file->st_ino;
+    if (stat(store->path, &now) != 0 || now.st_dev != then->st_dev || now.st_ino != then->st_ino)
+        return false;
+    /* SQLite does not look for changes to a pack, and cp writes over one in place. */
+    return !store->is_pack || memcmp(&now.st_ctim, &then->st_ctim, sizeof now.st_ctim) == 0;
 }
 
 /* A URI, because only that can say `immutable`: no locks and no journal, so any file system will do. */
@@ -87,6 +91,8 @@ static int connect_file(km_store *store, bool create) {
         return NO_FILE;
     if (exists && !S_ISREG(store->file.st_mode))
         return km_sql_refuse("%s is not a regular file", store->path);
+    if (exists && faccessat(AT_FDCWD, store->path, R_OK, AT_EACCESS) != 0 && errno == EACCES)
+        return km_sql_refuse("%s", strerror(errno));
     if (exists && !store->is_pack && km_folder_trust(&store->folder, store->path, &store->file) != KMINT_OK)
         return KM_SQL_REFUSED;
 
@@ -141,7 +147,7 @@ static int connect_cache(km_store *store, bool create) {
 }
 
 static int connect_store(km_store *store, bool create) {
-    if (store->db && is_same_file(store->path, &store->file))
+    if (store->db && is_same_file(store))
         return SQLITE_OK;
     if (store->db)
         km_buffer_free(&store->uses); /* they name rows of the file that is gone */
@@ -170,7 +176,7 @@ static bool set_aside(const km_store *store) {
     snprintf(journal, sizeof journal, "%s-journal", store->path);
     km_lock lock;
     bool gone = km_lock_acquire(store->folder.path, (km_key){{0}}, store->options.busy_seconds, &lock);
-    if (gone && is_same_file(store->path, &store->file)) {
+    if (gone && is_same_file(store)) {
         unlink(journal);
         gone = rename(store->path, aside) == 0;
     }

@@ -141,6 +141,12 @@ km_outcome km_store_each_seen(km_store *store, km_text_visitor visit, void *user
 
 static int check_structure(km_store *store, void *user) {
     (void)user;
+    /* A changed name in the schema's text is sound to SQLite, until a statement needs it. */
+    KM_SQL_TRY(km_sql_exec(
+        store->db, "EXPLAIN SELECT " KM_RECORD_COLUMNS ", id, kernel, used_at FROM kernels, uses;"
+                   "EXPLAIN DELETE FROM kernels;"
+                   "EXPLAIN INSERT INTO seen (entry, checksum) VALUES (0, 0);"
+                   "EXPLAIN INSERT INTO counters (name, value) VALUES (0, 0) ON CONFLICT (name) DO NOTHING"));
     sqlite3_stmt *report;
     KM_SQL_TRY(sqlite3_prepare_v2(store->db, "PRAGMA integrity_check(1)", -1, &report, NULL));
     const int step = sqlite3_step(report);

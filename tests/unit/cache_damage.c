@@ -63,6 +63,10 @@ static void assert_warming_heals(const fixture *known, int trial) {
     for (int i = 0; i < KERNELS; i++)
         if (km_warm_tiny(jit, i).status != KMINT_OK)
             cr_assert_fail("trial %d: warming failed: %s", trial, kmint_last_error());
+    /* Damage that warming overlooked would show when these reach the other tables. */
+    const km_record extra = km_made_up_record(0, 100);
+    km_store_put(jit->cache, &extra, false);
+    km_jit_note_seen(jit, "{}");
     int damaged = 0;
     const bool sound = km_store_check_structure(jit->cache) == KM_DONE &&
                        km_store_each(jit->cache, "", count_damaged, &damaged) == KM_DONE && damaged == 0;
@@ -78,7 +82,7 @@ static void write_damaged(const char *path, km_buffer *sound, int trial, unsigne
     while (trial % 10 > 2 && sound->data[at] == 0)
         at = (size_t)rand_r(seed) % sound->size;
     unsigned char *byte = (unsigned char *)&sound->data[at];
-    const unsigned char bit = trial % 10 == 0 ? 0 : (unsigned char)(1 << rand_r(seed) % 8);
+    const unsigned char bit = (unsigned char)(trial % 10 == 0 ? 0 : 1 << rand_r(seed) % 8);
     *byte ^= bit;
     unlink(path);
     km_write_bytes(path, sound->data, bit ? sound->size : at);

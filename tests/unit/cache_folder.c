@@ -186,6 +186,20 @@ Test(cache_folder, a_missing_pack_costs_one_line) {
     km_buffer_free(&packs);
 }
 
+Test(cache_folder, a_pack_copied_over_while_in_use_is_read_afresh) {
+    const km_path pack = km_bake_tiny_pack("live.pack", 1);
+    km_buffer larger = km_read_bytes(km_bake_tiny_pack("larger.pack", 2).text);
+    km_settings settings = km_cache_settings("cache");
+    settings.packs = pack.text;
+    km_jit *jit = km_jit_of(settings);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_PACK);
+    usleep(20000); /* a tick of the file system's clock */
+    km_write_bytes(pack.text, larger.data, larger.size);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_PACK);
+    km_jit_close(jit);
+    km_buffer_free(&larger);
+}
+
 Test(cache_folder, sizes_are_read_as_people_type_them) {
     const struct {
         const char *text;
