@@ -19,6 +19,7 @@ from cublaslt import BmmFp8
 from gemm_cases import Case, case_sets
 
 BLOCK = 128
+FP64_EXPONENT = 0x7FF << 52
 MLA_ROPE = 64  # DeepSeek keeps this many rotary columns after those of its queries and their products
 
 deep_gemm = importlib.import_module("deep_gemm") if importlib.util.find_spec("deep_gemm") else None
@@ -119,9 +120,10 @@ def error(product: Product, entry: Entry) -> str:
     entry.call(product.weight)
     a, b = product.a.double() * entry.scales[0], (product.weight.double() * entry.scales[1]).mT
     found = product.out.double()
-    rounding = found.abs().log2_().floor_().exp2_().mul_(torch.finfo(product.out.dtype).eps / 2)
+    binade = (found.view(torch.int64) & FP64_EXPONENT).view(torch.float64)
+    rounding = binade.mul_(torch.finfo(product.out.dtype).eps / 2)
     excess = found.sub_(a @ b).abs_().sub_(rounding).div_(a.abs() @ b.abs())
-    return f"{excess.max().clamp(min=0).item():.1e}"
+    return f"{excess.max().clamp(min=0).item():.2e}"
 
 
 def run_case(case: Case) -> Iterator[dict[str, object]]:

@@ -119,6 +119,15 @@ Test(gemm_accuracy, sizes_of_zero_and_one) {
                                       .a_layout = PADDED, .b_layout = PADDED, .values = REF_INTEGERS});
 }
 
+/* Hopper's copy engine stores 16 bytes at a time, whatever the width of the output. */
+Test(gemm_accuracy, a_slice_of_a_padded_buffer_leaves_the_padding_alone) {
+    rig_start();
+    for (int64_t n = 1025; n <= 1032; n++)
+        for (kmint_dtype out = KMINT_F32; out <= KMINT_F16; out++)
+            expect_accurate((product){300, n, 64, .types = {KMINT_F16, .out = out}, .out_layout = PADDED,
+                                      .open_shape = true});
+}
+
 Test(gemm_accuracy, a_batch_of_over_65535) {
     rig_start();
     for (size_t family = 0; family < KM_COUNT(families); family++)

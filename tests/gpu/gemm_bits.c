@@ -112,15 +112,15 @@ static const struct {
     dtypes types;
     uint64_t hash;
 } golden[] = {
-    {{KMINT_BF16, .bias = KMINT_BF16}, 0},
-    {{KMINT_BF16, .out = KMINT_F32}, 0},
-    {{KMINT_F16, .bias = KMINT_F32}, 0},
-    {{KMINT_F16, .out = KMINT_F32}, 0},
-    {{KMINT_F32, .bias = KMINT_F32}, 0},
-    {{KMINT_E4M3, .scaling = PER_TENSOR}, 0},
-    {{KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0},
-    {{KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0},
-    {{KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0},
+    {{KMINT_BF16, .bias = KMINT_BF16}, 0x35f53ea49003c231},
+    {{KMINT_BF16, .out = KMINT_F32}, 0x30656c77ab676b7e},
+    {{KMINT_F16, .bias = KMINT_F32}, 0x8f7ceb76d9ea0d8d},
+    {{KMINT_F16, .out = KMINT_F32}, 0xe1ee555cff727a32},
+    {{KMINT_F32, .bias = KMINT_F32}, 0x631a8cbde3d149be},
+    {{KMINT_E4M3, .scaling = PER_TENSOR}, 0x932e069df9c4c2e3},
+    {{KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0x3192fbebeeb66fce},
+    {{KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xc941f4509351e775},
+    {{KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x17fc5dad6f80cb84},
 };
 
 Test(gemm_bits, golden_hashes_on_sm_90) {
