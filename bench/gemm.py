@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import harness
-import kmint
 import torch
 from cublaslt import BmmFp8
 from gemm_cases import Case, case_sets
+
+import kmint
 
 BLOCK = 128
 FP64_EXPONENT = 0x7FF << 52

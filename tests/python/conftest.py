@@ -5,10 +5,11 @@ import os
 import shutil
 import tempfile
 
-import kmint
 import pytest
 import standin
 import torch
+
+import kmint
 
 HAS_GPU = torch.cuda.is_available()
 

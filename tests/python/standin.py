@@ -9,6 +9,7 @@ import functools
 
 import numpy as np
 import torch
+
 from kmint import _bridge, _invariant, _native
 
 

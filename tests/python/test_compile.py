@@ -1,11 +1,12 @@
 """torch.compile, tracing and tensors without data."""
 
-import kmint
 import pytest
 import torch
 from checks import randn, same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+
+import kmint
 
 K, N = 128, 48
 

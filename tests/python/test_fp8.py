@@ -1,9 +1,10 @@
 """bmm_fp8 and quantize_fp8."""
 
-import kmint
 import pytest
 import torch
 from checks import assert_product, randn, same_bits
+
+import kmint
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 M, N, K = 5, 200, 272

@@ -1,10 +1,11 @@
 """Batch-invariant mode: what it routes, and how it switches."""
 
-import kmint
 import pytest
 import torch
 from checks import assert_close, assert_product, randn, same_bits
 from torch.nn import functional
+
+import kmint
 
 M, N, K = 6, 40, 72
 ALL = {"mm", "addmm", "bmm", "log_softmax", "mean"}

@@ -1,9 +1,10 @@
 """matmul, linear and bmm: shapes, views, errors and gradients."""
 
-import kmint
 import pytest
 import torch
 from checks import assert_product, randn, same_bits
+
+import kmint
 
 K, N = 72, 40
 
@@ -117,6 +118,8 @@ def test_bad_shapes_that_folding_would_hide_are_refused(device):
         kmint.linear(x, weight, out=randn(device, 3, 2, N))
     with pytest.raises(ValueError, match=r"must be torch\.float32"):
         kmint.linear(x, weight, out_dtype=torch.float32, out=randn(device, 2, 3, N))
+    with pytest.raises(ValueError, match="batches must match"):
+        kmint.matmul(x[None], weight.T.expand(3, K, N))
     with pytest.raises(ValueError, match="each needs a dimension"):
         kmint.matmul(x[0, 0, 0], weight)
     with pytest.raises(ValueError, match=r"must be \[N, K\]"):

@@ -1,9 +1,10 @@
 """argmax, topk, softmax_topk and log_softmax on any view."""
 
-import kmint
 import pytest
 import torch
 from checks import assert_close, randn, same_bits
+
+import kmint
 
 V = 333
 

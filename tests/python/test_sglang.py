@@ -11,13 +11,14 @@ E4M3 = torch.float8_e4m3fn
 
 
 def test_the_batch_invariant_matmul(device):
-    def matmul_persistent(a, b, bias=None):
-        return kmint.matmul(a, b, bias)
+    def matmul_persistent(a, b, bias=None, out_dtype=None):
+        return kmint.matmul(a, b, bias, out_dtype)
 
     hidden, weight, bias = randn(device, TOKENS, 2880), randn(device, 128, 2880), randn(device, 128)
     result = matmul_persistent(hidden, weight.t(), bias=bias)
     assert_product(result, hidden, weight.t(), bias)
     assert same_bits(matmul_persistent(hidden[5:6], weight.t(), bias=bias), result[5:6])
+    assert same_bits(matmul_persistent(hidden, weight.t(), bias, torch.float32).bfloat16(), result)
     assert matmul_persistent(hidden[:0], weight.t()).shape == (0, 128)  # an idle rank
 
 

@@ -117,9 +117,7 @@ def product(
         gemm(a, b, bias, None, None, out, flags)
         return out
 
-    batch = a_shape[:-2]
-    if batch != b_shape[:-2]:
-        batch = tuple(torch.broadcast_shapes(batch, b_shape[:-2]))
+    batch = _broadcast(op, a_shape, b_shape)
     out = output(op, out, (*batch, a_shape[-2], n), dtype, a)
     target = staged(out)
     gemm(_stacked(a, batch), _stacked(b, batch), bias, None, None, _stacked(target, batch), flags)
@@ -131,6 +129,17 @@ def batched_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if len(b) == 3 and (len(a) == 2 or a[0] == 1):
         return b[0], a[-2], b[2]
     return (*a[:-1], b[-1])
+
+
+def _broadcast(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The common batch. `torch.broadcast_shapes` would cost more than the launch, and import SymPy."""
+    batch = []
+    for back in range(max(len(a), len(b)), 2, -1):
+        left, right = a[-back] if back <= len(a) else 1, b[-back] if back <= len(b) else 1
+        if left != right and left != 1 and right != 1:
+            raise ValueError(f"{op}: a is {list(a)} but b is {list(b)}; the batches must match, or one be 1")
+        batch.append(right if left == 1 else left)
+    return tuple(batch)
 
 
 def _stacked(x: Tensor, batch: tuple[int, ...]) -> Tensor:
