@@ -112,6 +112,13 @@ void km_write_file(const char *path, const char *text) {
     cr_assert_eq(fclose(file), 0);
 }
 
+char *km_double_quoted(const char *text) {
+    char *json = strdup(text);
+    for (char *quote = json; (quote = strchr(quote, '\''));)
+        *quote = '"';
+    return json;
+}
+
 void km_write_tiny_manifest(const char *path, int count) {
     km_buffer text = {0};
     km_buffer_printf(&text, "{\"problems\": [");

@@ -31,5 +31,8 @@ const char *km_report_text(const km_run *run, const char *pointer);
 
 void km_write_file(const char *path, const char *text);
 
+/* A copy, for the caller to free, with " for each ': JSON is easier to read in C that way. */
+char *km_double_quoted(const char *text);
+
 /* Writes a manifest of `count` tiny kernels of a user's, which compile much faster than any op's. */
 void km_write_tiny_manifest(const char *path, int count);
