@@ -8,11 +8,17 @@ target_compile_definitions(fake_cuda PUBLIC KM_FAKE_CUDA_DIR="${fake_folder}")
 set_target_properties(fake_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${fake_folder} C_VISIBILITY_PRESET default)
 
+add_library(fake_hip SHARED support/fake_hip/runtime.c)
+target_include_directories(fake_hip PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(fake_hip PROPERTIES
+  OUTPUT_NAME amdhip64 SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/fake_hip
+  C_VISIBILITY_PRESET default)
+
 add_library(test_settings INTERFACE)
 target_include_directories(test_settings INTERFACE .)
 target_compile_definitions(test_settings INTERFACE
   KM_SOURCE_DIR="${PROJECT_SOURCE_DIR}" KM_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
-  KM_FAKE_CUDA_DIR="${fake_folder}")
+  KM_FAKE_CUDA_DIR="${fake_folder}" KM_FAKE_HIP="$<TARGET_FILE:fake_hip>")
 target_link_libraries(test_settings INTERFACE kmint_internal)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
@@ -30,6 +36,8 @@ foreach(folder unit compile cli gpu)
   file(GLOB embedded CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cuh)
   set_source_files_properties(${sources} PROPERTIES OBJECT_DEPENDS "${embedded}")
 endforeach()
+
+add_dependencies(test_unit fake_hip)
 
 foreach(name threads launch_only)
   add_executable(promise_${name} promises/${name}.c)

@@ -3,7 +3,8 @@
 
 #include <stddef.h>
 
-#define KM_ROCM_FOLDERS ((const char *const[]){"$ROCM_PATH/lib", "$ROCM_HOME/lib", "/opt/rocm/lib", NULL})
+#define KM_ROCM_FOLDERS                                                                                      \
+    ((const char *const[]){"$LD_LIBRARY_PATH", "$ROCM_PATH/lib", "$ROCM_HOME/lib", "/opt/rocm/lib", NULL})
 
 /* ROCm's builds of PyTorch bring their own copies of its libraries. */
 #define KM_ROCM_WHEELS ((const char *const[]){"torch/lib", "_rocm_sdk_core/lib", NULL})

@@ -40,23 +40,22 @@ static const km_library_search hiprtc_search = {
     .missing = KMINT_ERROR_NO_COMPILER,
 };
 
-static const km_library_search comgr_search = {
-    .title = "hipRTC's code object manager",
-    .names = (const char *const[]){"libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so", NULL},
-    .advice = ADVICE,
-    .missing = KMINT_ERROR_NO_COMPILER,
-};
-
 static km_compiler_info installed;
 static km_once opened = KM_ONCE;
 
-/* hipRTC loads the code object manager with its first program, so that is the copy which is then found. */
+/* hipRTC opens the code object manager by its bare name and crashes if that fails, so it is loaded first. */
 static kmint_status find_comgr(void **library) {
-    void *program = NULL;
-    if (hiprtc.create(&program, "", "empty.cu", 0, NULL, NULL) == 0)
-        hiprtc.destroy(&program);
-    KM_TRY(km_library_open(&comgr_search, library));
-    return km_library_bind(&comgr_search, *library, comgr_symbols, KM_COUNT(comgr_symbols));
+    char folder[sizeof installed.path];
+    snprintf(folder, sizeof folder, "%.*s", (int)(basename(installed.path) - installed.path), installed.path);
+    const km_library_search search = {
+        .title = "hipRTC's code object manager",
+        .names = (const char *const[]){"libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so", NULL},
+        .folders = (const char *const[]){folder, NULL},
+        .advice = ADVICE,
+        .missing = KMINT_ERROR_NO_COMPILER,
+    };
+    KM_TRY(km_library_open(&search, library));
+    return km_library_bind(&search, *library, comgr_symbols, KM_COUNT(comgr_symbols));
 }
 
 /* hiprtcVersion says 9.0 in every release, and asking the runtime would start the GPU. The file's name has

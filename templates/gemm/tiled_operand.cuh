@@ -117,22 +117,34 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
     KM_METHOD Packet fetch(const Element *from, int count) const {
         if (!UNALIGNED && count == PER_PACKET)
             return *reinterpret_cast<const Packet *>(from);
-        Packet packet = {};
+        u64 low = 0, high = 0;
+        const auto add = [&](int i) {
+            const u64 bits = u64(from[i * element_stride]) << i % (PER_PACKET / 2) * 8 * ELEMENT_BYTES;
+            low |= i < PER_PACKET / 2 ? bits : 0;
+            high |= i < PER_PACKET / 2 ? 0 : bits;
+        };
+        if (count == PER_PACKET) {
 #pragma unroll
-        for (int i = 0; i < PER_PACKET; i++)
-            if (i < count)
-                packet.word[i / PER_WORD] |= u32(from[i * element_stride])
-                                             << i % PER_WORD * 8 * ELEMENT_BYTES;
-        return packet;
+            for (int i = 0; i < PER_PACKET; i++)
+                add(i);
+        } else {
+#pragma unroll 1
+            for (int i = 0; i < count; i++)
+                add(i);
+        }
+        return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
     }
 
     // Starts one of `parts` equal parts of a stage.
     KM_METHOD void start(u32 tile, int part, int parts) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            if (pass * parts / PASSES != part || !has_line(pass))
+            if (pass * parts / PASSES != part)
                 continue;
-            const Element *from = source + pass * DOWN * line_stride;
+            const Element *from = source;
+            source += DOWN * line_stride;
+            if (!has_line(pass))
+                continue;
 #if ASYNC_COPY
             copy_async<READ_ONCE>(destination(tile, pass), reinterpret_cast<const u8 *>(from),
                                   elements_inside(pass) * ELEMENT_BYTES);
@@ -150,7 +162,7 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
             if (has_line(pass))
                 *reinterpret_cast<Packet *>(destination(tile, pass)) = held[pass];
 #endif
-        source += TILE_K * (K_MAJOR ? element_stride : line_stride);
+        source += TILE_K * (K_MAJOR ? element_stride : line_stride) - PASSES * DOWN * line_stride;
         k_left -= TILE_K;
     }
 };

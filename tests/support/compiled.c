@@ -19,8 +19,12 @@ static void check_log(const km_compiled *compiled, km_vendor vendor) {
     const char *log = km_buffer_text(&compiled->log);
     cr_assert(!strstr(log, "warning") && !strstr(log, "Performance Loss") && !strstr(log, "C7515"),
               "%s has a warning or serialised wgmma:\n%s", compiled->name, log);
-    if (vendor != KM_NVIDIA)
+    if (vendor == KM_AMD) {
+        cr_assert(strstr(log, "ScratchSize [bytes/lane]: 0 ") && strstr(log, "VGPRs Spill: 0 ") &&
+                      strstr(log, "SGPRs Spill: 0 "),
+                  "%s spills or uses scratch memory:\n%s", compiled->name, log);
         return;
+    }
     cr_assert(strstr(log, " bytes spill stores"), "%s has no report from ptxas:\n%s", compiled->name, log);
     cr_assert(!reports_any(log, " bytes spill") && !reports_any(log, " bytes stack frame"),
               "%s spills or uses local memory:\n%s", compiled->name, log);
@@ -32,7 +36,7 @@ km_compiled km_compile_recipe(const km_recipe *recipe, const km_arch *arch) {
     for (size_t i = 0; i < KM_MAX_CONSTANTS && recipe->constants[i].name; i++)
         km_buffer_printf(&name, " %s=%" PRId64, recipe->constants[i].name, recipe->constants[i].value);
 
-    km_compiled compiled = {.name = name.data};
+    km_compiled compiled = {.name = name.data, .vendor = arch->vendor};
     km_unit unit;
     KM_ASSERT_OK(km_unit_from_recipe(recipe, arch, &unit));
     const kmint_status status = km_compiler_for(arch->vendor)->compile(&unit, &compiled.code, &compiled.log);
@@ -57,13 +61,15 @@ km_buffer km_disassemble(const km_compiled *compiled) {
     cr_assert(file && fwrite(compiled->code.data, compiled->code.size, 1, file) == 1 && fclose(file) == 0);
 
     setenv("KM_CUBIN", path, 1);
-    FILE *output = popen("nvdisasm --print-code --no-dataflow \"$KM_CUBIN\"", "r");
+    FILE *output = popen(compiled->vendor == KM_AMD ? "llvm-objdump --disassemble \"$KM_CUBIN\""
+                                                    : "nvdisasm --print-code --no-dataflow \"$KM_CUBIN\"",
+                         "r");
     cr_assert_not_null(output);
     km_buffer text = {0};
     char chunk[4096];
     for (size_t size; (size = fread(chunk, 1, sizeof chunk, output)) > 0;)
         km_buffer_append(&text, chunk, size);
-    cr_assert_eq(pclose(output), 0, "nvdisasm failed or is not on PATH; scripts/test installs it");
+    cr_assert_eq(pclose(output), 0, "the disassembler failed or is not on PATH; scripts/test installs it");
     return text;
 }
 
