@@ -266,7 +266,8 @@ int main(int argc, char **argv) {
     kmint_context *context = bench_start();
     puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,blocks,groups,pieces,stages,slab_q,slots,partials,"
          "resident,"
-         "prefetch,early,stream,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_plain_us");
+         "prefetch,early,stream,trim,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_plain_"
+         "us");
     int different = 0;
     for (int i = 0; i < case_count; i++)
         different += time_case(context, &cases[i]);

@@ -64,7 +64,7 @@ static kmint_status complete(km_problem *entry) {
     if (!shape.open) {
         shape.a_k_major |= shape.k == 1;
         shape.b_k_major |= shape.k == 1 || shape.n == 1;
-        if (shape.scaling == KM_SCALING_BLOCK && shape.n <= KM_FP8_BLOCK && shape.k <= KM_FP8_BLOCK)
+        if (shape.scaling == KM_SCALING_BLOCK && shape.k <= KM_FP8_BLOCK)
             shape.scaling = KM_SCALING_OUTER;
     }
     const km_problem problem = km_gemm_problem(&shape);
@@ -81,16 +81,20 @@ typedef struct expansion {
     int64_t max_m;
 } expansion;
 
-/* The unaligned problem, then each bucket of M. */
+/* The unaligned problem in each layout, all of which share one kernel, then each bucket of M. */
 static kmint_status expand_m(const expansion *to, km_gemm_shape shape) {
-    shape.unaligned = true;
-    km_problem problem = km_gemm_problem(&shape);
-    KM_TRY(to->visit(&problem, to->user));
-    shape.unaligned = false;
+    for (int layouts = 0; layouts < 4; layouts++) {
+        km_gemm_shape unaligned = shape;
+        unaligned.unaligned = true;
+        unaligned.a_k_major = layouts & 1;
+        unaligned.b_k_major = layouts & 2;
+        const km_problem problem = km_gemm_problem(&unaligned);
+        KM_TRY(to->visit(&problem, to->user));
+    }
     const int64_t last = km_gemm_m_bucket(to->max_m, shape.open);
     for (shape.m = 0; shape.m < last;) {
         shape.m = km_gemm_m_bucket(shape.m + 1, shape.open);
-        problem = km_gemm_problem(&shape);
+        const km_problem problem = km_gemm_problem(&shape);
         KM_TRY(to->visit(&problem, to->user));
     }
     return KMINT_OK;
@@ -107,22 +111,24 @@ static kmint_status expand_sizes(const expansion *to, km_gemm_shape shape) {
     return KMINT_OK;
 }
 
-static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
-    const int32_t max_m = entry->field[KM_GEMM_MAX_M];
-    const expansion to = {visit, user, max_m ? max_m : KM_LARGEST_SIZE};
-    km_gemm_shape shape = km_gemm_shape_of(entry);
-    KM_TRY(expand_sizes(&to, shape));
-    if (shape.open && shape.scaling == KM_SCALING_BLOCK) {
-        /* A product of a single block reads as scaled per row. */
-        km_gemm_shape single = shape;
-        single.scaling = KM_SCALING_OUTER;
-        KM_TRY(expand_sizes(&to, single));
-    }
+static kmint_status expand_layouts(const expansion *to, km_gemm_shape shape) {
+    KM_TRY(expand_sizes(to, shape));
     if (shape.a_k_major)
         return KMINT_OK;
     /* The one row of a packed column-major a is contiguous along K. */
     shape.a_k_major = true;
-    return expand_sizes(&(expansion){visit, user, 1}, shape);
+    return expand_sizes(&(expansion){to->visit, to->user, 1}, shape);
+}
+
+static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
+    const int32_t max_m = entry->field[KM_GEMM_MAX_M];
+    const expansion to = {visit, user, max_m ? max_m : KM_LARGEST_SIZE};
+    km_gemm_shape shape = km_gemm_shape_of(entry);
+    KM_TRY(expand_layouts(&to, shape));
+    if (!shape.open || shape.scaling != KM_SCALING_BLOCK)
+        return KMINT_OK;
+    shape.scaling = KM_SCALING_OUTER; /* for a K of one block */
+    return expand_layouts(&to, shape);
 }
 
 static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {

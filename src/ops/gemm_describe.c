@@ -116,6 +116,7 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
     if (!km_dtype_is_fp8(args->a.dtype)) {
         *scaling = KM_SCALING_NONE;
         params->a_scale = params->b_scale = (km_gemm_view){0};
+        params->b_scale_shift = 0;
         if (km_tensor_given(&args->a_scale) || km_tensor_given(&args->b_scale))
             return km_fail(KMINT_ERROR_INVALID,
                            "gemm: a scale is given but the inputs are %s; only FP8 has scales",
@@ -142,7 +143,8 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
             "] per block. Two-dimensional scales may have a batch of %d in front",
             km_shape_text(&args->a_scale).text, km_shape_text(&args->b_scale).text, params->m, params->m,
             params->n, params->n, params->m, k_blocks, n_blocks, k_blocks, params->batch);
-    *scaling = outer ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
+    *scaling = outer || k_blocks == 1 ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
+    params->b_scale_shift = outer ? 0 : __builtin_ctz(KM_FP8_BLOCK);
     params->a_scale = a.view;
     params->b_scale = outer ? transposed(b).view : b.view;
     return KMINT_OK;
@@ -176,6 +178,8 @@ kmint_status km_gemm_describe(const void *call_args, km_call *call) {
     KM_TRY(describe_scales(args, params, &scaling));
 
     const int bytes = km_dtype_bytes(args->a.dtype);
+    /* A size of 1 hides which layout an open shape has, so it gets the kernel that all layouts share. */
+    const bool ambiguous = args->open_shape && (out.columns == 1 || a.columns == 1);
     call->empty = out.batch == 0 || out.rows == 0 || out.columns == 0;
     call->problem = km_gemm_problem(&(km_gemm_shape){
         .batch = out.batch,
@@ -189,7 +193,7 @@ kmint_status km_gemm_describe(const void *call_args, km_call *call) {
         .a_k_major = is_k_major(a),
         .b_k_major = is_k_major(b),
         .open = args->open_shape != 0,
-        .unaligned = !operand_aligned(a, bytes) || !operand_aligned(b, bytes),
+        .unaligned = ambiguous || !operand_aligned(a, bytes) || !operand_aligned(b, bytes),
     });
     return KMINT_OK;
 }

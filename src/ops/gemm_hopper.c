@@ -96,19 +96,24 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     km_gemm_params *params = km_gemm_params_of(call);
     km_gemm_schedule(params, km_tile_m(tiling) * tiling->cluster_m, km_tile_n(tiling) * tiling->cluster_n);
     const int cluster = tiling->cluster_m * tiling->cluster_n;
-    call->grid[0] = (uint32_t)(km_min(params->tiles, km_max(sms / cluster, 1) * tiling->blocks) * cluster);
+    call->grid[0] =
+        (uint32_t)(km_min(params->tiles, km_max(km_usable_sms(sms, cluster) / cluster, 1) * tiling->blocks) *
+                   cluster);
     call->grid[1] = call->grid[2] = 1;
     params->prefetch_stages =
         (int)km_min(tiling->prefetch, km_ceil_div((int64_t)params->k * s.input_bytes, tiling->pieces * 128));
     params->release_early = tiling->early > 0;
-    params->stream_b = tiling->stream > 0;
+    params->stream_b = params->tiles_m == 1 && tiling->stream > 0;
+    const bool trim = s.a_k_major && !s.unaligned && tiling->trim > 0;
+    params->a_rows = (int)km_min(km_tile_m(tiling), trim ? params->m : INT32_MAX);
+    params->last_tile_m = trim ? params->m - params->a_rows : INT32_MAX;
 
     call->tile_map_count = 0;
     if (s.unaligned) {
         params->out_aligned = false;
         return;
     }
-    call->tile_maps[0] = operand_map(&s, params, params->a, params->m, km_tile_m(tiling), s.a_k_major);
+    call->tile_maps[0] = operand_map(&s, params, params->a, params->m, params->a_rows, s.a_k_major);
     call->tile_maps[1] = operand_map(&s, params, params->b, params->n, km_tile_n(tiling), s.b_k_major);
     call->tile_map_count = 2;
     if (params->out_aligned && tiling->slab_q > 0)

@@ -21,6 +21,7 @@ typedef struct km_tiling {
     int prefetch; /* stages of b; -1 for none */
     int early;
     int stream;
+    int trim;
 } km_tiling;
 
 static inline int km_tile_m(const km_tiling *tiling) {
@@ -29,6 +30,12 @@ static inline int km_tile_m(const km_tiling *tiling) {
 
 static inline int km_tile_n(const km_tiling *tiling) {
     return tiling->swap ? tiling->p : tiling->q;
+}
+
+/* A cluster lies within one of up to eight groups of SMs. Their sizes are even, but differ from chip to chip,
+ * so clusters of four may leave two SMs over in each. */
+static inline int km_usable_sms(int sms, int cluster) {
+    return cluster > 2 ? (sms - 12) / cluster * cluster : sms;
 }
 
 /* gemm_hopper_tiling.c */
@@ -51,7 +58,7 @@ double km_tiling_cost(const km_tiling *tiling, const km_gemm_shape *shape, const
 
 /* gemm_hopper_menu.c */
 
-enum { KM_MAX_TILINGS = 1024 };
+enum { KM_MAX_TILINGS = 2048 };
 
 /* Every fitted tiling that a layer may use, whatever its M. Returns how many. */
 int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]);

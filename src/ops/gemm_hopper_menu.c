@@ -5,19 +5,21 @@
 
 int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]) {
     static const int ps[] = {8, 16, 24, 32, 40, 48, 56, 64, 128, 192, 256};
-    static const int qs[] = {8, 16, 32, 48, 64, 96, 128, 160, 192, 256};
+    static const int clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}};
     int count = 0;
-    for (int variant = 0; variant < 6; variant++)
+    for (int variant = 0; variant < 8; variant++)
         for (size_t i = 0; i < KM_COUNT(ps); i++)
-            for (size_t j = 0; j < KM_COUNT(qs); j++) {
+            for (int q = 8; q <= 256; q += q < 16 ? 8 : 16) {
                 km_tiling tiling = {.swap = variant % 2,
                                     .p = ps[i],
-                                    .q = qs[j],
-                                    .cluster_m = 1 + (variant / 2 == 1),
-                                    .cluster_n = 1 + (variant / 2 == 2),
+                                    .q = q,
+                                    .cluster_m = clusters[variant / 2][0],
+                                    .cluster_n = clusters[variant / 2][1],
                                     .blocks = 1};
-                if (shape->open && (variant > 1 || (tiling.q != 16 && tiling.p + tiling.q != 128 &&
-                                                    tiling.p + tiling.q != 384)))
+                if (tiling.p < 64 && (!tiling.swap || q > 64))
+                    continue;
+                if (shape->open && (variant > 1 || tiling.swap != (q < 64) || tiling.p < 64 ||
+                                    tiling.p > 128 || (q & (q - 1)) || q == 8 || q == 32))
                     continue;
                 if (km_tiling_fit(&tiling, shape, arch))
                     tilings[count++] = tiling;

@@ -8,6 +8,7 @@ enum {
     BLOCK_RESERVE_BYTES = 1024, /* what the driver keeps of each block's shared memory */
     STAGE_TARGET_BYTES = 32768,
     MAX_STAGES = 24,
+    PREFETCH_BYTES = 32768,
     ENOUGH_STAGES = 4,
 };
 
@@ -142,12 +143,16 @@ bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch 
     if (!tiling->stages)
         tiling->stages = (int)km_min(stages_within(budget, tiling, shape), useful);
     if (!tiling->partials) {
-        tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(tiling->pieces, 4) : 1;
-        while (tiling->partials > 1 && (tiling->partials * tiling->q > 128 || !fits_registers(tiling, shape)))
+        tiling->partials = km_dtype_is_fp8(shape->a)
+                               ? (int)km_min(tiling->pieces * (shape->k < KM_FP8_LONG_K ? 2 : 1), 4)
+                               : 1;
+        while (tiling->partials > 1 && (tiling->partials * tiling->q > 256 || !fits_registers(tiling, shape)))
             tiling->partials /= 2;
     }
     if (!tiling->prefetch)
-        tiling->prefetch = 2;
+        tiling->prefetch = (int)km_max(PREFETCH_BYTES / (km_tile_n(tiling) * tiling->pieces * 128), 1);
+    if (!tiling->trim)
+        tiling->trim = 1;
     if (!tiling->early)
         tiling->early = 1;
     if (!tiling->stream)

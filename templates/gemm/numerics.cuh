@@ -24,12 +24,21 @@ KM_DEVICE float add_product(float sum, float a, float b) {
     return fma_rn(a, b, sum);
 }
 
+// Outer scales. Past the edge, they repeat the last.
+KM_DEVICE float row_scale(const km_gemm_params &p, int batch, int m) {
+    return *address<const float>(p.a_scale, batch, m < p.m ? m : p.m - 1, 0);
+}
+
+KM_DEVICE float column_scale(const km_gemm_params &p, int batch, int n) {
+    return *address<const float>(p.b_scale, batch, (n < size_n(p) ? n : size_n(p) - 1) >> p.b_scale_shift, 0);
+}
+
 KM_DEVICE float combine_scales(float a_scale, float b_scale) {
     return mul_rn(a_scale, b_scale);
 }
 
-// FP8: `partial` is the matrix unit's sum over one KM_FP8_BLOCK of K, started from zero. Only block scaling
-// uses `scale`.
+// FP8: `partial` is the matrix unit's sum over at most one KM_FP8_BLOCK of K, started from zero. Only block
+// scaling uses `scale`.
 KM_DEVICE float add_partial(float sum, float partial, float scale) {
     return SCALING == KM_SCALING_BLOCK ? fma_rn(partial, scale, sum) : add_rn(sum, partial);
 }
@@ -56,8 +65,7 @@ KM_DEVICE float load_bias(const km_gemm_params &p, int n) {
 // The value that is rounded to the output's type. Only outer scaling uses `scale`.
 //
 // The bias is added even when it is absent: that turns -0 into +0, so the sign of a zero cannot depend on
-// how far a tile pads K. The scale is a separate multiplication so that a layer of a single block, which
-// both kinds of scaling describe, has the same bits under either.
+// how far a tile pads K.
 KM_DEVICE float finish(float sum, float scale, float bias) {
     return add_rn(SCALING == KM_SCALING_OUTER ? mul_rn(sum, scale) : sum, bias);
 }

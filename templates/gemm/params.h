@@ -4,6 +4,12 @@
 /* FP8 products are added into FP32 after every so many of K. It is also the side of a scale's block. */
 enum { KM_FP8_BLOCK = 128 };
 
+/* Below this K, Hopper also adds halfway through each block: its accumulator truncates, and a few whole
+ * blocks would not average the error down to 1e-3 of the products' magnitudes. */
+enum { KM_FP8_LONG_K = 2048 };
+
+/* Block scaling needs more than one block of K. With one, the scales multiply the finished sum, as outer ones
+ * do. */
 enum { KM_SCALING_NONE, KM_SCALING_OUTER, KM_SCALING_BLOCK };
 
 /* Strides count elements, and are 0 along a dimension that is shared or has size 1. */
@@ -29,9 +35,15 @@ typedef struct km_gemm_params {
     const void *bias;                /* [N], or null */
     long long bias_stride;
     int bias_dtype;
+    int b_scale_shift; /* outer: column n has the scale at n >> b_scale_shift */
     int batch, m, n, k;
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
     unsigned tiles_m, tiles_n, tiles;
     km_divisor per_batch, per_group, group_m, last_group_m; /* see gemm/schedule.cuh */
-    int prefetch_stages, release_early, stream_b;
+    /* Hopper's own. The copy engine is slow at rows past the end, so a tile asks for none: it loads only
+     * a_rows of a, and starts no later than last_tile_m, even if it then repeats some rows. */
+    int a_rows, last_tile_m;
+    int prefetch_stages; /* of b, before the previous kernel has finished */
+    int stream_b;        /* b is read only once */
+    int release_early;
 } __attribute__((aligned(64))) km_gemm_params;

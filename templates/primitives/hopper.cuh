@@ -99,35 +99,40 @@ KM_DEVICE void prefetch_map(const void *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-KM_DEVICE u64 l2_policy(bool read_once) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return read_once ? first : normal;
+// For data that is read once, and should not push anything else out of L2.
+KM_DEVICE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
 }
 
-KM_DEVICE void prefetch_box(Box box, u64 policy) {
-    asm volatile(
-        "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
-            box.map),
-        "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "l"(policy)
-        : "memory");
+// Other data takes no hint at all: an explicit evict_normal is much slower than none.
+#define KM_COPY_WITH_HINT(read_once, instruction, operands, ...)                                             \
+    if (read_once)                                                                                           \
+        asm volatile(instruction ".L2::cache_hint " operands ", %0;" ::"l"(evict_first()), __VA_ARGS__       \
+                     : "memory");                                                                            \
+    else                                                                                                     \
+        asm volatile(instruction " " operands ";" ::"n"(0), __VA_ARGS__ : "memory")
+
+KM_DEVICE void prefetch_box(Box box, bool read_once) {
+    KM_COPY_WITH_HINT(read_once, "cp.async.bulk.prefetch.tensor.4d.L2.global", "[%1, {%2, %3, %4, %5}]",
+                      "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w));
 }
 
-KM_DEVICE void load_box(u32 to, Box box, u32 barrier, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-                 "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(barrier), "l"(policy)
-                 : "memory");
+KM_DEVICE void load_box(u32 to, Box box, u32 barrier, bool read_once) {
+    KM_COPY_WITH_HINT(read_once,
+                      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                      "[%6], [%1, {%2, %3, %4, %5}], [%7]", "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z),
+                      "r"(box.w), "r"(to), "r"(barrier));
 }
 
 // Delivers the box to the same address, and the same barrier, of each block in the mask.
-KM_DEVICE void multicast_box(u32 to, Box box, u32 barrier, u64 policy, u16 blocks) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %8, %7;" ::"r"(to),
-                 "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(barrier), "l"(policy),
-                 "h"(blocks)
-                 : "memory");
+KM_DEVICE void multicast_box(u32 to, Box box, u32 barrier, bool read_once, u16 blocks) {
+    KM_COPY_WITH_HINT(
+        read_once,
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+        "[%6], [%1, {%2, %3, %4, %5}], [%7], %8", "l"(box.map), "r"(box.x), "r"(box.y), "r"(box.z),
+        "r"(box.w), "r"(to), "r"(barrier), "h"(blocks));
 }
 
 KM_DEVICE void store_box(Box box, u32 from) {

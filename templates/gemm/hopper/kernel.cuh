@@ -49,10 +49,7 @@ KM_DEVICE void compute(const km_gemm_params &p, Place place) {
     Sums sums;
     for_each_tile(p, [&](const Corner &corner) {
         const Finisher finisher(p, corner, place);
-        if constexpr (FP8)
-            multiply_in_pieces(p, place, stage, sums);
-        else
-            multiply_directly(p, place, stage, sums);
+        multiply(p, place, stage, sums);
         finisher.share(p);
         store_tile(p, corner, finisher, sums);
     });

@@ -40,10 +40,12 @@ template <int INDEX, int TILE_ROWS, bool IS_K_MAJOR, int START> struct Operand {
     static constexpr int CHUNK_BYTES = TILE_K * 128;
     static_assert(ROWS % (K_MAJOR ? 8 : 64) == 0 && (K_MAJOR || !FP8));
 
-    // The offset of a row that is a multiple of 64, at the step-th instruction of the stage.
-    static constexpr KM_METHOD int at(int row, int step) {
-        return K_MAJOR ? (step / 4 * ROWS + row) * 128 + step % 4 * 32
-                       : row / 64 * CHUNK_BYTES + step * 16 * 128;
+    // Where a row that is a multiple of 64 is at the step-th instruction of the stage, in units of 16 bytes.
+    // One box packs its pieces together, so those of a short `a` are closer.
+    static KM_METHOD u32 at(const km_gemm_params &p, int row, int step) {
+        const u32 rows = FOLDED && MAP == 0 ? p.a_rows : ROWS;
+        return K_MAJOR ? (step / 4 * rows + row) * 8 + step % 4 * 2
+                       : row / 64 * (CHUNK_BYTES / 16) + step * 128;
     }
 };
 
@@ -130,7 +132,7 @@ struct Corner {
 
 KM_DEVICE Corner corner_at(const km_gemm_params &p, u32 index) {
     const Tile tile = tile_at(p, index);
-    return {tile.batch, int(tile.m * CLUSTER_M + rank_m()) * TILE_M,
+    return {tile.batch, min(int(tile.m * CLUSTER_M + rank_m()) * TILE_M, p.last_tile_m),
             int(tile.n * CLUSTER_N + rank_n()) * TILE_N};
 }
 

@@ -15,60 +15,55 @@ KM_DEVICE void for_each_box(const km_gemm_params &p, const Corner &corner, int s
     if constexpr (!X::K_MAJOR) {
 #pragma unroll
         for (int i = 0; i < X::ROWS; i += 64)
-            copy(X::OFFSET + X::at(i, 0), Box{map, row + i, step * TILE_K, 0, batch});
+            copy(X::OFFSET + 16 * X::at(p, i, 0), Box{map, row + i, step * TILE_K, 0, batch});
     } else if constexpr (FOLDED) {
         copy(X::OFFSET, Box{map, 0, row, step * PIECES, batch});
     } else {
 #pragma unroll
         for (int i = 0; i < PIECES; i++)
-            copy(X::OFFSET + X::at(0, 4 * i), Box{map, step * TILE_K + i * PIECE_K, row, 0, batch});
+            copy(X::OFFSET + 16 * X::at(p, 0, 4 * i), Box{map, step * TILE_K + i * PIECE_K, row, 0, batch});
     }
-}
-
-// With a single row of tiles, b is read once and should not push anything else out of L2.
-KM_DEVICE u64 policy_of_b(const km_gemm_params &p) {
-    return l2_policy(p.tiles_m == 1 && p.stream_b);
 }
 
 // Starts b on its way to L2 while the previous kernel drains. Unlike a load, this is safe even if that kernel
 // is still writing b.
 KM_DEVICE void prefetch_b(const km_gemm_params &p) {
     const Corner corner = corner_at(p, blockIdx.x / CLUSTER);
-    const u64 policy = policy_of_b(p);
+
     if (corner.m > 0)
         return;
 #pragma unroll 1
     for (int step = 0; step < p.prefetch_stages; step++)
-        for_each_box<B>(p, corner, step, [&](u32, Box box) { prefetch_box(box, policy); });
+        for_each_box<B>(p, corner, step, [&](u32, Box box) { prefetch_box(box, p.stream_b); });
 }
 
 // The SHARERS blocks that need the same rows take turns to load a stage for all.
 template <typename X, int SHARERS>
-KM_DEVICE void load_operand(const km_gemm_params &p, const Corner &corner, int step, Stage stage, u64 policy,
-                            u32 turn, u16 sharers) {
+KM_DEVICE void load_operand(const km_gemm_params &p, const Corner &corner, int step, Stage stage,
+                            bool read_once, u32 turn, u16 sharers) {
     if (step % SHARERS != turn)
         return;
     for_each_box<X>(p, corner, step, [&](u32 offset, Box box) {
         if constexpr (SHARERS == 1)
-            load_box(stage.data() + offset, box, stage.full(), policy);
+            load_box(stage.data() + offset, box, stage.full(), read_once);
         else
-            multicast_box(stage.data() + offset, box, stage.full(), policy, sharers);
+            multicast_box(stage.data() + offset, box, stage.full(), read_once, sharers);
     });
 }
 
 // Run by one thread.
 KM_DEVICE void load_tiles(const km_gemm_params &p) {
     constexpr u32 ALONG_M = (1 << CLUSTER_M) - 1, ALONG_N = ((1 << CLUSTER) - 1) / ALONG_M;
-    const u64 a_policy = l2_policy(false), b_policy = policy_of_b(p);
+    const u32 bytes = (p.a_rows + TILE_N) * PIECES * 128;
     Stage stage;
     for_each_tile(p, [&](const Corner &corner) {
 #pragma unroll 1
         for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
             stage.wait_until_empty();
-            barrier_expect(stage.full(), STAGE_BYTES);
-            load_operand<B, CLUSTER_M>(p, corner, step, stage, b_policy, rank_m(),
+            barrier_expect(stage.full(), bytes);
+            load_operand<B, CLUSTER_M>(p, corner, step, stage, p.stream_b, rank_m(),
                                        ALONG_M << rank_n() * CLUSTER_M);
-            load_operand<A, CLUSTER_N>(p, corner, step, stage, a_policy, rank_n(), ALONG_N << rank_m());
+            load_operand<A, CLUSTER_N>(p, corner, step, stage, false, rank_n(), ALONG_N << rank_m());
         }
     });
     release_next_kernel();

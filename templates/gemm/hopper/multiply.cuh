@@ -27,19 +27,21 @@ struct Place {
 
 // A stage's operands, as one warpgroup's instructions name them.
 struct Operands {
+    const km_gemm_params &params;
     u64 p, q;
 
-    KM_METHOD Operands(Stage stage, Place place)
-        : p(wgmma_operand(stage.data() + P::OFFSET + P::at(place.first_row(0), 0), P::CHUNK_BYTES)),
+    KM_METHOD Operands(const km_gemm_params &of, Stage stage, Place place)
+        : params(of),
+          p(wgmma_operand(stage.data() + P::OFFSET + 16 * P::at(of, place.first_row(0), 0), P::CHUNK_BYTES)),
           q(wgmma_operand(stage.data() + Q::OFFSET, Q::CHUNK_BYTES)) {}
 
     KM_METHOD void multiply(float (&sums)[SUMS], int mma, int step, bool accumulate) const {
-        wgmma(sums, moved(p, P::at(mma * 64, step)), moved(q, Q::at(0, step)), accumulate);
+        wgmma(sums, moved(p, P::at(params, mma * 64, step)), moved(q, Q::at(params, 0, step)), accumulate);
     }
 
     // The address never carries into the upper word.
-    static KM_METHOD u64 moved(u64 operand, int bytes) {
-        return operand >> 32 << 32 | (u32(operand) + bytes / 16);
+    static KM_METHOD u64 moved(u64 operand, u32 units) {
+        return operand >> 32 << 32 | (u32(operand) + units);
     }
 };
 
@@ -73,7 +75,7 @@ KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &st
     pin(sums);
 #pragma unroll 1
     do {
-        const Operands operands(stage, place);
+        const Operands operands(p, stage, place);
         stage.wait_until_full();
         wgmma_begin();
 #pragma unroll
@@ -119,42 +121,56 @@ struct Factors {
     }
 };
 
-// FP8's accumulator is short, so each piece starts from zero and is then added into FP32. A narrow tile has
-// the registers to run PARTIALS pieces at once, and so pays the instructions' latency less often.
-KM_DEVICE void multiply_in_pieces(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+// FP8's accumulator is short, so each run of STEPS instructions starts from zero and is then added into FP32.
+// A narrow tile has the registers for PARTIALS runs at once, and so pays their latency less often.
+template <int STEPS>
+KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+    constexpr int RUNS = 4 * PIECES / STEPS, AT_ONCE = PARTIALS < RUNS ? PARTIALS : RUNS;
+    constexpr int ROUNDS = RUNS / AT_ONCE * MMAS;
     clear(sums);
-    float partials[PARTIALS][SUMS];
+    float partials[AT_ONCE][SUMS];
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
-        const Operands operands(stage, place);
+        const Operands operands(p, stage, place);
         stage.wait_until_full();
 #pragma unroll
-        for (int round = 0; round < PIECES / PARTIALS * MMAS; round++) {
-            const int first = round / MMAS * PARTIALS, mma = round % MMAS;
+        for (int round = 0; round < ROUNDS; round++) {
+            const int first = round / MMAS * AT_ONCE, mma = round % MMAS;
             pin(partials);
             wgmma_begin();
 #pragma unroll
-            for (int i = 0; i < 4; i++)
+            for (int i = 0; i < STEPS; i++)
 #pragma unroll
-                for (int j = 0; j < PARTIALS; j++)
-                    operands.multiply(partials[j], mma, 4 * (first + j) + i, i > 0);
+                for (int j = 0; j < AT_ONCE; j++)
+                    operands.multiply(partials[j], mma, (first + j) * STEPS + i, i > 0);
             wgmma_commit();
-            Factors factors[PARTIALS];
+            Factors factors[AT_ONCE];
             if constexpr (BLOCK_SCALED) {
 #pragma unroll
-                for (int j = 0; j < PARTIALS; j++)
-                    factors[j].read(stage.scales(), first + j, mma, place);
+                for (int j = 0; j < AT_ONCE; j++)
+                    factors[j].read(stage.scales(), (first + j) * STEPS / 4, mma, place);
             }
             wgmma_wait<0>();
             pin(partials);
-            if (round == PIECES / PARTIALS * MMAS - 1)
+            if (round == ROUNDS - 1)
                 release(stage, place);
 #pragma unroll
-            for (int j = 0; j < PARTIALS; j++)
+            for (int j = 0; j < AT_ONCE; j++)
 #pragma unroll
                 for (int i = 0; i < SUMS; i++)
                     sums[mma][i] =
                         add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? factors[j].of(i) : 1.0f);
         }
     }
+}
+
+KM_DEVICE void multiply(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+    if constexpr (!FP8)
+        multiply_directly(p, place, stage, sums);
+    else if constexpr (SHAPE_K > 0)
+        multiply_in_runs < SHAPE_K<KM_FP8_LONG_K ? 2 : 4>(p, place, stage, sums);
+    else if (p.k < KM_FP8_LONG_K)
+        multiply_in_runs<2>(p, place, stage, sums);
+    else
+        multiply_in_runs<4>(p, place, stage, sums);
 }

@@ -16,8 +16,8 @@ struct Finisher {
     static KM_METHOD float scale_at(const km_gemm_params &p, const Corner &corner, bool of_b, int offset) {
         if constexpr (!OUTER)
             return 1.0f;
-        return of_b ? *address<float>(p.b_scale, corner.batch, min(corner.n + offset, size_n(p) - 1), 0)
-                    : *address<float>(p.a_scale, corner.batch, min(corner.m + offset, p.m - 1), 0);
+        return of_b ? column_scale(p, corner.batch, corner.n + offset)
+                    : row_scale(p, corner.batch, corner.m + offset);
     }
 
     KM_METHOD Finisher(const km_gemm_params &p, const Corner &corner, Place where) : place(where) {
@@ -144,7 +144,7 @@ KM_DEVICE void fill_slab(const km_gemm_params &p, const Finisher &finisher, cons
     }
 }
 
-// For an output that the copy engine cannot address.
+// For a slab that the copy engine cannot write.
 KM_DEVICE void scatter_slab(const km_gemm_params &p, const Corner &at, const u8 *slab) {
 #pragma unroll 1
     for (u32 i = threadIdx.x % 128; i < SLAB_M * SLAB_N; i += 128) {
@@ -173,15 +173,17 @@ KM_DEVICE void store_tile(const km_gemm_params &p, const Corner &corner, const F
             fill_slab(p, finisher, sums, mma, first_q, slab);
         publish_shared();
         sync_warpgroup(place.group);
-        if (!p.out_aligned) {
+        // The engine writes whole 16-byte units, so it would overrun a row that ends within one.
+        if (!p.out_aligned || (size_n(p) * sizeof(Output) % 16 && at.n + SLAB_N > size_n(p))) {
             scatter_slab(p, at, slab);
         } else if (place.warp == 0 && elect_one()) {
 #pragma unroll
             for (int n = 0; n < SLAB_N; n += BOX_N)
                 store_box({p.tile_maps[2], at.n + n, at.m, 0, at.batch},
                           shared_address(slab) + slab_offset(0, n));
-            commit_stores();
         }
+        if (place.warp == 0 && elect_one())
+            commit_stores(); // even an empty group, to keep the count of slots
     }
 }
 
