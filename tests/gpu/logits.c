@@ -10,7 +10,8 @@
 #include <string.h>
 
 static bool is_edge(int64_t column, int64_t columns) {
-    return column == columns - 1 || (column > 2 && ((column & (column - 1)) == 0 || (column & (column + 1)) == 0));
+    return column == columns - 1 ||
+           (column > 2 && ((column & (column - 1)) == 0 || (column & (column + 1)) == 0));
 }
 
 static double pattern_value(logits_pattern pattern, kmint_dtype dtype, int64_t column, int64_t columns,
@@ -31,7 +32,8 @@ static double pattern_value(logits_pattern pattern, kmint_dtype dtype, int64_t c
     case LOGITS_FEW_FINITE: return rare ? normal : -INFINITY;
     case LOGITS_SOME_NAN: return rare ? -NAN : column == 0 ? INFINITY : normal;
     case LOGITS_SOME_INFINITY: return rare ? INFINITY : normal;
-    case LOGITS_ZEROS: return column == columns - 1 ? (dtype == KMINT_F16 ? 0x1p-24 : 1e-8) : copysign(0, normal);
+    case LOGITS_ZEROS:
+        return column == columns - 1 ? (dtype == KMINT_F16 ? 0x1p-24 : 1e-8) : copysign(0, normal);
     case LOGITS_ONE_LANE: return normal + (column % 128 < 4 ? 10 : 0);
     case LOGITS_EXTREME: return rare ? largest : largest * tanh(normal);
     case LOGITS_LOWEST: return -largest;
@@ -53,7 +55,8 @@ logits logits_make(kmint_dtype dtype, int64_t distinct_rows, int64_t columns) {
 }
 
 double logits_at(const logits *source, int64_t row, int64_t column) {
-    return km_get(source->host, source->dtype, (size_t)(row % source->distinct_rows * source->columns + column));
+    return km_get(source->host, source->dtype,
+                  (size_t)(row % source->distinct_rows * source->columns + column));
 }
 
 kmint_tensor logits_upload(const logits *source, logits_layout layout) {
@@ -65,11 +68,13 @@ kmint_tensor logits_upload(const logits *source, logits_layout layout) {
     memset(image, KM_POISON, size);
     for (int64_t row = 0; row < layout.rows; row++)
         memcpy(image + (layout.offset + row * stride) * bytes,
-               (char *)source->host + (row + layout.first_row) % source->distinct_rows * source->columns * bytes,
+               (char *)source->host +
+                   (row + layout.first_row) % source->distinct_rows * source->columns * bytes,
                (size_t)(source->columns * bytes));
     char *memory = km_gpu_copy_of(image, size);
     free(image);
-    return (kmint_tensor){memory + layout.offset * bytes, source->dtype, 2, {layout.rows, source->columns}, {stride, 1}};
+    return (kmint_tensor){
+        memory + layout.offset * bytes, source->dtype, 2, {layout.rows, source->columns}, {stride, 1}};
 }
 
 void logits_release(kmint_tensor uploaded, logits_layout layout) {
@@ -110,5 +115,6 @@ km_select_geometry logits_geometry(size_t index) {
     static const int shapes[][2] = {{1, 1}, {1, 3}, {1, 16}, {2, 8}, {4, 5}, {8, 1}, {16, 16}};
     if (index >= KM_COUNT(shapes) || (shapes[index][0] > 1 && !km_gpu_device()->arch->clusters))
         return (km_select_geometry){0};
-    return (km_select_geometry){.blocks = shapes[index][0], .waves = shapes[index][1], .kept_bytes = 16384, .groups = 1};
+    return (km_select_geometry){
+        .blocks = shapes[index][0], .waves = shapes[index][1], .kept_bytes = 16384, .groups = 1};
 }

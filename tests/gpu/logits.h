@@ -17,7 +17,7 @@ typedef enum logits_pattern {
     LOGITS_FEW_FINITE,
     LOGITS_SOME_NAN,
     LOGITS_SOME_INFINITY,
-    LOGITS_ZEROS, /* of both signs, and one value barely above them */
+    LOGITS_ZEROS,    /* of both signs, and one value barely above them */
     LOGITS_ONE_LANE, /* the best values all go to the same thread of each wave */
     LOGITS_EXTREME,
     LOGITS_LOWEST,
@@ -52,7 +52,8 @@ typedef struct logits_mass {
 logits_mass logits_mass_of(const logits *source, int64_t row, double temperature);
 double logits_log_probability(logits_mass mass, double value);
 
-/* Fails the test unless a result is within `bound` of the reference, or is the same infinity, or both are NaN. */
+/* Fails the test unless a result is within `bound` of the reference, or is the same infinity, or both are
+ * NaN. */
 void logits_assert_close(double found, double wanted, double bound, const logits *source, int64_t row);
 
 /* Runs an op as its public function does, but deals out its rows by the given geometry. */

@@ -1,0 +1,54 @@
+/* The row kernels and the quantiser compile for Hopper with no spill, and with the accesses that they rely
+ * on. */
+#include "ops/select.h"
+
+#include "ops/quantize.h"
+#include "support/compiled.h"
+
+static void check(km_problem problem, const char *instructions) {
+    km_compiled compiled = km_compile_problem(&problem, "sm_90a");
+    km_assert_instructions(&compiled, instructions);
+    km_compiled_free(&compiled);
+}
+
+static km_problem rows_of(km_op_id op, kmint_dtype dtype, int32_t columns, int32_t k) {
+    km_problem problem = {
+        op,
+        {[KM_SELECT_COLUMNS] = columns, [KM_SELECT_K] = k, [KM_SELECT_DTYPE] = dtype, [KM_SELECT_ROWS] = 1}};
+    km_select_bucket(&problem);
+    return problem;
+}
+
+/* STAS is a store into another block's shared memory. */
+Test(select, top1) {
+    check(rows_of(KM_OP_ARGMAX, KMINT_BF16, 50257, 0), "LDG.E.64 STAS");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F32, 129280, 1), "LDG.E.128 STAS MUFU.EX2");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F32, 1 << 24, 1), "LDG.E.128 STAS MUFU.EX2");
+}
+
+Test(select, topk) {
+    check(rows_of(KM_OP_TOPK, KMINT_F32, 16, 4), "ATOMS");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F32, 262144, 64), "LDG.E.128 STAS MUFU.EX2");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F32, 600001, 8), "LDG.E.128 STAS MUFU.EX2");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F16, 32000, 8), "LDG.E.64 STAS MUFU.EX2");
+}
+
+Test(select, log_softmax_and_row_mean) {
+    km_problem open = rows_of(KM_OP_LOG_SOFTMAX, KMINT_F32, 4096, 0);
+    check(open, "LDG.E.128 STG.E.128");
+    open.field[KM_SELECT_OPEN_SHAPE] = 1;
+    check(open, "LDG.E.128 STG.E.128");
+    check(rows_of(KM_OP_LOG_SOFTMAX, KMINT_BF16, 128256, 0), "LDG.E.64 STG.E.64");
+    check(rows_of(KM_OP_ROW_MEAN, KMINT_F32, 4096, 0), "LDG.E.128");
+}
+
+Test(quantize, short_and_long_segments) {
+    km_problem problem = {KM_OP_QUANTIZE_FP8,
+                          {[KM_QUANTIZE_COLUMNS] = 70001,
+                           [KM_QUANTIZE_DTYPE] = KMINT_F16,
+                           [KM_QUANTIZE_OUT_DTYPE] = KMINT_E5M2FNUZ}};
+    check(problem, "LDG.E.128 STG.E.64");
+    problem.field[KM_QUANTIZE_OUT_DTYPE] = KMINT_E4M3;
+    problem.field[KM_QUANTIZE_SCALES] = 1;
+    check(problem, "LDG.E.128 STG.E.64 F2FP.SATFINITE.E4M3");
+}
