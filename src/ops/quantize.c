@@ -163,7 +163,6 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->grid[0] = (uint32_t)km_min(km_ceil_div(params->rows * deal.segments, deal.teams), MOST_GRID_X);
     call->grid[1] = (uint32_t)km_min(params->batch, UINT16_MAX);
     call->grid[2] = 1;
-    call->tile_map_count = 0;
 }
 
 const km_op km_op_quantize_fp8 = {OP, fields, complete, expand, entry_of, describe, choose, pack};

@@ -33,9 +33,10 @@ kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km
 
 /* How a launch deals out each row. No result depends on it, and no kernel's key. */
 typedef struct km_select_geometry {
-    int blocks; /* more than 1 only as a cluster */
-    int waves;  /* in each block */
-    int kept_bytes, early, ahead, release, groups;
+    int blocks;     /* more than 1 only as a cluster */
+    int waves;      /* in each block */
+    int kept_steps; /* the most tiles of each wave that log_softmax keeps in shared memory */
+    int early, release, groups, ranked;
 } km_select_geometry;
 
 /* `choose` with a given geometry, for tests and sweeps. */

@@ -6,15 +6,19 @@
 
 #include <string.h>
 
-enum { KEY_BYTES = 8, SHORT_ROW = 256 };
+enum { KEY_BYTES = 8, SHORT_ROW = 256, MOST_THREADS = 1024 };
 
-/* A recipe's state: the params that are the same for every launch. */
+/* Every Hopper card launches clusters of 8. Clusters of 16 need a GPC of as many SMs, which a card of 8 GPCs
+ * is sure to have only above this many SMs in all. */
+enum { PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16, SMALL_CARD_SMS = 112 };
+
+/* A recipe's state. Shared memory is laid out for the largest column count and k of the problem's buckets. */
 typedef struct layout {
     unsigned tile_columns;
     unsigned blocks, waves;
-    unsigned kept_steps, pool_slack;
-    unsigned inbox_at, maxima_at, store_at;
-    unsigned early, ahead, release, groups;
+    unsigned kept_steps;
+    unsigned inbox_at, maxima_at, pool_at, columns_at, runs_at;
+    unsigned early, release, groups, ranked;
 } layout;
 
 _Static_assert(sizeof(layout) <= KM_RECIPE_STATE_BYTES, "a layout is a recipe's state");
@@ -29,45 +33,58 @@ static unsigned count_steps(int64_t tiles, int64_t waves) {
     return (unsigned)km_ceil_div(tiles, waves << shift) << shift;
 }
 
-static unsigned count_groups(int64_t k) {
-    return (unsigned)km_max(km_ceil_pow2(2 * k), 32);
+/* Sets the sizes at which top-k thins out its candidates. None falls as k rises. */
+static void size_pool(km_select_params *params, int64_t k, int64_t threads, const layout *plan) {
+    params->groups =
+        (unsigned)km_max(km_ceil_pow2(2 * k), km_max(threads / (plan->groups ? plan->groups : 16), 32));
+    params->most_ranked =
+        (unsigned)km_max(params->groups * 3 / 2, plan->ranked ? plan->ranked : km_min(threads / 2, 128));
+    params->crowd = (unsigned)km_max(km_min(2 * k + 8, threads * 3 / 4), k);
+    params->shelf_slack = (unsigned)threads / 8;
 }
 
 static int64_t count_tiles(const km_problem *problem, const km_arch *arch) {
     return km_ceil_div(problem->field[KM_SELECT_COLUMNS], (int64_t)arch->wave * KM_LANE_VALUES);
 }
 
+/* Returns the offset of `bytes` more of shared memory. */
+static unsigned take(unsigned *used, int64_t bytes) {
+    const unsigned offset = *used;
+    *used += (unsigned)km_round_up(bytes, 16);
+    return offset;
+}
+
 /* Lays out shared memory, and returns its size. */
-static unsigned lay_out(const km_problem *problem, const km_arch *arch, km_select_geometry geometry,
-                        layout *plan) {
-    const unsigned k = (unsigned)problem->field[KM_SELECT_K];
+static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *plan) {
+    const int64_t k = problem->field[KM_SELECT_K];
     const int64_t tiles = count_tiles(problem, arch);
-    const unsigned step_values = plan->waves * plan->tile_columns;
-    plan->inbox_at =
-        KM_SELECT_HEADER_BYTES + KEY_BYTES * (unsigned)km_round_up(km_min(tiles, KM_MOST_PARTS), 2);
-    if (problem->op == KM_OP_ROW_MEAN)
-        return plan->inbox_at;
+    const int64_t blocks = plan->blocks;
+    const int64_t threads = (int64_t)plan->waves * arch->wave;
+    const int64_t lane_bytes = (int64_t)KM_LANE_VALUES * km_dtype_bytes(problem->field[KM_SELECT_DTYPE]);
+    unsigned used = KM_SELECT_HEADER_BYTES;
+    take(&used, KEY_BYTES * km_min(tiles, KM_MOST_PARTS));
     if (problem->op == KM_OP_LOG_SOFTMAX) {
-        const unsigned step_bytes = step_values * (unsigned)km_dtype_bytes(problem->field[KM_SELECT_DTYPE]);
-        const unsigned steps = count_steps(tiles, (int64_t)plan->blocks * plan->waves);
-        plan->store_at = plan->inbox_at;
-        plan->kept_steps = (unsigned)km_min(steps - 1, (unsigned)geometry.kept_bytes / step_bytes);
-        return plan->store_at + plan->kept_steps * step_bytes;
+        /* The last step's tiles are still in registers. */
+        plan->kept_steps = (unsigned)km_min(plan->kept_steps, count_steps(tiles, blocks * plan->waves) - 1);
+        plan->runs_at = take(&used, plan->kept_steps * threads * lane_bytes);
+    } else if (k > 1) {
+        km_select_params sizes;
+        size_pool(&sizes, k, threads, plan);
+        plan->inbox_at = take(&used, blocks > 1 ? KEY_BYTES * blocks * k : 0);
+        plan->maxima_at = take(&used, (int64_t)KEY_BYTES * sizes.groups);
+        plan->pool_at = take(&used, KEY_BYTES * (sizes.most_ranked + threads * KM_LANE_RUN));
+        plan->columns_at = take(&used, (sizes.shelf_slack + threads) * (int64_t)sizeof(uint32_t));
+        plan->runs_at = take(&used, (sizes.shelf_slack + threads) * lane_bytes);
+    } else if (problem->op != KM_OP_ROW_MEAN) {
+        plan->inbox_at = take(&used, KEY_BYTES * blocks * plan->waves);
     }
-    if (k <= 1)
-        return plan->inbox_at + KEY_BYTES * plan->blocks * plan->waves;
-    const unsigned groups = count_groups(k) * (unsigned)geometry.groups;
-    plan->pool_slack = 2 * groups;
-    plan->maxima_at = plan->inbox_at + (plan->blocks > 1 ? KEY_BYTES * plan->blocks * k : 0);
-    plan->store_at = plan->maxima_at + KEY_BYTES * groups;
-    return plan->store_at + KEY_BYTES * (plan->pool_slack + step_values);
+    return used;
 }
 
 static void name_kernel(const km_problem *problem, km_recipe *recipe) {
     const int32_t *field = problem->field;
     recipe->constants[0] = (kmint_constant){"IN_DTYPE", field[KM_SELECT_DTYPE]};
-    /* Draft trees take the top-k of many different short rows, which gain nothing from kernels of their own.
-     */
+    /* Draft trees take the top-k of short rows of many lengths, which gain nothing from a kernel each. */
     const bool open =
         field[KM_SELECT_OPEN_SHAPE] || (problem->op == KM_OP_TOPK && field[KM_SELECT_COLUMNS] <= SHORT_ROW);
     recipe->constants[1] = (kmint_constant){"COLUMNS", open ? 0 : field[KM_SELECT_COLUMNS]};
@@ -91,59 +108,75 @@ void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_
                    .blocks = (unsigned)geometry.blocks,
                    .waves = (unsigned)geometry.waves,
                    .early = (unsigned)geometry.early,
-                   .ahead = (unsigned)geometry.ahead,
+                   .kept_steps = (unsigned)geometry.kept_steps,
+                   .ranked = (unsigned)geometry.ranked,
                    .groups = (unsigned)geometry.groups,
                    .release = (unsigned)geometry.release};
     name_kernel(problem, recipe);
     recipe->block = (km_block){.threads = {plan.waves * (unsigned)arch->wave, 1, 1},
-                               .shared_bytes = lay_out(problem, arch, geometry, &plan),
+                               .shared_bytes = lay_out(problem, arch, &plan),
                                .cluster = plan.blocks,
                                .dependent_launch = arch->dependent_launch};
     memcpy(recipe->state, &plan, sizeof plan);
 }
 
-static km_select_geometry choose_geometry(const km_problem *problem, const km_arch *arch) {
+/* The blocks for each row: as many as give every block an SM of its own, and enough to read. */
+static int64_t choose_blocks(const km_problem *problem, const km_arch *arch) {
     const int64_t rows = problem->field[KM_SELECT_ROWS];
     const int64_t k = problem->field[KM_SELECT_K];
     const int64_t tiles = count_tiles(problem, arch);
-    const int most_waves = arch->vendor == KM_AMD ? 4 : 16;
-    km_select_geometry geometry = {.blocks = 1, .kept_bytes = 32768, .early = 2, .groups = 1};
-    while (arch->clusters && geometry.blocks < 16 && geometry.blocks * rows <= arch->sms &&
-           geometry.blocks * 8 < tiles)
-        geometry.blocks *= 2;
-    geometry.waves =
-        (int)km_min(km_max(km_ceil_div(tiles, geometry.blocks), km_ceil_div(k, arch->wave)), most_waves);
-    return geometry;
+    if (!arch->clusters)
+        return 1;
+    /* SMs come in pairs, but GPCs are uneven, so larger clusters cannot count on all of them. */
+    const int64_t room = km_max(km_ceil_pow2(arch->sms / 2 / rows + 1) / 2, 2 * rows <= arch->sms ? 2 : 1);
+    /* Each block adds k keys to the last merge. */
+    const int64_t least_tiles = k <= 1 ? 8 : k <= 16 ? 16 : 32;
+    int64_t blocks = km_min(room, km_ceil_pow2(km_ceil_div(tiles, least_tiles)));
+    if (problem->op == KM_OP_LOG_SOFTMAX && rows > 8) /* the whole row then stays on the chip */
+        blocks = km_max(blocks, km_ceil_pow2(km_ceil_div(tiles, 32)));
+    return km_min(blocks, LARGEST_CLUSTER);
 }
 
 kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
-    km_select_recipe(problem, arch, choose_geometry(problem, arch), recipe);
+    const int64_t blocks = choose_blocks(problem, arch);
+    /* Registers leave an SM room for MOST_THREADS, in up to four blocks. */
+    const int64_t per_sm =
+        km_min(km_ceil_pow2(km_ceil_div(problem->field[KM_SELECT_ROWS] * blocks, arch->sms)), 4);
+    const int64_t most_threads =
+        MOST_THREADS / km_max(per_sm, problem->op == KM_OP_LOG_SOFTMAX && blocks > 2 ? 2 : 1);
+    const int64_t useful = km_max(km_ceil_div(count_tiles(problem, arch), blocks),
+                                  km_ceil_div(2 * problem->field[KM_SELECT_K], arch->wave));
+    km_select_geometry geometry = {(int)blocks, (int)km_min(useful, most_threads / arch->wave),
+                                   .kept_steps = 3, .early = 1,
+                                   .release = problem->op == KM_OP_LOG_SOFTMAX ? 2 : 1};
+    do {
+        km_select_recipe(problem, arch, geometry, recipe);
+        geometry.waves /= 2;
+    } while (recipe->block.shared_bytes > (uint32_t)arch->shared_bytes);
     return KMINT_OK;
 }
 
 void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
-    (void)sms;
     layout plan;
     memcpy(&plan, recipe->state, sizeof plan);
     km_select_params *params = (km_select_params *)call->params;
     const int64_t tiles = km_ceil_div(params->columns, plan.tile_columns);
+    const int64_t blocks = sms > SMALL_CARD_SMS ? plan.blocks : km_min(plan.blocks, PORTABLE_CLUSTER);
     params->waves = plan.waves;
     params->part_shift = part_shift(tiles);
-    params->steps = count_steps(tiles, (int64_t)plan.blocks * plan.waves);
+    params->steps = count_steps(tiles, blocks * plan.waves);
     params->early = plan.early;
-    params->ahead = plan.ahead;
     params->release = plan.release;
     params->kept_steps = plan.kept_steps;
-    params->groups = count_groups(params->k) * plan.groups;
-    params->crowd = (unsigned)km_max(km_min(2 * params->k + 8, recipe->block.threads[0] * 3 / 4), params->k);
-    params->pool_slack = 2 * params->groups;
+    size_pool(params, params->k, recipe->block.threads[0], &plan);
     params->inbox_at = plan.inbox_at;
     params->maxima_at = plan.maxima_at;
-    params->store_at = plan.store_at;
+    params->pool_at = plan.pool_at;
+    params->columns_at = plan.columns_at;
+    params->runs_at = plan.runs_at;
 
     /* A cluster lies along x. Rows fill y, which ends at 65535, and then z. */
-    call->grid[0] = plan.blocks;
+    call->grid[0] = (uint32_t)blocks;
     call->grid[2] = (uint32_t)km_ceil_div(params->rows, UINT16_MAX);
     call->grid[1] = (uint32_t)km_ceil_div(params->rows, call->grid[2]);
-    call->tile_map_count = 0;
 }

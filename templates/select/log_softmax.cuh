@@ -5,7 +5,7 @@
 #include "select/softmax.cuh"
 
 KM_DEVICE Run<IN_DTYPE> &kept_run(const km_select_params &p, u32 step, int run) {
-    return shared_at<Run<IN_DTYPE>>(p.store_at)[(step * RUNS + run) * p.waves * KM_WAVE + threadIdx.x];
+    return shared_at<Run<IN_DTYPE>>(p.runs_at)[(step * RUNS + run) * p.waves * KM_WAVE + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -54,7 +54,10 @@ KM_KERNEL(1024, 1) kmint_log_softmax(KM_PARAMS(km_select_params) p) {
         softmax.add(row, step, values, wave_max(values.top_grade()), row_blocks());
     }
     receive_mail();
-    const Mass all = softmax.block_total(row);
+    if (wave_index() == 0)
+        softmax.share_total(row);
+    sync_block();
+    const Mass all = shared_total();
     const float log_sum = logarithm(all.sum);
 
     // Backwards: the last tile is still in registers, and those before it are the likeliest to be in L2.

@@ -13,6 +13,7 @@ struct Header {
     u64 total; // see select/softmax.cuh
     u64 bound; // see select/pool.cuh
     u32 pool_size;
+    u32 shelf_size; // see select/topk.cuh
 };
 static_assert(sizeof(Header) == KM_SELECT_HEADER_BYTES, "the host lays out what follows");
 

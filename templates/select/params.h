@@ -6,7 +6,7 @@
  */
 #pragma once
 
-enum { KM_LANE_VALUES = 16, KM_MOST_PARTS = 1024 };
+enum { KM_LANE_VALUES = 16, KM_LANE_RUN = 4, KM_MOST_PARTS = 1024 };
 
 /* Shared memory starts with this many bytes of counters, and then has 8 bytes for each part. */
 enum { KM_SELECT_HEADER_BYTES = 32 };
@@ -30,15 +30,17 @@ typedef struct km_select_params {
     unsigned waves;      /* in a block; the grid's x counts the blocks that share a row */
     unsigned part_shift; /* a part is 1 << part_shift tiles */
     unsigned steps;      /* the tiles that each wave takes, counting those past the row's end */
-    unsigned early, ahead, release;
+    unsigned early, release;
 
     unsigned kept_steps; /* log_softmax: those whose tiles stay in shared memory for the second pass */
-    unsigned groups;     /* top-k: see select/pool.cuh */
-    unsigned crowd;
-    unsigned pool_slack;
+
+    /* Top-k: see select/pool.cuh and select/topk.cuh. */
+    unsigned groups;      /* at least 2k */
+    unsigned most_ranked; /* at least `groups` */
+    unsigned crowd;       /* at least k */
+    unsigned shelf_slack;
 
     /* Offsets into shared memory. */
-    unsigned inbox_at;
-    unsigned maxima_at;
-    unsigned store_at; /* top-k's pool, or log_softmax's kept tiles */
+    unsigned inbox_at, maxima_at, pool_at, columns_at;
+    unsigned runs_at; /* top-k's shelf, or log_softmax's kept tiles */
 } km_select_params;

@@ -10,6 +10,13 @@
 #include "select/mail.cuh"
 #include "select/row.cuh"
 
+// Loops over a list take this many keys at a time, so that their loads overlap.
+constexpr u32 BATCH = 8;
+
+KM_DEVICE u64 key_at(const u64 *list, u32 count, u32 i) {
+    return i < count ? list[i] : 0;
+}
+
 struct Pool {
     const km_select_params &params;
     u64 *keys;
@@ -20,24 +27,23 @@ struct Pool {
         return params.waves * KM_WAVE;
     }
 
-    // Calls visit(place, key) once for each key, with the number of better ones. There are at most `groups`.
+    // Calls visit(place, key) once for each key, with the number of better ones. It compares every pair.
     template <typename Visit> KM_METHOD void rank(const u64 *list, u32 count, Visit visit) const {
-        u32 shift = 0; // 1 << shift lanes share the comparisons of one key
-        while ((2u << shift) <= KM_WAVE / 4 && (2 * count << shift) <= threads())
-            shift++;
-        const u32 team = 1u << shift;
+        constexpr u32 TEAM = 4; // lanes that share one key's comparisons
 #pragma unroll 1
-        for (u32 first = wave_index() * KM_WAVE >> shift; first < count; first += threads() >> shift) {
-            const u32 own = first + (lane_index() >> shift);
+        for (u32 first = wave_index() * KM_WAVE / TEAM; first < count; first += threads() / TEAM) {
+            const u32 own = first + lane_index() / TEAM;
             const u64 key = list[smaller(own, count - 1)];
             u32 place = 0;
-#pragma unroll 4
-            for (u32 i = lane_index() & (team - 1); i < count; i += team)
-                place += list[i] > key;
 #pragma unroll 1
-            for (u32 distance = 1; distance < team; distance *= 2)
+            for (u32 batch = lane_index() % TEAM; batch < count; batch += BATCH * TEAM)
+#pragma unroll
+                for (u32 i = 0; i < BATCH; i++)
+                    place += key_at(list, count, batch + i * TEAM) > key;
+#pragma unroll
+            for (u32 distance = 1; distance < TEAM; distance *= 2)
                 place += shuffle_xor(place, int(distance));
-            if (own < count && (lane_index() & (team - 1)) == 0)
+            if (own < count && lane_index() % TEAM == 0)
                 visit(place, key);
         }
     }
@@ -50,9 +56,11 @@ struct Pool {
 #pragma unroll 1
         for (u32 group = threadIdx.x; group < groups; group += threads()) {
             u64 best = 0;
-#pragma unroll 4
-            for (u32 i = group; i < count; i += groups)
-                best = larger(best, list[i]);
+#pragma unroll 1
+            for (u32 batch = group; batch < count; batch += BATCH * groups)
+#pragma unroll
+                for (u32 i = 0; i < BATCH; i++)
+                    best = larger(best, key_at(list, count, batch + i * groups));
             maxima[group] = best;
         }
         sync_block();
@@ -76,13 +84,13 @@ struct Pool {
         size = header().pool_size;
     }
 
-    // Drops keys that are not among the k best, until at most `groups` are left.
+    // Drops keys that are not among the k best, until few enough are left to rank.
     KM_METHOD void shrink() {
-        while (size > params.groups) {
+        while (size > params.most_ranked) {
             raise_bar(keys, size, 0);
 #pragma unroll 1
             for (u32 first = 0; first < size; first += threads()) {
-                const u64 key = first + threadIdx.x < size ? keys[first + threadIdx.x] : 0;
+                const u64 key = key_at(keys, size, first + threadIdx.x);
                 sync_block(); // survivors go only where every key has been read
                 if (key >= bar)
                     *reserve(1) = key;

@@ -9,7 +9,7 @@
 
 // A lane's values are runs of adjacent columns, a whole wave's runs apart. All dtypes and alignments have
 // this one layout, and so the same sums.
-constexpr int RUN = 4;
+constexpr int RUN = KM_LANE_RUN;
 constexpr int RUNS = KM_LANE_VALUES / RUN;
 constexpr u32 TILE_COLUMNS = KM_WAVE * KM_LANE_VALUES;
 
@@ -35,6 +35,10 @@ KM_DEVICE u32 row_index() {
 
 template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>)) Run { u32 word[sizeof(element<TYPE>)]; };
 
+KM_DEVICE float run_value(const Run<IN_DTYPE> &run, int i) {
+    return widen<IN_DTYPE>(element<IN_DTYPE>(IN_DTYPE == F32 ? run.word[i] : run.word[i / 2] >> i % 2 * 16));
+}
+
 // A lane's share of a tile, as it lies in memory.
 struct Stored {
     Run<IN_DTYPE> run[RUNS];
@@ -46,11 +50,8 @@ struct Values {
 
     KM_METHOD explicit Values(const Stored &stored) {
 #pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++) {
-            const u32 *word = stored.run[i / RUN].word;
-            at[i] = widen<IN_DTYPE>(
-                element<IN_DTYPE>(IN_DTYPE == F32 ? word[i % RUN] : word[i % RUN / 2] >> i % 2 * 16));
-        }
+        for (int i = 0; i < KM_LANE_VALUES; i++)
+            at[i] = run_value(stored.run[i / RUN], i % RUN);
     }
 
     // Combines the values pairwise.
@@ -143,8 +144,6 @@ template <u32 PADDING> struct RowOf {
     }
 
     KM_METHOD void start() {
-        if (params.release == 0)
-            release_next_kernel();
         wait_for_previous_kernel();
         load(0);
         if (params.release == 1)
@@ -158,8 +157,6 @@ template <u32 PADDING> struct RowOf {
             load(step + 1);
         else if (params.release == 2)
             release_next_kernel();
-        if (params.ahead)
-            prefetch(step + params.ahead);
         return taken;
     }
 };

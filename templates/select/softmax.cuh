@@ -23,6 +23,10 @@ KM_DEVICE Mass message_mass(u64 message) {
     return {bits_float(u32(message)), bits_float(u32(message >> 32))};
 }
 
+KM_DEVICE Mass shared_total() {
+    return message_mass(header().total);
+}
+
 // ln x for x >= 1, within 2 ulp; NaN otherwise. A compiler's own logf may change with its version.
 KM_DEVICE float logarithm(float x) {
     const u32 exponent = (float_bits(x) - 0x3f3504f3u) >> 23;
@@ -94,15 +98,11 @@ struct Softmax {
         return all;
     }
 
-    // The same for every thread of the block.
-    KM_METHOD Mass block_total(const Row &row) const {
-        if (wave_index() == 0) {
-            const Mass all = total(row);
-            if (lane_index() == 0)
-                header().total = mass_message(all);
-        }
-        sync_block();
-        return message_mass(header().total);
+    // The same, for the block to read with shared_total after its next barrier.
+    KM_METHOD void share_total(const Row &row) const {
+        const Mass all = total(row);
+        if (lane_index() == 0)
+            header().total = mass_message(all);
     }
 
     KM_METHOD float probability(float x, Mass all) const {

@@ -3,34 +3,71 @@
 #include "select/pool.cuh"
 #include "select/result.cuh"
 
-// Pools what may matter of one step's tiles. `grade` is the highest among the lane's values.
-KM_DEVICE void offer(Pool &pool, const Row &row, u32 step, const Values &values, u32 grade) {
-    const u32 first = row.lane_column(step);
-    const u64 at_best = first < row.columns ? key_of(grade, first) : 0;
-    const u32 hopeful = count_block(at_best >= pool.bar);
-    if (hopeful == 0)
-        return;
-    if (hopeful > row.params.crowd) {
-        // The first step, or a row that keeps rising: the lanes' maxima set a bar before anything is pooled.
-        u64 *at_worst = pool.keys + pool.size;
-        at_worst[threadIdx.x] = key_of(grade, first + column_offset(KM_LANE_VALUES - 1));
+// Where lanes whose best value clears the bar leave all their values, unsorted. Few do at any step, and the
+// whole block would wait while they looked through them; later every thread can take one run.
+struct Shelf {
+    Run<IN_DTYPE> *runs;
+    u32 *columns; // each lane's first
+    u32 size;
+
+    // `grade` is the highest among the lane's values.
+    KM_METHOD void offer(Pool &pool, const Row &row, u32 step, const Stored &stored, u32 grade) {
+        const u32 first = row.lane_column(step);
+        const u64 at_best = first < row.columns ? key_of(grade, first) : 0;
+        u32 hopeful = count_block(at_best >= pool.bar);
+        if (hopeful > row.params.crowd) {
+            // The first step, or a row that keeps rising: the lanes' maxima raise the bar first.
+            u64 *at_worst = pool.keys + pool.size;
+            at_worst[threadIdx.x] = key_of(grade, first + column_offset(KM_LANE_VALUES - 1));
+            sync_block();
+            pool.raise_bar(at_worst, pool.threads(), pool.size);
+            hopeful = count_block(at_best >= pool.bar);
+        }
+        size += hopeful;
+        if (at_best >= pool.bar) {
+            const u32 slot = fetch_add(&header().shelf_size, 1);
+            columns[slot] = first;
+#pragma unroll
+            for (int r = 0; r < RUNS; r++)
+                runs[slot * RUNS + r] = stored.run[r];
+        }
+    }
+
+    KM_METHOD void pool_run(const Pool &pool, const Row &row, u32 index) const {
+        const Run<IN_DTYPE> run = runs[index];
+        const u32 first = columns[index / RUNS] + column_offset(index % RUNS * RUN);
+        u64 keys[RUN];
+        u32 count = 0;
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            keys[i] = first + i < row.columns ? key_of(grade_of(run_value(run, i)), first + i) : 0;
+            count += keys[i] >= pool.bar;
+        }
+        if (count == 0)
+            return;
+        u64 *to = pool.reserve(count);
+#pragma unroll
+        for (const u64 key : keys)
+            if (key >= pool.bar)
+                *to++ = key;
+    }
+
+    KM_METHOD void empty_into(Pool &pool, const Row &row) {
         sync_block();
-        pool.raise_bar(at_worst, pool.threads(), pool.size);
+        if (threadIdx.x == 0)
+            header().shelf_size = 0;
+#pragma unroll 1
+        for (u32 first = 0; first < size * RUNS; first += pool.threads()) {
+            if (first > 0)
+                sync_block(); // every thread has learnt the pool's size
+            if (first + threadIdx.x < size * RUNS)
+                pool_run(pool, row, first + threadIdx.x);
+            pool.settle();
+            pool.shrink();
+        }
+        size = 0;
     }
-    if (at_best >= pool.bar) {
-        const float least = value_of(key_grade(pool.bar));
-        u32 chosen = 0;
-#pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++)
-            chosen |= u32(!(values.at[i] < least)) << i;
-        u64 *to = pool.reserve(count_bits(chosen));
-#pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++)
-            if (chosen >> i & 1)
-                *to++ = key_of(grade_of(values.at[i]), first + column_offset(i));
-    }
-    pool.settle();
-}
+};
 
 // Sends exactly k keys to the first block: the pool's best, and then distinct ones that are below all others.
 KM_DEVICE void send_best(const Pool &pool, u64 *inbox) {
@@ -53,19 +90,21 @@ KM_KERNEL(1024, 1) kmint_topk(KM_PARAMS(km_select_params) p) {
     Softmax softmax;
     if (SOFTMAX)
         softmax.read_temperature(p);
-    Pool pool = {p, shared_at<u64>(p.store_at), 0, 1};
+    Pool pool = {p, shared_at<u64>(p.pool_at), 0, 1};
+    Shelf shelf = {shared_at<Run<IN_DTYPE>>(p.runs_at), shared_at<u32>(p.columns_at), 0};
     if (threadIdx.x == 0)
-        header().pool_size = 0;
+        header().pool_size = header().shelf_size = 0;
 
 #pragma unroll 1
     for (u32 step = 0; step < p.steps; step++) {
-        const Values values(row.take(step));
+        const Stored stored = row.take(step);
+        const Values values(stored);
         const u32 grade = values.top_grade();
         if (SOFTMAX && row.part(step) < row.parts())
             softmax.add(row, step, values, wave_max(grade), 1);
-        offer(pool, row, step, values, grade);
-        if (pool.size > p.pool_slack || step + 1 == p.steps) // beyond its slack, it holds one whole step
-            pool.shrink();
+        shelf.offer(pool, row, step, stored, grade);
+        if (shelf.size > p.shelf_slack || step + 1 == p.steps) // beyond its slack, it holds one whole step
+            shelf.empty_into(pool, row);
     }
 
     if (row_blocks() > 1) {
@@ -77,9 +116,15 @@ KM_KERNEL(1024, 1) kmint_topk(KM_PARAMS(km_select_params) p) {
         pool.size = row_blocks() * p.k;
         pool.shrink();
     }
-    const Mass all = SOFTMAX ? softmax.block_total(row) : Mass{};
+    if (SOFTMAX && wave_index() == p.waves - 1) // the wave with the least to rank
+        softmax.share_total(row);
+    u64 *sorted = shared_at<u64>(p.maxima_at);
     pool.rank(pool.keys, pool.size, [&](u32 place, u64 key) {
         if (place < p.k)
-            write_result(row, place, key, softmax, all);
+            sorted[place] = key;
     });
+    sync_block();
+#pragma unroll 1
+    for (u32 place = threadIdx.x; place < p.k; place += pool.threads())
+        write_result(row, place, sorted[place], softmax, SOFTMAX ? shared_total() : Mass{});
 }
