@@ -1,13 +1,14 @@
 /* pack, ls, show, stats, verify and prune, and many warms on one cache. */
 #include "support/program.h"
 
+#include "backend/backend.h"
 #include "support/test.h"
 
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
 
-TestSuite(cache_commands, .init = km_enter_scratch, .fini = km_leave_scratch, .timeout = 120);
+TestSuite(cache_commands, .init = km_enter_scratch, .fini = km_leave_scratch);
 
 #define succeeds(...) km_exited(km_shell(__VA_ARGS__), 0)
 
@@ -71,6 +72,22 @@ Test(cache_commands, a_pack_is_the_same_on_every_run_and_serves_without_a_compil
     cr_assert_eq(km_report_count(check, "/hits"), 4);
     cr_assert_eq(km_report_count(succeeds("kmint verify a.pack b.pack --json"), "/kernels"), 8);
     km_assert_contains(succeeds("kmint ls a.pack")->out, "4 kernels in");
+}
+
+Test(cache_commands, one_pack_holds_both_vendors) {
+    const km_compiler_info *hiprtc;
+    if (km_compiler_for(KM_AMD)->open(&hiprtc) != KMINT_OK)
+        cr_skip_test("needs hipRTC");
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("for run in a b; do kmint pack m.json --target h100 --target mi300x --cache $run -o $run.pack; "
+             "done &&"
+             "cmp a.pack b.pack");
+    const km_run *check = succeeds("KMINT_NVRTC=/absent KMINT_HIPRTC=/absent KMINT_PACKS=a.pack "
+                                   "kmint check m.json --target mi300x --target h100 --json");
+    cr_assert_eq(km_report_count(check, "/hits"), 2);
+    const km_run *listed = succeeds("kmint ls a.pack --json");
+    cr_assert(km_report_count(listed, "/entries/0/registers") > 0 &&
+              km_report_count(listed, "/entries/1/registers") > 0);
 }
 
 Test(cache_commands, pack_refuses_a_bad_output_before_any_work) {

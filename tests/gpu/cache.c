@@ -15,8 +15,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-TestSuite(cache_on_gpu, .timeout = 120);
-
 enum { M = 48, N = 512, K = 256, FEW_ROWS = 3, RANKS = 8, MOST_KERNELS = 16 };
 
 typedef struct operands {

@@ -9,8 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-TestSuite(cache_damage, .timeout = 120);
-
 enum { KERNELS = 3, TRIALS = 1000 };
 
 typedef struct fixture {

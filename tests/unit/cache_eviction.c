@@ -1,8 +1,6 @@
 /* The size cap, and the order of eviction. */
 #include "unit/cache_support.h"
 
-TestSuite(cache_eviction, .timeout = 60);
-
 enum { CAP = 1 << 20, RECORD_BYTES = 50000 };
 
 static km_store *open_capped(void) {

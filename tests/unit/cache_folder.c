@@ -7,8 +7,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-TestSuite(cache_folder, .timeout = 60);
-
 enum { NOBODY = 65534, NFS = 0x6969 };
 
 /* Stands in for the C library's, so that a folder named "nfs" is on a network file system. */

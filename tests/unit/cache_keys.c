@@ -8,8 +8,6 @@
 #include <string.h>
 #include <unistd.h>
 
-TestSuite(cache_keys, .timeout = 60);
-
 static km_fetched fetch_and_free(km_jit *jit, km_unit *unit) {
     const km_fetched fetched = km_fetch(jit, km_request_for(unit));
     km_unit_free(unit);

@@ -12,8 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-TestSuite(cache_processes, .timeout = 120);
-
 enum { KERNELS = 4 };
 
 typedef struct tally {

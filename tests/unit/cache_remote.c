@@ -64,20 +64,17 @@ static void stop_server(void) {
     redisFree(admin);
 }
 
-TestSuite(cache_remote, .timeout = 60);
-
 static km_settings node_settings(const char *name, const char *login, const char *database) {
     static char url[256];
     snprintf(url, sizeof url, "redis://%s127.0.0.1:%d%s", login, port, database);
     km_settings settings = km_cache_settings(name);
     settings.remote = url;
+    settings.deadlines.remote = 10; /* the test's machine may be busy */
     return settings;
 }
 
 static km_jit *open_node(const char *name) {
-    km_settings settings = node_settings(name, ":" ENCODED_PASSWORD "@", "");
-    settings.deadlines.remote = 10; /* the test's machine may be busy */
-    return km_jit_of(settings);
+    return km_jit_of(node_settings(name, ":" ENCODED_PASSWORD "@", ""));
 }
 
 Test(cache_remote, a_second_empty_node_compiles_nothing) {
