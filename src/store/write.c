@@ -93,9 +93,15 @@ km_outcome km_store_create(km_store *store) {
     return km_store_run(store, KM_OPEN, do_nothing, NULL);
 }
 
+/* SQLite begins a write transaction on a read-only file without complaint; only a statement shows it. */
+static int try_writing(km_store *store, void *user) {
+    KM_SQL_TRY(km_sql_exec(store->db, "DELETE FROM counters WHERE name IS NULL"));
+    return write_pending(store, user);
+}
+
 km_outcome km_store_heal(km_store *store) {
     const km_outcome outcome = km_store_check_structure(store);
-    return outcome == KM_DONE ? km_store_run(store, KM_UPDATE, write_pending, NULL) : outcome;
+    return outcome == KM_DONE ? km_store_run(store, KM_UPDATE, try_writing, NULL) : outcome;
 }
 
 typedef struct insertion {

@@ -72,6 +72,7 @@ static void assert_warming_heals(const fixture *known, int trial) {
     if (!sound || count_misses(known, "", trial) != 0)
         cr_assert_fail("trial %d: not healed: %s\n%s", trial, kmint_last_error(), km_warnings());
     km_forget_warnings();
+    unlink(km_test_path("cache/kernels-v1.db").text); /* made when a flip raises the format's number */
 }
 
 /* Most of a small file is unused, so flips aim at the header and at bytes that are not zero. */
@@ -100,10 +101,22 @@ Test(cache_damage, a_thousand_flips_and_truncations_give_no_wrong_code_and_heal)
         if (trial / 10 % 2)
             write_damaged(known.database.text, &known.sound, trial, &same_seed);
         assert_warming_heals(&known, trial);
-        unlink(km_test_path("cache/kernels-v1.db").text);
     }
     cr_assert_gt(noticed, TRIALS / 3, "too little of the damage was where it matters");
     cr_log_info("%d of %d trials made a kernel miss", noticed, TRIALS);
+    km_buffer_free(&known.sound);
+}
+
+Test(cache_damage, warming_heals_every_byte_of_the_header) {
+    fixture known;
+    set_up(&known);
+    for (int at = 0; at < 100; at++) {
+        known.sound.data[at] ^= 4;
+        unlink(known.database.text);
+        km_write_bytes(known.database.text, known.sound.data, known.sound.size);
+        known.sound.data[at] ^= 4;
+        assert_warming_heals(&known, at);
+    }
     km_buffer_free(&known.sound);
 }
 

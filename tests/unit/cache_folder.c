@@ -117,6 +117,7 @@ Test(cache_folder, a_read_only_image_serves_its_cache_and_its_packs) {
     km_jit *jit = km_jit_of(km_cache_settings("cache"));
     KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
     KM_ASSERT_FROM(km_warm_tiny(jit, 0), KM_FROM_CACHE);
+    cr_assert_eq(km_store_heal(jit->cache), KM_UNAVAILABLE);
     cr_assert_eq(km_warning_count(), 0, "%s", km_warnings());
     KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_COMPILER);
     KM_ASSERT_FROM(km_fetch_tiny(jit, 2), KM_FROM_COMPILER);
