@@ -32,7 +32,7 @@ SAME_ROWS(wide_with_tails, 1100, 18992, 328, .types = {KMINT_F16, .bias = KMINT_
 SAME_ROWS(backward, 2100, 1288, 200, .a_layout = TRANSPOSED | PADDED, .b_layout = TRANSPOSED)
 SAME_ROWS(f32, 2100, 520, 100, .types.a = KMINT_F32)
 SAME_ROWS(fp8_rows, 4200, 2120, 1040, .types = {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_ROW_AND_COLUMN})
-SAME_ROWS(fp8_blocks, 4200, 7168, 1168, .types = {KMINT_E4M3, .bias = KMINT_BF16, .scaling = PER_BLOCK})
+SAME_ROWS(fp8_blocks, 4200, 7168, 2192, .types = {KMINT_E4M3, .bias = KMINT_BF16, .scaling = PER_BLOCK})
 SAME_ROWS(fp8_batched, 600, 512, 128, .batch = 16, .types.a = KMINT_E4M3)
 
 /* A few rows, for the kernels that swap their operands, and hundreds, for those that do not. */
@@ -43,10 +43,10 @@ static void expect_same_bits_few_and_many(product window, const rig *whole) {
     expect_same_bits(window, whole);
 }
 
-static void expect_same_bits_in_every_layout(dtypes types) {
+static void expect_same_bits_in_every_layout(int64_t k, dtypes types) {
     static const int inputs[] = {TRANSPOSED | PADDED,    PADDED, INTERLEAVED, OFFSET, ODD_STRIDE, SPREAD,
                                  TRANSPOSED | ODD_STRIDE};
-    const product packed = {390, 1004, 400, .batch = 3, .types = types};
+    const product packed = {390, 1004, k, .batch = 3, .types = types};
     rig_start();
     const rig whole = rig_run(packed);
     for (size_t i = 0; i < KM_COUNT(inputs); i++)
@@ -68,15 +68,16 @@ static void expect_same_bits_in_every_layout(dtypes types) {
     expect_same_bits(one_of_the_batch, &whole);
 }
 
-#define SAME_IN_EVERY_LAYOUT(name, ...)                                                                      \
+#define SAME_IN_EVERY_LAYOUT(name, k, ...)                                                                   \
     Test(gemm_bits, every_layout_##name) {                                                                   \
-        expect_same_bits_in_every_layout((dtypes){__VA_ARGS__});                                             \
+        expect_same_bits_in_every_layout(k, (dtypes){__VA_ARGS__});                                          \
     }
-SAME_IN_EVERY_LAYOUT(bf16, KMINT_BF16, .bias = KMINT_BF16)
-SAME_IN_EVERY_LAYOUT(f16, KMINT_F16, .out = KMINT_F32)
-SAME_IN_EVERY_LAYOUT(f32, KMINT_F32, .bias = KMINT_F32)
-SAME_IN_EVERY_LAYOUT(fp8_rows, KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_F16, PER_ROW_AND_COLUMN)
-SAME_IN_EVERY_LAYOUT(fp8_blocks, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
+SAME_IN_EVERY_LAYOUT(bf16, 400, KMINT_BF16, .bias = KMINT_BF16)
+SAME_IN_EVERY_LAYOUT(f16, 400, KMINT_F16, .out = KMINT_F32)
+SAME_IN_EVERY_LAYOUT(f32, 400, KMINT_F32, .bias = KMINT_F32)
+SAME_IN_EVERY_LAYOUT(fp8_rows, 400, KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_F16, PER_ROW_AND_COLUMN)
+SAME_IN_EVERY_LAYOUT(fp8_blocks, 400, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
+SAME_IN_EVERY_LAYOUT(fp8_long_k, KM_FP8_LONG_K, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
 
 static void expect_same_shards(product layer) {
     static const int64_t widths[] = {1, 128, 1000, 3072};
@@ -109,22 +110,26 @@ Test(gemm_bits, a_shard_of_whole_blocks_has_the_bits_of_the_whole_layer) {
 enum { GOLDEN_VERSION = 1 };
 
 static const struct {
+    int64_t k;
     dtypes types;
     uint64_t hash;
 } golden[] = {
-    {{KMINT_BF16, .bias = KMINT_BF16}, 0x35f53ea49003c231},
-    {{KMINT_BF16, .out = KMINT_F32}, 0x30656c77ab676b7e},
-    {{KMINT_F16, .bias = KMINT_F32}, 0x8f7ceb76d9ea0d8d},
-    {{KMINT_F16, .out = KMINT_F32}, 0xe1ee555cff727a32},
-    {{KMINT_F32, .bias = KMINT_F32}, 0x631a8cbde3d149be},
-    {{KMINT_E4M3, .scaling = PER_TENSOR}, 0x932e069df9c4c2e3},
-    {{KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0x3192fbebeeb66fce},
-    {{KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xc941f4509351e775},
-    {{KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x17fc5dad6f80cb84},
+    {1168, {KMINT_BF16, .bias = KMINT_BF16}, 0x35f53ea49003c231},
+    {1168, {KMINT_BF16, .out = KMINT_F32}, 0x30656c77ab676b7e},
+    {1168, {KMINT_F16, .bias = KMINT_F32}, 0x8f7ceb76d9ea0d8d},
+    {1168, {KMINT_F16, .out = KMINT_F32}, 0xe1ee555cff727a32},
+    {1168, {KMINT_F32, .bias = KMINT_F32}, 0x631a8cbde3d149be},
+    {1168, {KMINT_E4M3, .scaling = PER_TENSOR}, 0x932e069df9c4c2e3},
+    {1168, {KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0x3192fbebeeb66fce},
+    {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xc941f4509351e775},
+    {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x17fc5dad6f80cb84},
+    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_TENSOR}, 0},
+    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0},
+    {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0},
 };
 
 Test(gemm_bits, golden_hashes_on_sm_90) {
-    enum { M = 100, N = 264, K = 1168 };
+    enum { M = 100, N = 264 };
     static float out[M * N];
     rig_start();
     const km_arch *arch = km_gpu_device()->arch;
@@ -135,7 +140,7 @@ Test(gemm_bits, golden_hashes_on_sm_90) {
         /* mma.sync, which stands in for other architectures here, has wgmma's bits except in FP8. */
         if (arch->matrix_unit != KM_WGMMA && km_dtype_is_fp8(golden[i].types.a))
             continue;
-        const rig made = rig_run((product){M, N, K, .types = golden[i].types});
+        const rig made = rig_run((product){M, N, golden[i].k, .types = golden[i].types});
         const size_t bytes = (size_t)km_dtype_bytes(made.args.out.dtype) * M * N;
         km_gpu_download(out, made.args.out.data, bytes);
         const unsigned long long hash = XXH3_64bits(out, bytes);

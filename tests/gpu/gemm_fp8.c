@@ -8,13 +8,14 @@
 
 /* Same-sign inputs are the hard case: each step of the short accumulator then truncates the same way. */
 static void expect_accurate_at_every_k(dtypes types) {
-    static const int64_t ks[] = {16, 32, 48, 128, 144, 512, 1024, 1040, 2064, 4096, 16384};
+    static const int64_t ks[] = {16, 32, 48, 128, 144, 512, 1040, 1536, 2047, 2048, 2064, 4096, 16384};
     types.out = KMINT_F32;
     for (ref_values values = REF_NORMAL; values <= REF_SAME_SIGN; values++) {
         float c = 0;
         for (size_t i = 0; i < KM_COUNT(ks); i++)
-            c = fmaxf(c, expect_accurate((product){256, 512, ks[i], .types = types, .values = values,
-                                                   .open_shape = true}));
+            c = fmaxf(c,
+                      expect_accurate((product){256, 512, ks[i], .types = types, .values = values,
+                                                .a_layout = PADDED, .b_layout = PADDED, .open_shape = true}));
         cr_log_info("%s by %s, %s inputs: c = %.2e", km_dtype_name(types.a), km_dtype_name(types.b),
                     values == REF_NORMAL ? "normal" : "same-sign", c);
     }
