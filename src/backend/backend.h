@@ -44,7 +44,7 @@ typedef struct km_device {
 typedef struct km_block {
     uint32_t threads[3];
     uint32_t shared_bytes;
-    uint32_t cluster;      /* blocks per cluster, along x; 0 or 1 for none */
+    uint32_t cluster;      /* blocks per cluster, along x, or the grid's x if less; 0 or 1 for none */
     bool dependent_launch; /* the kernel waits for its predecessor by itself */
 } km_block;
 

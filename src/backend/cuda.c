@@ -215,8 +215,9 @@ static kmint_status launch(const km_function *function, const uint32_t grid[3], 
         .stream = stream,
         .attributes = attributes,
     };
-    if (block->cluster > 1)
-        attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_CLUSTER_SHAPE, {block->cluster, 1, 1}};
+    const uint32_t cluster = block->cluster < grid[0] ? block->cluster : grid[0];
+    if (cluster > 1)
+        attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_CLUSTER_SHAPE, {cluster, 1, 1}};
     if (block->dependent_launch)
         attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_DEPENDENT_LAUNCH, {1}};
     return check(cu.launch(&config, function->handle, arguments, NULL), KMINT_ERROR_DRIVER,

@@ -57,8 +57,17 @@ kmint_stats km_test_stats(const kmint_context *context) {
     return stats;
 }
 
+static bool is_runner;
+
+/* Criterion's runner leaks a little, and runs none of our code. Each test's own process is still checked. */
+__attribute__((visibility("default"))) int leak_check_is_off(void) __asm__("__lsan_is_turned_off");
+int leak_check_is_off(void) {
+    return is_runner;
+}
+
 /* Criterion's own summary leaves skipped tests out. */
 ReportHook(POST_ALL)(struct criterion_global_stats *all) {
+    is_runner = true;
     for (const struct criterion_suite_stats *suite = all->suites; suite; suite = suite->next)
         for (const struct criterion_test_stats *test = suite->tests; test; test = test->next)
             if (test->test_status == CR_STATUS_SKIPPED && test->message && test->message[0])
