@@ -140,7 +140,7 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     const int64_t threads = team > arch->wave ? team : SMALL_TEAMS_THREADS;
     const dealing deal = {km_ceil_div(field[KM_QUANTIZE_COLUMNS], segment), threads / team};
     *recipe = (km_recipe){.template_name = "quantize/quantize.cuh",
-                          .entry = "kmint_quantize_fp8",
+                          .entry = "kmint_quantize_fp8_kernel",
                           .constants = {{"IN_DTYPE", field[KM_QUANTIZE_DTYPE]},
                                         {"OUT_DTYPE", field[KM_QUANTIZE_OUT_DTYPE]},
                                         {"SEGMENT", segment},

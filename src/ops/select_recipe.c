@@ -8,6 +8,9 @@
 
 enum { KEY_BYTES = 8, SHORT_ROW = 256, MOST_THREADS = 1024 };
 
+/* HIP counts a block's votes in shared memory of its own. */
+enum { COMPILER_SHARED_BYTES = 256 };
+
 /* Every Hopper card launches clusters of 8. Clusters of 16 need a GPC of as many SMs, which a card of 8 GPCs
  * is sure to have only above this many SMs in all. */
 enum { PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16, SMALL_CARD_SMS = 112 };
@@ -91,13 +94,13 @@ static void name_kernel(const km_problem *problem, km_recipe *recipe) {
     if (problem->op == KM_OP_LOG_SOFTMAX || problem->op == KM_OP_ROW_MEAN) {
         const bool mean = problem->op == KM_OP_ROW_MEAN;
         recipe->template_name = mean ? "select/mean.cuh" : "select/log_softmax.cuh";
-        recipe->entry = mean ? "kmint_row_mean" : "kmint_log_softmax";
+        recipe->entry = mean ? "kmint_row_mean_kernel" : "kmint_log_softmax_kernel";
         recipe->constants[2] =
             (kmint_constant){"OUT_DTYPE", field[KM_SELECT_OUT_DTYPE] ? KMINT_F32 : field[KM_SELECT_DTYPE]};
     } else {
         const bool one = field[KM_SELECT_K] <= 1;
         recipe->template_name = one ? "select/top1.cuh" : "select/topk.cuh";
-        recipe->entry = one ? "kmint_top1" : "kmint_topk";
+        recipe->entry = one ? "kmint_top1_kernel" : "kmint_topk_kernel";
         recipe->constants[2] = (kmint_constant){"SOFTMAX", problem->op == KM_OP_SOFTMAX_TOPK};
     }
 }
@@ -152,7 +155,7 @@ kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km
     do {
         km_select_recipe(problem, arch, geometry, recipe);
         geometry.waves /= 2;
-    } while (recipe->block.shared_bytes > (uint32_t)arch->shared_bytes);
+    } while (recipe->block.shared_bytes + COMPILER_SHARED_BYTES > (uint32_t)arch->shared_bytes);
     return KMINT_OK;
 }
 

@@ -40,6 +40,10 @@ KM_DEVICE u32 shuffle_xor(u32 value, int mask) {
     return __shfl_xor(value, mask);
 }
 
+KM_DEVICE u32 uniform(u32 value) {
+    return __builtin_amdgcn_readfirstlane(value);
+}
+
 KM_DEVICE u32 wave_max(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < KM_WAVE; distance *= 2) {

@@ -35,6 +35,11 @@ KM_DEVICE u32 shuffle_xor(u32 value, int mask) {
     return __shfl_xor_sync(~0u, value, mask);
 }
 
+// Marks a value that all lanes share, for a compiler that keeps such values apart.
+KM_DEVICE u32 uniform(u32 value) {
+    return value;
+}
+
 KM_DEVICE u32 wave_max(u32 value) {
     return __reduce_max_sync(~0u, value);
 }

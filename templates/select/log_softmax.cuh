@@ -35,7 +35,7 @@ KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
             to[column_offset(i) * out.column_stride] = narrow<OUT_DTYPE>(values.at[i]);
 }
 
-KM_KERNEL(1024, 1) kmint_log_softmax(KM_PARAMS(km_select_params) p) {
+KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);

@@ -4,7 +4,7 @@
 #include "select/mail.cuh"
 #include "select/row.cuh"
 
-KM_KERNEL(1024, 1) kmint_row_mean(KM_PARAMS(km_select_params) p) {
+KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     RowOf<0> row(p);

@@ -25,7 +25,7 @@ KM_DEVICE u32 lane_index() {
 }
 
 KM_DEVICE u32 wave_index() {
-    return threadIdx.x / KM_WAVE;
+    return uniform(threadIdx.x / KM_WAVE);
 }
 
 // The grid may overshoot the last row.

@@ -17,7 +17,7 @@ KM_DEVICE u32 find_top(const Values &values, u32 top) {
     return offset;
 }
 
-KM_KERNEL(1024, 1) kmint_top1(KM_PARAMS(km_select_params) p) {
+KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);

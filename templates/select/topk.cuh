@@ -81,7 +81,7 @@ KM_DEVICE void send_best(const Pool &pool, u64 *inbox) {
         send(place, key_of(0, place * row_blocks() + blockIdx.x));
 }
 
-KM_KERNEL(1024, 1) kmint_topk(KM_PARAMS(km_select_params) p) {
+KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
