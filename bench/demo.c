@@ -76,7 +76,7 @@ typedef struct demo_call {
 } demo_call;
 
 static void launch(demo_call call, size_t copy) {
-    const size_t step = (size_t)km_round_up((int64_t)call.large_bytes, 256);
+    const size_t step = (size_t)km_max(km_round_up((int64_t)call.large_bytes, 256), 256);
     call.gemm.b.data = call.select.input.data = input + copy % ((input_bytes - POOL_BYTES) / step) * step;
     const kmint_status status = call.op == KM_OP_ARGMAX ? kmint_argmax(context, &call.select, stream)
                                 : call.op == KM_OP_SOFTMAX_TOPK
@@ -109,7 +109,7 @@ static double microseconds(const demo_call *call) {
 
 /* The worst of some random elements' errors, as a share of what docs/numerics.md allows. */
 static double product_error(const km_gemm_shape *s, int64_t a_start) {
-    const double per_term = km_dtype_is_fp8(s->a) ? 1e-3 : (double)s->k * 0x1p-24;
+    const double per_term = km_dtype_is_fp8(s->a) ? 1e-3 : (double)(s->k + 1) * 0x1p-23;
     double worst = 0;
     for (int i = 0; i < SAMPLES; i++) {
         const int64_t batch = lrand48() % s->batch, row = lrand48() % s->m, column = lrand48() % s->n;

@@ -7,11 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-kmint_status km_read_models(const km_args *args, const km_arch *arch, km_workload *workload,
-                            km_buffer *notes) {
+bool km_runs_fnuz(const km_arch *arch) {
+    return arch && strcmp(arch->name, "gfx942") == 0;
+}
+
+kmint_status km_read_models(const km_args *args, bool fnuz, km_workload *workload, km_buffer *notes) {
     km_model_options options = args->model;
-    options.fnuz = arch && strcmp(arch->name, "gfx942") == 0;
-    km_buffer_free(notes); /* they are the same for every target */
+    options.fnuz = fnuz;
+
     for (size_t i = 0; i < args->models.count; i++)
         KM_TRY(km_model_read(args->models.at[i], &options, workload, notes));
     return km_buffer_status(notes);
@@ -57,12 +60,10 @@ static kmint_status add_target(const km_args *args, const km_arch *arch, km_job 
         if (status != KMINT_OK)
             return km_fail(status, "%s: %s", args->operands[i], kmint_last_error());
     }
-    km_workload models = {0};
-    kmint_status status = km_read_models(args, arch, &models, &job->notes);
-    if (status == KMINT_OK)
-        status = km_kernel_list_add(&job->list, &models, arch);
-    km_workload_free(&models);
-    return status;
+    const bool fnuz = km_runs_fnuz(arch);
+    if (job->models[fnuz].entry_count == 0)
+        KM_TRY(km_read_models(args, fnuz, &job->models[fnuz], &job->notes));
+    return km_kernel_list_add(&job->list, &job->models[fnuz], arch);
 }
 
 kmint_status km_job_open(const km_args *args, km_job *job) {
@@ -82,6 +83,8 @@ void km_job_free(km_job *job) {
     for (size_t i = 0; i < job->workload_count; i++)
         km_workload_free(&job->workloads[i]);
     free(job->workloads);
+    km_workload_free(&job->models[0]);
+    km_workload_free(&job->models[1]);
     km_buffer_free(&job->notes);
     *job = (km_job){0};
 }

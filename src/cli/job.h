@@ -10,10 +10,11 @@ typedef struct km_job {
     const km_arch *targets[KM_MAX_REPEATS]; /* those asked for, or else the GPU present */
     size_t target_count;
     int driver_version;     /* if the target is the GPU present; else 0 */
-    km_workload *workloads; /* one for each manifest, as the list points into them */
+    km_workload *workloads; /* one for each manifest */
     size_t workload_count;
-    km_kernel_list list; /* for every target; never empty */
-    km_buffer notes;     /* a line for each thing that a model's reader assumed or left out */
+    km_workload models[2]; /* with OCP and with fnuz FP8; each is read if a target needs it */
+    km_kernel_list list;   /* for every target; never empty */
+    km_buffer notes;       /* a line for each thing that a model's reader assumed or left out */
 } km_job;
 
 /* Reads and checks every input before any work is done, and prints the notes on standard error. The job
@@ -21,9 +22,11 @@ typedef struct km_job {
 kmint_status km_job_open(const km_args *args, km_job *job);
 void km_job_free(km_job *job);
 
-/* Adds the problems that the models of `args` run on `arch`, which may be NULL. */
-kmint_status km_read_models(const km_args *args, const km_arch *arch, km_workload *workload,
-                            km_buffer *notes);
+/* Whether engines convert a checkpoint's FP8 to the fnuz kind on `arch`, which may be NULL. */
+bool km_runs_fnuz(const km_arch *arch);
+
+/* Adds the problems of the models that `args` names. */
+kmint_status km_read_models(const km_args *args, bool fnuz, km_workload *workload, km_buffer *notes);
 void km_print_notes(const km_buffer *notes);
 
 /* "96 kernels for sm_90a, gfx942" */

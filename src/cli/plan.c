@@ -36,8 +36,13 @@ static kmint_status gather(const km_args *args, km_workload *workload, km_buffer
     const bool seen = args->own[SEEN] != NULL;
     if (!seen && args->operand_count == 0 && args->models.count == 0)
         return km_fail(KMINT_ERROR_INVALID, "there is no input; give --model CONFIG, --seen or a manifest");
-    for (size_t i = 0; i == 0 || i < args->target_count; i++)
-        KM_TRY(km_read_models(args, args->targets[i], workload, notes));
+    bool read[2] = {false, false};
+    for (size_t i = 0; i == 0 || i < args->target_count; i++) {
+        const bool fnuz = km_runs_fnuz(args->targets[i]);
+        if (!read[fnuz])
+            KM_TRY(km_read_models(args, fnuz, workload, notes));
+        read[fnuz] = true;
+    }
 
     size_t caches = seen ? args->caches.count : 0;
     for (size_t i = 0; i < caches; i++)

@@ -1,5 +1,5 @@
 /* Warms a job's kernels in worker processes: hipRTC serialises threads, and a compiler that crashes then
- * costs one kernel, not the run. Workers take the next kernel from a shared counter, and each stores its own
+ * stops only its own worker. Workers take the next kernel from a shared counter, and each stores its own
  * results, so whatever was finished survives an interruption. */
 #include "base/error.h"
 #include "base/util.h"
@@ -79,7 +79,8 @@ static void draw_bar(const km_warm_counts *counts, size_t total) {
     static const char full[] = "##############################";
     const int width = (int)sizeof full - 1;
     fprintf(stderr, "\r[%-*.*s] %zu/%zu kernels, %zu compiled", width,
-            (int)((size_t)width * finished(counts) / total), full, finished(counts), total, counts->compiled);
+            (int)((size_t)width * finished(counts) / (total ? total : 1)), full, finished(counts), total,
+            counts->compiled);
 }
 
 /* Counts and shows outcomes until the last worker has gone. */

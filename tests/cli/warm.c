@@ -1,6 +1,7 @@
 /* kmint warm, plan and doctor, and the options that commands share. */
 #include "base/util.h"
 #include "support/fake_cuda/state.h"
+#include "support/hiprtc.h"
 #include "support/program.h"
 #include "support/test.h"
 
@@ -29,6 +30,27 @@ Test(cli_warm, compiles_each_kernel_once_and_only_what_is_missing) {
                   4);
     assert_counts(km_exited(km_shell("kmint warm three.json --target h100 --target a100 --json"), 0), 6, 3,
                   3);
+}
+
+Test(cli_warm, warms_for_amd_in_several_processes) {
+    km_need_hiprtc();
+    km_write_tiny_manifest("m.json", 2);
+    assert_counts(km_exited(km_shell("kmint warm m.json --target mi300x -j 2 --json"), 0), 2, 2, 0);
+    km_assert_contains(km_exited(km_shell("kmint check m.json --target gfx942"), 0)->out, "compiler  hiprtc");
+}
+
+Test(cli_warm, plans_a_model_for_each_targets_fp8_and_says_what_it_left_out) {
+    km_write_file("config.json", "{\"n_embd\": 64, \"n_head\": 2, \"vocab_size\": 99, \"vision_config\": {}, "
+                                 "\"quantization_config\": {\"quant_method\": \"fbgemm_fp8\"}}");
+    const km_run *run =
+        km_exited(km_shell("kmint plan --model . --target mi300x,h100 --dtype half --max-m 8"), 0);
+    km_assert_contains(
+        run->out, "\"n\": 192, \"k\": 64, \"dtype\": \"e4m3fnuz\", \"out_dtype\": \"f16\", \"max_m\": 8");
+    km_assert_contains(run->out, "\"n\": 192, \"k\": 64, \"dtype\": \"e4m3\",");
+    cr_assert_not_null(run->json);
+    km_assert_contains(run->err, "config.json: left out: the vision tower");
+    run = km_exited(km_shell("kmint check --model config.json --dtype half --target h100,a100 --json"), 1);
+    km_assert_contains(km_report_text(run, "/notes/0"), "left out: the vision tower");
 }
 
 Test(cli_warm, draws_a_bar_on_a_terminal) {
