@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "cli/job.h"
 #include "cli/output.h"
+#include "jit/probe.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -154,6 +155,26 @@ static kmint_status run_interruptibly(km_jit *jit, const km_kernel_list *list, i
     return status;
 }
 
+/* In a full cache, one worker's write can evict what another has just found. */
+static kmint_status confirm_stored(const km_kernel_list *list, kmint_options options) {
+    options.packs = "";
+    km_jit *jit = NULL;
+    KM_TRY(km_jit_open_frozen(&options, &jit));
+    kmint_status status = KMINT_OK;
+    for (size_t i = 0; i < list->count && status == KMINT_OK; i++) {
+        km_unit unit;
+        km_request request;
+        status = km_listed_kernel_request(&list->kernels[i], &unit, &request);
+        if (status == KMINT_OK && km_jit_probe(jit, &request).outcome == KM_ABSENT)
+            status = km_fail(KMINT_ERROR_CACHE,
+                             "%s was evicted while the others were warmed; raise KMINT_CACHE_SIZE",
+                             request.problem);
+        km_unit_free(&unit);
+    }
+    km_jit_close(jit);
+    return status;
+}
+
 kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_warm_counts *counts) {
     *counts = (km_warm_counts){0};
     const double start = km_now();
@@ -168,5 +189,5 @@ kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jo
     if (stored < total)
         return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
                        interrupted ? "interrupted: " : "", stored, total);
-    return KMINT_OK;
+    return counts->compiled && counts->hits ? confirm_stored(&job->list, *options) : KMINT_OK;
 }

@@ -92,6 +92,15 @@ Test(cli_warm, fails_once_when_nothing_can_be_compiled_or_stored) {
                        "only 0 of 4");
 }
 
+Test(cli_warm, fails_when_the_cap_cannot_hold_old_and_new_kernels_together) {
+    km_write_tiny_manifest("old.json", 12);
+    km_write_tiny_manifest("all.json", 24);
+    km_exited(km_shell("kmint warm old.json --target h100"), 0);
+    const km_run *run = km_shell("KMINT_CACHE_SIZE=$(($(stat -c %%s cache/kernels.db) + 16384)) kmint warm "
+                                 "all.json --target h100 -j 4");
+    km_assert_contains(km_exited(run, 1)->err, "KMINT_CACHE_SIZE");
+}
+
 Test(cli_warm, refuses_bad_usage_and_input_before_any_work) {
     km_write_tiny_manifest("m.json", 1);
     km_write_file("bad.json", "{\"problems\": [{\"op\": \"gemm\", \"n\": -1, \"k\": 8}]}");
