@@ -12,6 +12,12 @@ template <int X_DTYPE, int Y_DTYPE> KM_DEVICE void mfma(float *sums, u64 x, u64 
     if constexpr (X_DTYPE == BF16) {
         c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Shorts, x),
                                                       __builtin_bit_cast(Shorts, y), c, 0, 0, 0);
+    } else if constexpr (X_DTYPE == F16 && KM_ARCH == 0x90a) {
+        // This one's F16 instruction takes every value below 2^-14 for zero. Its FP32 instruction does not.
+#pragma unroll
+        for (int shift = 0; shift < 64; shift += 16)
+            c = __builtin_amdgcn_mfma_f32_16x16x4f32(widen<F16>(u16(x >> shift)), widen<F16>(u16(y >> shift)),
+                                                     c, 0, 0, 0);
     } else if constexpr (X_DTYPE == F16) {
         c = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves, x),
                                                   __builtin_bit_cast(Halves, y), c, 0, 0, 0);

@@ -136,7 +136,7 @@ Test(targets, sm_120) {
 
 Test(targets, gfx90a) {
     check_target((target){"gfx90a", KMINT_E4M3, "v_mfma_f32_16x16x16bf16_1k", "v_mfma_f32_16x16x16bf16_1k",
-                          unaligned(KMINT_F16), "v_mfma_f32_16x16x16f16"});
+                          unaligned(KMINT_F16), "v_mfma_f32_16x16x4f32"});
 }
 
 Test(targets, gfx942) {

@@ -17,16 +17,15 @@ typedef struct copy {
 } copy;
 
 typedef struct fiber {
+    _Alignas(16) char stack[STACK_BYTES];
     void *jump[5];
-    bool made;
-    state state;
-    bool vote;
     void *operands;
     void (*combine)(void *const *lanes, int count);
-    int groups;
-    unsigned copies_started, copies_landed;
     copy copies[MOST_COPIES];
-    _Alignas(16) char stack[STACK_BYTES];
+    unsigned copies_started, copies_landed;
+    int groups;
+    state state;
+    bool made, vote;
 } fiber;
 
 km_index km_thread_index, km_block_index, km_grid_size;

@@ -65,7 +65,7 @@ static gemm_case plain(kmint_dtype dtype, kmint_dtype out, kmint_dtype bias, int
 }
 
 static gemm_case fp8(kmint_dtype a, kmint_dtype b, gemm_scales scales) {
-    return (gemm_case){.k = 275, .a = a, .b = b, .out = KMINT_F32, .bias = KMINT_BF16, .scales = scales};
+    return (gemm_case){.k = 275, .a = a, .b = b, .out = KMINT_F32, .scales = scales};
 }
 
 Test(emulated_gemm, bf16_on_mma_sync) {
@@ -78,7 +78,8 @@ Test(emulated_gemm, bf16_on_mfma) {
 
 Test(emulated_gemm, f16) {
     check_forms("sm_120", plain(KMINT_F16, KMINT_F16, KMINT_F16, 72), TWO_FORMS);
-    check_forms("gfx950", plain(KMINT_F16, KMINT_F32, KMINT_DTYPE_NONE, 72), TWO_FORMS);
+    check_forms("gfx950", plain(KMINT_F16, KMINT_F32, KMINT_DTYPE_NONE, 72), 1);
+    check_forms("gfx90a", plain(KMINT_F16, KMINT_F32, KMINT_DTYPE_NONE, 72), TWO_FORMS);
 }
 
 Test(emulated_gemm, f32_is_one_chain) {

@@ -15,7 +15,7 @@ typedef struct operand {
 } operand;
 
 static operand allocate(kmint_dtype dtype, int batch, int64_t rows, int64_t columns, gemm_layout layout) {
-    const int64_t size = km_dtype_bytes(dtype);
+    const int64_t size = km_max(km_dtype_bytes(dtype), 1);
     operand made = {.tensor = {NULL, dtype, 3, {batch, rows, columns}, {0}}};
     int64_t *strides = made.tensor.strides;
     strides[1] = layout == K_MAJOR    ? km_round_up(columns, 16 / size)
@@ -66,9 +66,10 @@ static void add_specials(const product *p) {
     if (c->m > 1)
         put(&p->a, 0, 1, c->k - 1, NAN);
     put(&p->b, 0, 2, 0, c->b == KMINT_E5M2 || km_dtype_is_float(c->b) ? INFINITY : NAN);
-    for (int k = 0; c->m > 3 && km_dtype_is_fp8(c->a) && k < c->k; k++) {
+    for (int k = 0; c->m > 4 && (km_dtype_is_fp8(c->a) || c->a == KMINT_F16) && k < c->k; k++) {
         const double value = km_decode(c->a, (uint32_t)k % 256);
         put(&p->a, 0, 3, k, isfinite(value) ? value : 0);
+        put(&p->a, 0, 4, k, km_decode(c->a, (uint32_t)k % 4));
     }
 }
 

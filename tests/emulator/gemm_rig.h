@@ -18,8 +18,9 @@ typedef struct gemm_case {
     gemm_layout a_layout, b_layout, out_layout;
     gemm_scales scales;
     bool open_shape;
-    bool specials; /* row 1 of a holds a NaN, column 2 of b an infinity or NaN, and row 3 every finite FP8
-                      code */
+    /* Row 1 of a holds a NaN, and column 2 of b an infinity or NaN. In FP8 and FP16, row 3 holds the first
+     * 256 codes and row 4 only subnormals. */
+    bool specials;
 } gemm_case;
 
 typedef struct gemm_result {

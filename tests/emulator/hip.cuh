@@ -35,6 +35,10 @@ static inline float __builtin_amdgcn_exp2f(float x) {
      sums)
 #define KM_FP8 (KM_ARCH == 0x942 ? E4M3FNUZ : E4M3)
 #define KM_BF8 (KM_ARCH == 0x942 ? E5M2FNUZ : E5M2)
+#define __builtin_amdgcn_mfma_f32_16x16x4f32(x, y, sums, ...)                                                \
+    (km_mfma(reinterpret_cast<float *>(&sums), __builtin_bit_cast(u32, x), F32, __builtin_bit_cast(u32, y),  \
+             F32, false),                                                                                    \
+     sums)
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) KM_MFMA(BF16, BF16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(...) KM_MFMA(F16, F16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(...) KM_MFMA(KM_FP8, KM_FP8, __VA_ARGS__)

@@ -65,9 +65,11 @@ typedef struct matrix_lane {
 static double item(const matrix_lane *lane, const void *items, kmint_dtype dtype, int index) {
     static double values[KMINT_E5M2FNUZ + 1][1 << 16];
     static bool known[KMINT_E5M2FNUZ + 1][1 << 16];
-    uint16_t code = 0;
+    uint32_t code = 0;
     const int bytes = km_dtype_bytes(dtype);
     memcpy(&code, (const char *)items + (size_t)index * (size_t)bytes, (size_t)bytes);
+    if (dtype == KMINT_F32)
+        return km_decode(dtype, code);
     if (!known[dtype][code]) {
         values[dtype][code] = km_decode(dtype, code);
         known[dtype][code] = true;
@@ -85,8 +87,8 @@ static void accumulate(float *sum, const double *x, const double *y, int depth) 
 
 /* m16n8k16 and m16n8k32. */
 static void mma_sync(void *const *lanes, int count) {
-    const int run = 4 / km_dtype_bytes(((const matrix_lane *)lanes[0])->x_dtype);
-    double x[16][DEEPEST], y[8][DEEPEST];
+    const int run = km_dtype_is_fp8(((const matrix_lane *)lanes[0])->x_dtype) ? 4 : 2;
+    double x[16][DEEPEST] = {0}, y[8][DEEPEST] = {0};
     for (int i = 0; i < count; i++) {
         const matrix_lane *lane = lanes[i];
         const int group = i / 4, k = i % 4 * run;
@@ -107,10 +109,11 @@ void km_mma_sync(float *sums, const uint32_t *x, int x_dtype, const uint32_t *y,
     km_wave_step(&(matrix_lane){sums, x, y, (kmint_dtype)x_dtype, (kmint_dtype)y_dtype, false}, mma_sync);
 }
 
-/* 16x16x16 and 16x16x32. */
+/* 16x16x4, 16x16x16 and 16x16x32. */
 static void mfma(void *const *lanes, int count) {
-    const int run = 8 / km_dtype_bytes(((const matrix_lane *)lanes[0])->x_dtype);
-    double x[16][DEEPEST], y[16][DEEPEST];
+    const kmint_dtype dtype = ((const matrix_lane *)lanes[0])->x_dtype;
+    const int run = dtype == KMINT_F32 ? 1 : km_dtype_is_fp8(dtype) ? 8 : 4;
+    double x[16][DEEPEST] = {0}, y[16][DEEPEST] = {0};
     for (int i = 0; i < count; i++) {
         const matrix_lane *lane = lanes[i];
         for (int e = 0; e < run; e++) {
