@@ -77,17 +77,17 @@ static bool copies_async(const km_gemm_shape *shape, const km_arch *arch) {
     return arch->vendor == KM_NVIDIA && !shape->unaligned;
 }
 
-static int ring_bytes(const km_tiling *t) {
+static int ring_bytes(const km_portable_tiling *t) {
     return t->stages * (t->tile_m + t->tile_n) * t->stage_bytes;
 }
 
 /* The row length of the sums on their way out. Padding spreads a fragment over the banks. */
-static int staged_pitch(const km_tiling *t, const km_arch *arch) {
+static int staged_pitch(const km_portable_tiling *t, const km_arch *arch) {
     const int padded = t->tile_n + 4;
     return t->tile_m * padded * 4 <= arch->shared_bytes ? padded : t->tile_n;
 }
 
-static int shared_bytes(const km_tiling *t, const km_arch *arch) {
+static int shared_bytes(const km_portable_tiling *t, const km_arch *arch) {
     return (int)km_max(ring_bytes(t), t->tile_m * staged_pitch(t, arch) * 4);
 }
 
@@ -101,16 +101,16 @@ static bool suits_layout(int rows, bool k_major, int element_bytes) {
 }
 
 /* Adds the pipeline to a split. False if the result cannot run. */
-static bool complete(const split *s, const km_gemm_shape *shape, const km_arch *arch, km_tiling *t) {
+static bool complete(const split *s, const km_gemm_shape *shape, const km_arch *arch, km_portable_tiling *t) {
     const int bytes = km_dtype_bytes(shape->a);
     const int fragment_bytes = family_of(shape, arch)->fragment_bytes;
     const int sums = sums_per_lane(s, arch);
     const int rows = s->tile_m + s->tile_n;
     const bool async = copies_async(shape, arch);
     const bool narrow = rows <= 128 && !shape->unaligned;
-    *t = (km_tiling){s->tile_m,  s->tile_n,          s->waves_m,
-                     s->waves_n, .stage_bytes = 128, .step_bytes = fragment_bytes,
-                     .stages = 2};
+    *t = (km_portable_tiling){s->tile_m,  s->tile_n,          s->waves_m,
+                              s->waves_n, .stage_bytes = 128, .step_bytes = fragment_bytes,
+                              .stages = 2};
     if (narrow) {
         t->stage_bytes = rows <= 64 && async ? 512 : 256;
         t->loader_waves = async ? 4 : 0;
@@ -131,7 +131,7 @@ static bool complete(const split *s, const km_gemm_shape *shape, const km_arch *
 
 /* Cycles per 64 bytes of K for the whole product: the slowest of the things that a multiprocessor does at
  * once. */
-static double cost(const km_tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+static double cost(const km_portable_tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     const family *f = family_of(shape, arch);
     const double tiles = (double)shape->batch * (double)km_ceil_div(shape->m, t->tile_m) *
                          (double)km_ceil_div(shape->n, t->tile_n);
@@ -143,8 +143,8 @@ static double cost(const km_tiling *t, const km_gemm_shape *shape, const km_arch
     return rounds * (fmax(fmax(math, f->chain_cycles), fmax(shared, l2)) + 0.1 * (shared + l2));
 }
 
-static km_tiling cheapest(const km_tiling *tilings, size_t count, const km_gemm_shape *shape,
-                          const km_arch *arch) {
+static km_portable_tiling cheapest(const km_portable_tiling *tilings, size_t count,
+                                   const km_gemm_shape *shape, const km_arch *arch) {
     size_t best = 0;
     for (size_t i = 1; i < count; i++)
         if (cost(&tilings[i], shape, arch) < cost(&tilings[best], shape, arch))
@@ -154,9 +154,9 @@ static km_tiling cheapest(const km_tiling *tilings, size_t count, const km_gemm_
 
 /* A layer's menu is the best tiling at each of a few values of M, and every M takes the best of the menu.
  * Open shapes share one menu. */
-static km_tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
+static km_portable_tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
     enum { MOST_SPLITS = 32, TYPICAL_N = 4096 };
-    km_tiling candidates[MOST_SPLITS], menu[KM_GEMM_MENU];
+    km_portable_tiling candidates[MOST_SPLITS], menu[KM_GEMM_MENU];
     size_t count = 0;
     for (const split *s = family_of(shape, arch)->splits; s->tile_m; s++)
         count += complete(s, shape, arch, &candidates[count]);
@@ -194,7 +194,7 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->tile_map_count = 0;
 }
 
-void km_gemm_tiled_recipe(const km_gemm_shape *shape, const km_arch *arch, const km_tiling *t,
+void km_gemm_tiled_recipe(const km_gemm_shape *shape, const km_arch *arch, const km_portable_tiling *t,
                           km_recipe *recipe) {
     const family *f = family_of(shape, arch);
     const int bytes = km_dtype_bytes(shape->a);
@@ -225,7 +225,7 @@ void km_gemm_tiled_recipe(const km_gemm_shape *shape, const km_arch *arch, const
 }
 
 kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
-    const km_tiling tiling = choose_tiling(shape, arch);
+    const km_portable_tiling tiling = choose_tiling(shape, arch);
     km_gemm_tiled_recipe(shape, arch, &tiling, recipe);
     return KMINT_OK;
 }

@@ -24,7 +24,10 @@ constexpr int WAVE_N = TILE_N / WAVES_N;
 constexpr int STEPS = TILE_K / STEP_K;
 constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
-static_assert(!IS_FP8 || (TILE_K % KM_FP8_BLOCK == 0 && KM_FP8_BLOCK % STEP_K == 0), "blocks end with steps");
+static_assert(!IS_FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
+
+// How much of K goes into each partial sum of FP8. Ada's accumulator is as short as Hopper's.
+constexpr int PARTIAL_K = KM_ARCH == 89 ? KM_FP8_BLOCK / 2 : KM_FP8_BLOCK;
 
 // Offsets in shared memory.
 KM_DEVICE u32 b_stage(int slot) {
@@ -125,11 +128,21 @@ template <typename Family> struct WaveProduct {
                     visit(i, j, s);
     }
 
+    KM_METHOD void add_partials() {
+        for_each_sum([&](int i, int j, int s) {
+            const float partial =
+                Family::GAIN == 1 ? partials[i][j][s] : mul_rn(partials[i][j][s], Family::GAIN);
+            sums[i][j][s] = add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scales[i]));
+            partials[i][j][s] = 0.0f;
+        });
+    }
+
     KM_METHOD void multiply(const km_gemm_params &p, Corner corner, int stage, int step) {
-        if (SCALING == KM_SCALING_BLOCK && step * STEP_K % KM_FP8_BLOCK == 0)
-            load_block_scales(p, corner, stage * (TILE_K / KM_FP8_BLOCK) + step * STEP_K / KM_FP8_BLOCK);
 #pragma unroll
-        for (int d = 0; d < DEEP; d++)
+        for (int d = 0; d < DEEP; d++) {
+            const int k = step * STEP_K + d * Family::K;
+            if (SCALING == KM_SCALING_BLOCK && k % KM_FP8_BLOCK == 0)
+                load_block_scales(p, corner, stage * (TILE_K / KM_FP8_BLOCK) + k / KM_FP8_BLOCK);
 #pragma unroll
             for (int i = 0; i < DOWN; i++)
 #pragma unroll
@@ -137,14 +150,9 @@ template <typename Family> struct WaveProduct {
                     Family::multiply(IS_FP8 ? partials[i][j] : sums[i][j],
                                      &b[step % 2][d][i * Family::B_WORDS],
                                      &a[step % 2][d][j * Family::A_WORDS]);
-        if (IS_FP8 && (step + 1) * STEP_K % KM_FP8_BLOCK == 0)
-            for_each_sum([&](int i, int j, int s) {
-                const float partial =
-                    Family::GAIN == 1 ? partials[i][j][s] : mul_rn(partials[i][j][s], Family::GAIN);
-                sums[i][j][s] =
-                    add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scales[i]));
-                partials[i][j][s] = 0.0f;
-            });
+            if (IS_FP8 && (k + Family::K) % PARTIAL_K == 0)
+                add_partials();
+        }
     }
 
     KM_METHOD void stage_sums() {

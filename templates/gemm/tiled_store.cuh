@@ -13,10 +13,6 @@ KM_DEVICE float *staged_sum(int m, int n) {
     return reinterpret_cast<float *>(shared_memory()) + m * STAGED_PITCH + n;
 }
 
-KM_DEVICE float outer_scale(const km_gemm_view &scales, int batch, int row, int rows) {
-    return SCALING == KM_SCALING_OUTER && row < rows ? *address<const float>(scales, batch, row, 0) : 0.0f;
-}
-
 template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p, Corner corner) {
     using Out = element<OUT_DTYPE>;
     constexpr int RUN = 4;
@@ -34,7 +30,7 @@ template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p,
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
         bias[i] = load_bias(p, n + i);
-        b_scale[i] = outer_scale(p.b_scale, corner.batch, n + i, size_n(p));
+        b_scale[i] = SCALING == KM_SCALING_OUTER ? column_scale(p, corner.batch, n + i) : 0.0f;
     }
 
     const bool whole = p.out_aligned && n + RUN <= size_n(p);
@@ -42,7 +38,7 @@ template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p,
 #pragma unroll 2
     for (int row = threadIdx.x / ACROSS; row < rows; row += DOWN) {
         const Packet sums = *reinterpret_cast<const Packet *>(staged_sum(row, column));
-        const float a_scale = outer_scale(p.a_scale, corner.batch, corner.m + row, p.m);
+        const float a_scale = SCALING == KM_SCALING_OUTER ? row_scale(p, corner.batch, corner.m + row) : 0.0f;
         Run run;
 #pragma unroll
         for (int i = 0; i < RUN; i++)

@@ -91,6 +91,13 @@ Test(emulated_gemm, fp8_on_mma_sync) {
     check_forms("sm_89", fp8(KMINT_E4M3, KMINT_E5M2, PER_BLOCK), FOUR_FORMS);
 }
 
+Test(emulated_gemm, fp8_with_a_single_block_of_k) {
+    gemm_case c = fp8(KMINT_E4M3, KMINT_E4M3, PER_BLOCK);
+    c.k = 100;
+    c.bias = KMINT_F16;
+    check_forms("sm_120", c, 1);
+}
+
 Test(emulated_gemm, fp8_widened_for_mma_sync) {
     check_forms("sm_80", fp8(KMINT_E4M3, KMINT_E5M2, PER_ROW), TWO_FORMS);
     check_forms("sm_86", fp8(KMINT_E5M2, KMINT_E4M3, PER_TENSOR), 1);
