@@ -107,7 +107,9 @@ static int connect_file(km_store *store, bool create) {
     if (format == NO_FILE && store->is_pack)
         return SQLITE_NOTADB;
     KM_SQL_TRY(format);
-    return km_sql_exec(store->db, "PRAGMA synchronous = OFF; PRAGMA cell_size_check = ON");
+    /* A record is read once. A small page cache reuses its memory, where a large one faults in new pages. */
+    return km_sql_exec(store->db,
+                       "PRAGMA synchronous = OFF; PRAGMA cell_size_check = ON; PRAGMA cache_size = 32");
 }
 
 static int connect_or_create(km_store *store, bool create) {

@@ -1,7 +1,7 @@
 /* pack, ls, show, stats, verify and prune, and many warms on one cache. */
 #include "support/program.h"
 
-#include "backend/backend.h"
+#include "support/hiprtc.h"
 #include "support/test.h"
 
 #include <sqlite3.h>
@@ -75,9 +75,7 @@ Test(cache_commands, a_pack_is_the_same_on_every_run_and_serves_without_a_compil
 }
 
 Test(cache_commands, one_pack_holds_both_vendors) {
-    const km_compiler_info *hiprtc;
-    if (km_compiler_for(KM_AMD)->open(&hiprtc) != KMINT_OK)
-        cr_skip_test("needs hipRTC");
+    km_need_hiprtc();
     km_write_tiny_manifest("m.json", 1);
     succeeds("for run in a b; do kmint pack m.json --target h100 --target mi300x --cache $run -o $run.pack; "
              "done &&"
