@@ -212,7 +212,6 @@ void km_gemm_tiled_recipe(const km_gemm_shape *shape, const km_arch *arch, const
     km_gemm_define(recipe, "LOADER_WAVES", t->loader_waves);
     km_gemm_define(recipe, "ASYNC_COPY", copies_async(shape, arch));
     km_gemm_define(recipe, "RAGGED_K", shape->open || shape->unaligned || shape->k * bytes % 16);
-    km_gemm_define(recipe, "B_READ_ONCE", t->loader_waves > 0);
     km_gemm_define(recipe, "PREFETCH_K", prefetches ? 1024 / bytes : 0);
     km_gemm_define(recipe, "RELEASE_LATE", 0);
     km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(t, arch));

@@ -40,8 +40,8 @@ KM_DEVICE u32 a_stage(int slot) {
 
 // A thread's share of both operands' copies.
 struct Copier {
-    Loader<BTile, LOADER_THREADS, B_READ_ONCE> b;
-    Loader<ATile, LOADER_THREADS, false> a;
+    Loader<BTile, LOADER_THREADS> b;
+    Loader<ATile, LOADER_THREADS> a;
 
     KM_METHOD Copier(const km_gemm_params &p, Corner corner, u32 thread)
         : b(p.b, corner.batch, corner.n, size_n(p), size_k(p), thread),

@@ -68,7 +68,7 @@ template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
 
 // One thread's share of the copying of an operand, stage after stage along K. What lies outside the operand
 // becomes zeros. Without ASYNC_COPY, packets wait in registers between `start` and `finish`.
-template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
+template <typename Shared, int THREADS> struct Loader {
     static constexpr bool K_MAJOR = Shared::K_MAJOR;
     static constexpr int ACROSS = Shared::PITCH / sizeof(Packet);
     static constexpr int DOWN = THREADS / ACROSS; // lines per pass
@@ -146,8 +146,8 @@ template <typename Shared, int THREADS, bool READ_ONCE> struct Loader {
             if (!has_line(pass))
                 continue;
 #if ASYNC_COPY
-            copy_async<READ_ONCE>(destination(tile, pass), reinterpret_cast<const u8 *>(from),
-                                  elements_inside(pass) * ELEMENT_BYTES);
+            copy_async(destination(tile, pass), reinterpret_cast<const u8 *>(from),
+                       elements_inside(pass) * ELEMENT_BYTES);
 #else
             held[pass] = fetch(from, elements_inside(pass));
 #endif

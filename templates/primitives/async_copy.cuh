@@ -1,22 +1,13 @@
 // NVIDIA's copies from global to shared memory that bypass the registers.
 #pragma once
 
-// Starts a copy of 16 aligned bytes, of which the first `bytes` are read and the rest are zeros. What is
-// READ_ONCE is the first to leave L2.
-template <bool READ_ONCE> KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
+// Starts a copy of 16 aligned bytes, of which the first `bytes` are read and the rest are zeros.
+//
+// It must not take an L2 cache hint: for some kernels, ptxas 13.0 then makes an illegal instruction.
+KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
     const u32 shared = u32(__cvta_generic_to_shared(to));
-    if constexpr (READ_ONCE) {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile(
-            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared),
-            "l"(from), "r"(bytes), "l"(policy)
-            : "memory");
-    } else {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
-                     "r"(bytes)
-                     : "memory");
-    }
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(bytes)
+                 : "memory");
 }
 
 // Makes one group of the copies that this thread has started since the last group.

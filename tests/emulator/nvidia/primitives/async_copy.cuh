@@ -1,7 +1,7 @@
 // Stands in for the template of the same name. Memory is touched here, where the sanitizers can see it.
 #pragma once
 
-template <bool READ_ONCE> KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
+KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
     Packet packet = {};
     if (bytes < 0 || bytes > 16 || (bytes > 0 && u64(from) % 16))
         __builtin_trap();
