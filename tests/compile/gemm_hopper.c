@@ -4,6 +4,8 @@
 #include "ops/gemm.h"
 #include "support/compiled.h"
 
+#include <string.h>
+
 /* Arguments that are left out stand for a packed BF16 linear layer. */
 typedef struct variant {
     int64_t m, n, k, batch;
@@ -29,8 +31,14 @@ static void assert_compiles(variant v) {
         .unaligned = v.unaligned,
     });
     km_compiled compiled = km_compile_problem(&problem, "sm_90a");
-    const char *const wanted[2][2] = {{"HGMMA UTMALDG", "HGMMA"}, {"QGMMA UTMALDG", "QGMMA"}};
-    km_assert_instructions(&compiled, wanted[fp8][v.unaligned]);
+    km_buffer listing = km_disassemble(&compiled);
+    const char *text = km_buffer_text(&listing);
+    cr_expect(strstr(text, fp8 ? "QGMMA" : "HGMMA"), "%s has no wgmma", compiled.name);
+    cr_expect(v.unaligned || strstr(text, "UTMALDG"), "%s does not use the copy engine", compiled.name);
+    /* ptxas 13.0 can mistake one wgmma's results for the next one's. It then leaves this in the first's
+     * place. */
+    cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has lost a wgmma", compiled.name);
+    km_buffer_free(&listing);
     km_compiled_free(&compiled);
 }
 
@@ -48,6 +56,7 @@ COMPILES(row_major_weight, 16, 4096, 4096, .b_transposed = true)
 COMPILES(weight_gradient, 4096, 4096, 4096, .a_transposed = true, .b_transposed = true, .open = true)
 COMPILES(unaligned, 1, 1, 1, .unaligned = true)
 COMPILES(fp8_batched, 32, 512, 128, 16, .a = KMINT_E4M3)
+COMPILES(fp8_one_stage_of_k, 600, 512, 128, 16, .a = KMINT_E4M3)
 COMPILES(fp8_prefill, 4096, 4096, 4096, .a = KMINT_E5M2, .b = KMINT_E4M3, .out = KMINT_F16)
 COMPILES(fp8_blocks_decode, 64, 2112, 7168, .a = KMINT_E4M3, .block_scales = true)
 COMPILES(fp8_blocks_prefill, 4096, 7168, 2048, .a = KMINT_E4M3, .block_scales = true)

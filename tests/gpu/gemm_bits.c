@@ -119,13 +119,13 @@ static const struct {
     {1168, {KMINT_F16, .bias = KMINT_F32}, 0x8f7ceb76d9ea0d8d},
     {1168, {KMINT_F16, .out = KMINT_F32}, 0xe1ee555cff727a32},
     {1168, {KMINT_F32, .bias = KMINT_F32}, 0x631a8cbde3d149be},
-    {1168, {KMINT_E4M3, .scaling = PER_TENSOR}, 0x932e069df9c4c2e3},
-    {1168, {KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0x3192fbebeeb66fce},
-    {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xc941f4509351e775},
-    {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x17fc5dad6f80cb84},
-    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_TENSOR}, 0},
-    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0},
-    {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0},
+    {1168, {KMINT_E4M3, .scaling = PER_TENSOR}, 0xd89e6686e2b31e5d},
+    {1168, {KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0xeff615ad5809c30e},
+    {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xd9f771ac4baa93d0},
+    {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x143cc9a017d2c1a2},
+    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_TENSOR}, 0x3ddae9e0870cf2b1},
+    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x89155aea1ad201b0},
+    {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x66dff126a542eb86},
 };
 
 Test(gemm_bits, golden_hashes_on_sm_90) {
