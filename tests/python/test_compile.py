@@ -85,3 +85,27 @@ def test_meta_tensors_give_shapes():
     results = every_op(randn("meta", 5, K), *layer("meta"))
     shapes = [(5, N), (1, 1, 5, N), (2, 5, N), (5, N), (5,), (5, 3), (5, 3), (5, 4), (5, 4), (5, N)]
     assert [result.shape for result in results] == shapes
+
+
+def test_batch_invariant_mode_keeps_compiled_code_from_bypassing_it(device, calls):
+    torch._dynamo.reset()
+    # Like Inductor's, this code never calls the operator.
+    compiled = torch.compile(
+        lambda x: x.mean(-1), fullgraph=True, backend=lambda *_: lambda x: (x.sum(-1) / K,)
+    )
+    x = randn(device, 4, K)
+    compiled(x)
+    with kmint.batch_invariant():
+        compiled(x)
+        assert len(calls) == 1
+        with kmint.batch_invariant(allow_compile=True):
+            compiled(x)
+    compiled(x)
+    assert len(calls) == 1
+
+
+def test_a_model_compiles_in_batch_invariant_mode_where_that_is_allowed(device, backend):
+    model, x = torch.nn.Linear(K, N, device=device), randn(device, 2, 4, K, dtype=torch.float32)
+    with kmint.batch_invariant(allow_compile=True):
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend=backend)(x), model(x))
+    assert backend.frame_count == 1

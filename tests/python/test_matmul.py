@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checks import assert_product, randn, same_bits
+from torch.autograd import forward_ad
 
 import kmint
 
@@ -167,6 +168,13 @@ def test_out_never_corrupts_a_gradient_silently(device):
         loss.backward()
     with pytest.raises(ValueError, match="out= cannot be differentiated"):
         kmint.linear(x, weight.requires_grad_(), out=out)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_forward_mode_is_refused(device):
+    x = randn(device, 8, K)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        kmint.linear(forward_ad.make_dual(x, x), x)
 
 
 def test_inference_mode(device):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _native
@@ -94,7 +95,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return False
+    return forward_ad._current_level >= 0  # autograd then refuses a tangent, which would otherwise be lost
 
 
 def refuse_out(op: str, out: Tensor | None) -> None:
@@ -108,7 +109,8 @@ def output(
 ) -> Tensor:
     """The caller's `out`, checked, or a new tensor. `like` gives it its device, and its dtype for None."""
     if out is None:
-        return torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+        # PyTorch parses the shape a microsecond sooner as a keyword.
+        return torch.empty(size=shape, dtype=dtype or like.dtype, device=like.device)
     if out.shape != shape:
         raise ValueError(f"{op}: an output is {list(out.shape)}; it must be {list(shape)}")
     if dtype is not None and out.dtype != dtype:
