@@ -45,7 +45,7 @@ static bool shared;
 
 static km_recipe recipe_of(const trial *t) {
     km_gemm_shape shape = t->of->shape;
-    shape.open = shared;
+    shape.open = shared && shape.scaling == KM_SCALING_NONE;
     km_recipe recipe = {0};
     km_tiling_recipe(&t->tiling, &shape, &recipe);
     return recipe;

@@ -89,6 +89,10 @@ KM_DEVICE void barrier_arrive_after_words(u32 barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+KM_DEVICE void wait_for_words() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 // A box of a four-dimensional tile map, by its first element.
 struct Box {
     const void *map;
@@ -187,9 +191,15 @@ template <int PENDING> KM_DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from moving uses of these accumulators across this point.
-template <int SETS, int COUNT> KM_DEVICE void pin(float (&values)[SETS][COUNT]) {
+// Keeps the compiler from moving the making or the use of these values across this point.
+template <int COUNT> KM_DEVICE void pin(float (&values)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < SETS * COUNT; i++)
-        asm volatile("" : "+f"(values[i / COUNT][i % COUNT])::"memory");
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int SETS, int COUNT> KM_DEVICE void pin(float (&sets)[SETS][COUNT]) {
+#pragma unroll
+    for (int i = 0; i < SETS; i++)
+        pin(sets[i]);
 }

@@ -11,7 +11,8 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
     if (warp == 0 && elect_one()) {
 #pragma unroll
         for (u32 i = 0; i < STAGES; i++) {
-            barrier_init(Stage{i}.full(), (UNALIGNED ? LOADERS * 128 : 1) + (BLOCK_SCALED ? 32 : 0));
+            barrier_init(Stage{i}.full(), (UNALIGNED ? LOADERS * 128 : 1) +
+                                              (BLOCK_SCALED ? ScaleLoader::OF_A + ScaleLoader::OF_B : 0));
             barrier_init(Stage{i}.empty(), GROUPS * 4 * CLUSTER);
         }
         publish_barriers();
@@ -36,11 +37,11 @@ KM_DEVICE void load(const km_gemm_params &p, int warp) {
                 release_next_kernel();
             load_tiles(p);
         }
-    } else if (warp == 1) {
-        if (elect_one())
+    } else {
+        if (warp == 3 && elect_one())
             prefetch_b(p);
-    } else if (BLOCK_SCALED && warp == 2) {
-        load_scales_of_tiles(p);
+        if (BLOCK_SCALED && ScaleLoader::takes_part(threadIdx.x - 32))
+            load_block_scales(p, threadIdx.x - 32);
     }
 }
 
@@ -48,9 +49,9 @@ KM_DEVICE void compute(const km_gemm_params &p, Place place) {
     Stage stage;
     Sums sums;
     for_each_tile(p, [&](const Corner &corner) {
-        const Finisher finisher(p, corner, place);
+        Finisher finisher(p, corner, place);
         multiply(p, place, stage, sums);
-        finisher.share(p);
+        finisher.prepare(p);
         store_tile(p, corner, finisher, sums);
     });
     if constexpr (SLAB_Q > 0)

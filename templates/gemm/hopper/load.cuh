@@ -75,38 +75,65 @@ KM_DEVICE void load_tiles(const km_gemm_params &p) {
     }
 }
 
-// Run by one warp. Scales have any strides and are only 4-byte aligned, which rules out the copy engine.
-KM_DEVICE void load_block_scales(const km_gemm_params &p, const Corner &corner, int step, Stage stage) {
-    const int lane = threadIdx.x % 32;
-    const int last_block = (size_k(p) - 1) / KM_FP8_BLOCK;
-    const auto load = [&](float &to, const km_gemm_view &scales, int row, int piece) {
-        const int block = step * PIECES + piece;
-        copy_word(shared_address(&to), address<float>(scales, corner.batch, row, min(block, last_block)),
-                  block <= last_block);
-    };
-#pragma unroll 2
-    for (int i = lane; i < PIECES * TILE_M; i += 32)
-        load(stage.scales().a[i / TILE_M][i % TILE_M], p.a_scale, min(corner.m + i % TILE_M, p.m - 1),
-             i / TILE_M);
-    constexpr int RUNS = TILE_N / SCALE_RUN;
-#pragma unroll 1
-    for (int i = lane; i < PIECES * RUNS; i += 32) {
-        const int n = min(corner.n + i % RUNS * SCALE_RUN, size_n(p) - 1);
-        load(stage.scales().b[i / RUNS][i % RUNS], p.b_scale, n / KM_FP8_BLOCK, i / RUNS);
-    }
-    barrier_arrive_after_words(stage.full());
-}
+// One thread's share of a tile's block scales. They have any strides and are only 4-byte aligned, which rules
+// out the copy engine. Threads 0 to 63 take rows of a, and those from 64 on take runs of b.
+struct ScaleLoader {
+    static constexpr int OF_A = TILE_M < 64 ? TILE_M : 64, OF_B = TILE_N / SCALE_RUN;
+    const float *from;
+    i64 row_step, block_step;
+    u32 to, piece_bytes;
+    int rows_left;
 
-KM_DEVICE void load_scales_of_tiles(const km_gemm_params &p) {
+    static KM_METHOD bool takes_part(int thread) {
+        return u32(thread) < OF_A || u32(thread - 64) < OF_B;
+    }
+
+    KM_METHOD ScaleLoader(const km_gemm_params &p, const Corner &corner, int thread) {
+        BlockScales &first = Stage().scales();
+        if (thread < 64) {
+            from = address<float>(p.a_scale, corner.batch, corner.m + thread, 0);
+            block_step = p.a_scale.column_stride;
+            to = shared_address(&first.a[0][thread]);
+            piece_bytes = sizeof first.a[0];
+            rows_left = min(TILE_M, p.m - corner.m) - thread;
+        } else {
+            const int n = corner.n + (thread - 64) * SCALE_RUN;
+            from = address<float>(p.b_scale, corner.batch, n / KM_FP8_BLOCK, 0);
+            block_step = p.b_scale.column_stride;
+            to = shared_address(&first.b[0][thread - 64]);
+            piece_bytes = sizeof first.b[0];
+            rows_left = n < size_n(p);
+        }
+        row_step = 64 * p.a_scale.row_stride;
+    }
+
+    // Call once for each step, in order.
+    KM_METHOD void load(const km_gemm_params &p, int step, Stage stage) {
+#pragma unroll
+        for (int piece = 0; piece < PIECES; piece++, from += block_step) {
+            const bool in_k =
+                (SHAPE_K && SHAPE_K % TILE_K == 0) || (step * PIECES + piece) * PIECE_K < size_k(p);
+#pragma unroll
+            for (int row = 0; row < TILE_M; row += 64)
+                if (row < rows_left)
+                    copy_word(to + stage.index * sizeof(BlockScales) + piece * piece_bytes + row * 4,
+                              from + row / 64 * row_step, in_k);
+        }
+        barrier_arrive_after_words(stage.full());
+    }
+};
+
+KM_DEVICE void load_block_scales(const km_gemm_params &p, int thread) {
     Stage stage;
     for_each_tile(p, [&](const Corner &corner) {
+        ScaleLoader scales(p, corner, thread);
 #pragma unroll 1
         for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
             stage.wait_until_empty();
-            load_block_scales(p, corner, step, stage);
+            scales.load(p, step, stage);
         }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_words();
 }
 
 // Run by one warpgroup: reads a piece element by element, and lays it out as the copy engine would.
@@ -149,11 +176,12 @@ KM_DEVICE void gather(const km_gemm_view &view, int batch, int first_row, int ro
 KM_DEVICE void gather_tiles(const km_gemm_params &p, int warp) {
     Stage stage;
     for_each_tile(p, [&](const Corner &corner) {
+        ScaleLoader scales(p, corner, threadIdx.x);
 #pragma unroll 1
         for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
             stage.wait_until_empty();
-            if (BLOCK_SCALED && warp == 7)
-                load_block_scales(p, corner, step, stage);
+            if (BLOCK_SCALED && ScaleLoader::takes_part(threadIdx.x))
+                scales.load(p, step, stage);
             if (warp < 4)
                 gather<A>(p.a, corner.batch, corner.m, p.m, step * TILE_K, size_k(p), stage);
             else
@@ -162,5 +190,5 @@ KM_DEVICE void gather_tiles(const km_gemm_params &p, int warp) {
             barrier_arrive(stage.full());
         }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_words();
 }

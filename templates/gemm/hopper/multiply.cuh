@@ -160,6 +160,9 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
                 for (int i = 0; i < SUMS; i++)
                     sums[mma][i] =
                         add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? factors[j].of(i) : 1.0f);
+            // Left free to sink, these additions can end up below the next wgmma, and ptxas 13.0 then lets
+            // that overwrite their inputs.
+            pin(sums[mma]);
         }
     }
 }

@@ -9,8 +9,8 @@ constexpr bool OUTER = SCALING == KM_SCALING_OUTER;
 // thread holds those of its own rows of P, and fetches a share of those along Q for its warpgroup.
 struct Finisher {
     static constexpr int SHARE = (TILE_Q + 127) / 128;
-    float p_scale[MMAS][2], q_scale[SHARE];
-    u32 p_bias[MMAS][2], q_bias[SHARE];
+    float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2];
+    u32 p_bias_bits[MMAS][2], q_bias_bits[SHARE];
     Place place;
 
     static KM_METHOD float scale_at(const km_gemm_params &p, const Corner &corner, bool of_b, int offset) {
@@ -25,13 +25,13 @@ struct Finisher {
         for (int i = 0; i < MMAS * 2; i++) {
             const int row = place.row(i / 2, i % 2);
             p_scale[i / 2][i % 2] = scale_at(p, corner, SWAP, row);
-            p_bias[i / 2][i % 2] = SWAP ? load_bias_bits(p, corner.n + row) : 0;
+            p_bias_bits[i / 2][i % 2] = SWAP ? load_bias_bits(p, corner.n + row) : 0;
         }
 #pragma unroll
         for (int i = 0; i < SHARE; i++) {
             const int row = i * 128 + threadIdx.x % 128;
             q_scale[i] = scale_at(p, corner, !SWAP, row);
-            q_bias[i] = SWAP ? 0 : load_bias_bits(p, corner.n + row);
+            q_bias_bits[i] = SWAP ? 0 : load_bias_bits(p, corner.n + row);
         }
     }
 
@@ -39,7 +39,14 @@ struct Finisher {
         return reinterpret_cast<Terms *>(shared_memory() + TERMS_AT)[place.group];
     }
 
-    KM_METHOD void share(const km_gemm_params &p) const {
+    // Call after the walk along K.
+    KM_METHOD void prepare(const km_gemm_params &p) {
+        if constexpr (SWAP) {
+#pragma unroll
+            for (int i = 0; i < MMAS * 2; i++)
+                p_bias[i / 2][i % 2] = bias_of_bits(p, p_bias_bits[i / 2][i % 2]);
+            pin(p_bias);
+        }
         if (!OUTER && (SWAP || !p.bias))
             return;
         sync_warpgroup(place.group); // nobody still reads the last tile's
@@ -48,7 +55,7 @@ struct Finisher {
             const int row = i * 128 + threadIdx.x % 128;
             if (row < TILE_Q) {
                 terms().scale[row] = q_scale[i];
-                terms().bias[row] = bias_of_bits(p, q_bias[i]);
+                terms().bias[row] = bias_of_bits(p, q_bias_bits[i]);
             }
         }
         sync_warpgroup(place.group);
@@ -67,7 +74,7 @@ struct Finisher {
         for (int i = 0; i < 4; i++)
             out[i] = finish(sums[mma][octet * 4 + i],
                             combine_scales(p_scale[mma][i / 2], i % 2 ? scale.y : scale.x),
-                            SWAP    ? bias_of_bits(p, p_bias[mma][i / 2])
+                            SWAP    ? p_bias[mma][i / 2]
                             : i % 2 ? bias.y
                                     : bias.x);
     }
