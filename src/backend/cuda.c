@@ -72,16 +72,21 @@ static const km_library_search search = {
 static km_once opened = KM_ONCE;
 static pid_t opened_by;
 
-static kmint_status check(int result, kmint_status status, const char *action) {
-    if (result == 0)
-        return KMINT_OK;
+__attribute__((cold)) static void explain(int result, const char *action) {
     const char *name = NULL, *text = NULL;
     cu.error_name(result, &name);
     cu.error_text(result, &text);
     const bool forked = result == KM_CU_NOT_INITIALIZED && getpid() != opened_by;
-    return km_fail(status, "CUDA could not %s: %s (%s)%s", action, text ? text : "unknown error",
-                   name ? name : "no name",
-                   forked ? "; a process forked after its parent used CUDA cannot use the GPU" : "");
+    km_set_error("CUDA could not %s: %s (%s)%s", action, text ? text : "unknown error",
+                 name ? name : "no name",
+                 forked ? "; a process forked after its parent used CUDA cannot use the GPU" : "");
+}
+
+static inline kmint_status check(int result, kmint_status status, const char *action) {
+    if (result == 0)
+        return KMINT_OK;
+    explain(result, action);
+    return status;
 }
 
 static kmint_status find(void) {
@@ -111,7 +116,7 @@ static int default_device(void) {
 }
 
 /* Gives a context to a thread that has none, as the CUDA runtime does at a thread's first call. */
-static int adopt_context(void *stream, void **context) {
+__attribute__((cold)) static int adopt_context(void *stream, void **context) {
     const bool is_default = (uintptr_t)stream <= KM_CU_LAST_DEFAULT_STREAM;
     const int result =
         is_default ? cu.primary_retain(context, default_device()) : cu.stream_context(stream, context);

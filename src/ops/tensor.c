@@ -1,6 +1,5 @@
 #include "ops/tensor.h"
 
-#include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
 
@@ -28,8 +27,8 @@ km_tensor_text km_strides_text(const kmint_tensor *tensor) {
     return list_text(tensor->strides, tensor->rank);
 }
 
-kmint_status km_tensor_check(const char *op, const char *name, const kmint_tensor *tensor, int least_rank,
-                             int most_rank) {
+kmint_status km_tensor_check_exactly(const char *op, const char *name, const kmint_tensor *tensor,
+                                     int least_rank, int most_rank) {
     const int bytes = km_dtype_bytes(tensor->dtype);
     if (bytes == 0)
         return km_fail(KMINT_ERROR_INVALID, "%s: %s has dtype %d; it must be given, with a kmint_dtype", op,
@@ -119,15 +118,11 @@ static bool reaches(const sum *of, int first, int64_t low, int64_t high, int *st
 
 enum { SEARCH_STEPS = 1 << 16 };
 
-/* The bytes from a tensor's first element to the end of its last; 0 if it is empty. */
-static int64_t span_bytes(const kmint_tensor *tensor) {
-    int64_t last = 0;
-    for (int i = 0; i < tensor->rank; i++) {
+static bool is_empty(const kmint_tensor *tensor) {
+    for (int i = 0; i < tensor->rank; i++)
         if (tensor->shape[i] == 0)
-            return 0;
-        last += (tensor->shape[i] - 1) * tensor->strides[i];
-    }
-    return (last + 1) * km_dtype_bytes(tensor->dtype);
+            return true;
+    return false;
 }
 
 static bool overlaps_itself(const kmint_tensor *tensor) {
@@ -155,18 +150,16 @@ static bool overlaps_itself(const kmint_tensor *tensor) {
     return false;
 }
 
-kmint_status km_tensor_check_distinct(const char *op, const char *name, const kmint_tensor *output) {
-    if (span_bytes(output) == 0 || !overlaps_itself(output))
+kmint_status km_tensor_check_distinct_exactly(const char *op, const char *name, const kmint_tensor *output) {
+    if (is_empty(output) || !overlaps_itself(output))
         return KMINT_OK;
     return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s with strides %s; its elements must not overlap", op,
                    name, km_shape_text(output).text, km_strides_text(output).text);
 }
 
+/* For tensors whose spans meet. */
 static bool share_bytes(const kmint_tensor *x, const kmint_tensor *y) {
-    const int64_t x_span = span_bytes(x);
-    const int64_t y_span = span_bytes(y);
-    const int64_t distance = (int64_t)((uintptr_t)y->data - (uintptr_t)x->data);
-    if (x_span == 0 || y_span == 0 || distance >= x_span || distance <= -y_span)
+    if (is_empty(x) || is_empty(y))
         return false;
 
     /* Count y's elements back from its last, so that both tensors' offsets add. */
@@ -177,14 +170,15 @@ static bool share_bytes(const kmint_tensor *x, const kmint_tensor *y) {
         add_term(&offsets, x->strides[i] * x_bytes, x->shape[i] - 1);
     for (int i = 0; i < y->rank; i++)
         add_term(&offsets, y->strides[i] * y_bytes, y->shape[i] - 1);
-    const int64_t y_last = distance + y_span - y_bytes;
+    const int64_t y_last = (int64_t)((uintptr_t)y->data - (uintptr_t)x->data) + km_tensor_span(y) - y_bytes;
     int steps = SEARCH_STEPS;
     return reaches(&offsets, 0, y_last - (x_bytes - 1), y_last + (y_bytes - 1), &steps);
 }
 
-kmint_status km_tensor_check_apart(const char *op, const char *output_name, const kmint_tensor *output,
-                                   const char *other_name, const kmint_tensor *other) {
-    if (!other->data || !share_bytes(output, other))
+kmint_status km_tensor_check_apart_exactly(const char *op, const char *output_name,
+                                           const kmint_tensor *output, const char *other_name,
+                                           const kmint_tensor *other) {
+    if (!share_bytes(output, other))
         return KMINT_OK;
     return km_fail(KMINT_ERROR_INVALID, "%s: %s at %p overlaps %s at %p; an output must have its own memory",
                    op, output_name, output->data, other_name, other->data);

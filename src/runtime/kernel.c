@@ -58,7 +58,7 @@ kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, cons
     request.key = km_unit_key(request.unit);
     request.driver_version = device->driver_version;
     km_table_key key = {.device_context = device_context};
-    memcpy(key.bytes, &request.key, sizeof request.key);
+    memcpy(key.words, &request.key, sizeof request.key);
     kmint_kernel *filed = file_kernel(context, &key, device);
     if (!filed)
         return km_out_of_memory();

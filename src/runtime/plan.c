@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(sizeof(km_problem) == KM_TABLE_KEY_BYTES, "a problem is a plan's key");
+_Static_assert(sizeof(km_problem) == sizeof(uint64_t[KM_TABLE_KEY_WORDS]), "a problem is a plan's key");
 
 static km_table_key key_for(uint64_t device_context, const km_problem *problem) {
     km_table_key key = {.device_context = device_context};
-    memcpy(key.bytes, problem, sizeof *problem);
+    memcpy(key.words, problem, sizeof *problem);
     return key;
 }
 
@@ -31,8 +31,9 @@ static kmint_status load_kernel(kmint_context *context, const km_device *device,
 }
 
 /* Files a plan under `key`, with the op's own choice of recipe unless one is given. */
-static kmint_status add_plan(kmint_context *context, const km_table_key *key, const km_problem *problem,
-                             const km_recipe *recipe, km_plan **plan) {
+__attribute__((cold)) static kmint_status add_plan(kmint_context *context, const km_table_key *key,
+                                                   const km_problem *problem, const km_recipe *recipe,
+                                                   km_plan **plan) {
     km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
     km_device device;
     KM_TRY(context->driver->describe(&device));

@@ -2,10 +2,13 @@
 
 #include <string.h>
 
-#include <xxhash.h>
-
+/* On every call's path, so the products do not depend on each other. */
 static size_t bucket_of(const km_table_key *key) {
-    return XXH3_64bits(key, sizeof *key) % KM_TABLE_BUCKETS;
+    const uint64_t golden = 0x9e3779b97f4a7c15;
+    uint64_t sum = key->device_context;
+    for (int i = 0; i < KM_TABLE_KEY_WORDS; i++)
+        sum += key->words[i] * (golden >> (2 * i) | 1);
+    return (sum ^ sum >> 32) * golden >> (64 - KM_TABLE_BUCKET_BITS);
 }
 
 static km_table_item *find_from(km_table_item *item, const km_table_key *key) {

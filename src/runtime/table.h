@@ -5,12 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { KM_TABLE_BUCKETS = 4096, KM_TABLE_KEY_BYTES = 64 };
+enum { KM_TABLE_BUCKET_BITS = 12, KM_TABLE_BUCKETS = 1 << KM_TABLE_BUCKET_BITS, KM_TABLE_KEY_WORDS = 8 };
 
 /* What an item is filed under: a device context, and a problem or a zero-padded content key. */
 typedef struct km_table_key {
     uint64_t device_context;
-    unsigned char bytes[KM_TABLE_KEY_BYTES];
+    uint64_t words[KM_TABLE_KEY_WORDS];
 } km_table_key;
 
 /* The first member of every item. */
