@@ -22,27 +22,32 @@ static state state_of(const km_recipe *recipe) {
     return copy;
 }
 
-/* The one wgmma that the kernel uses, with an operand for each accumulator. */
-static void write_wgmma(const km_recipe *recipe, km_buffer *source) {
-    const state s = state_of(recipe);
-    const bool swap = s.tiling.swap;
-    const int sums = s.tiling.q / 2;
+/* The one wgmma that the kernel uses, with an operand for each accumulator. `access` is "+" or "=". */
+static void write_wgmma(const state *s, const char *name, const char *access, km_buffer *source) {
+    const bool swap = s->tiling.swap;
+    const int sums = s->tiling.q / 2;
     km_buffer_printf(source,
-                     "KM_DEVICE void wgmma(float (&d)[%d], u64 p, u64 q, bool accumulate) {\n"
+                     "KM_DEVICE void %s(float (&d)[%d], u64 p, u64 q, bool accumulate) {\n"
                      "    asm volatile(\"{ .reg .pred accumulate; setp.ne.b32 accumulate, %%%d, 0;\"\n"
                      "        \"wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
-                     sums, sums + 2, s.tiling.q, 32 / s.input_bytes, km_dtype_name(swap ? s.b : s.a),
-                     km_dtype_name(swap ? s.a : s.b));
+                     name, sums, sums + 2, s->tiling.q, 32 / s->input_bytes,
+                     km_dtype_name(swap ? s->b : s->a), km_dtype_name(swap ? s->a : s->b));
     for (int i = 0; i < sums; i++)
         km_buffer_printf(source, "%s%%%d", i ? ", " : "", i);
     km_buffer_printf(source, "}, %%%d, %%%d, accumulate, 1, 1", sums, sums + 1);
-    if (s.input_bytes == 2)
-        km_buffer_printf(source, ", %d, %d", !(swap ? s.b_k_major : s.a_k_major),
-                         !(swap ? s.a_k_major : s.b_k_major));
+    if (s->input_bytes == 2)
+        km_buffer_printf(source, ", %d, %d", !(swap ? s->b_k_major : s->a_k_major),
+                         !(swap ? s->a_k_major : s->b_k_major));
     km_buffer_printf(source, "; }\"\n        : ");
     for (int i = 0; i < sums; i++)
-        km_buffer_printf(source, "%s\"+f\"(d[%d])", i ? ", " : "", i);
+        km_buffer_printf(source, "%s\"%sf\"(d[%d])", i ? ", " : "", access, i);
     km_buffer_printf(source, "\n        : \"l\"(p), \"l\"(q), \"r\"(int(accumulate)));\n}\n");
+}
+
+static void write_prelude(const km_recipe *recipe, km_buffer *source) {
+    const state s = state_of(recipe);
+    write_wgmma(&s, "wgmma", "+", source);
+    write_wgmma(&s, "wgmma_into_new", "=", source);
 }
 
 /* [batch][1][rows][columns], with contiguous columns. */
@@ -137,7 +142,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
     memcpy(recipe->state, &s, sizeof s);
     recipe->template_name = "gemm/hopper/kernel.cuh";
     recipe->entry = "kmint_gemm";
-    recipe->write_prelude = write_wgmma;
+    recipe->write_prelude = write_prelude;
     recipe->block = (km_block){
         .threads = {(uint32_t)(tiling->groups + (shape->unaligned ? 2 : 1)) * 128, 1, 1},
         .shared_bytes = (uint32_t)km_tiling_shared_bytes(tiling, shape),

@@ -25,7 +25,8 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
     if (!km_dtype_is_fp8(shape->a))
         return sums + 40;
     const int factors = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
-    return sums + tiling->partials * (tiling->q / 2 + factors) + (tiling->swap ? 32 + 6 * km_tiling_mmas(tiling) : 28);
+    return sums + tiling->partials * (tiling->q / 2 + factors) +
+           (tiling->swap ? 32 + 6 * km_tiling_mmas(tiling) : 28);
 }
 
 static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *shape) {

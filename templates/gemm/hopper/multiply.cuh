@@ -39,6 +39,17 @@ struct Operands {
         wgmma(sums, moved(p, P::at(params, mma * 64, step)), moved(q, Q::at(params, 0, step)), accumulate);
     }
 
+    // With a single stage, all sums are the constant 0. ptxas 13.0 then takes two results that pass through
+    // one variable for the same value, and drops an instruction. Elsewhere new variables would only cause
+    // spills.
+    KM_METHOD void start(float (&partial)[SUMS], int mma, int step) const {
+        if constexpr (SHAPE_K > 0 && SHAPE_K <= TILE_K)
+            wgmma_into_new(partial, moved(p, P::at(params, mma * 64, step)), moved(q, Q::at(params, 0, step)),
+                           false);
+        else
+            multiply(partial, mma, step, false);
+    }
+
     // The address never carries into the upper word.
     static KM_METHOD u64 moved(u64 operand, u32 units) {
         return operand >> 32 << 32 | (u32(operand) + units);
@@ -136,13 +147,15 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             const int first = round / MMAS * AT_ONCE, mma = round % MMAS;
-            pin(partials);
             wgmma_begin();
 #pragma unroll
-            for (int i = 0; i < STEPS; i++)
+            for (int j = 0; j < AT_ONCE; j++)
+                operands.start(partials[j], mma, (first + j) * STEPS);
+#pragma unroll
+            for (int i = 1; i < STEPS; i++)
 #pragma unroll
                 for (int j = 0; j < AT_ONCE; j++)
-                    operands.multiply(partials[j], mma, (first + j) * STEPS + i, i > 0);
+                    operands.multiply(partials[j], mma, (first + j) * STEPS + i, true);
             wgmma_commit();
             Factors factors[AT_ONCE];
             if constexpr (BLOCK_SCALED) {
@@ -160,9 +173,7 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
                 for (int i = 0; i < SUMS; i++)
                     sums[mma][i] =
                         add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? factors[j].of(i) : 1.0f);
-            // Left free to sink, these additions can end up below the next wgmma, and ptxas 13.0 then lets
-            // that overwrite their inputs.
-            pin(sums[mma]);
+            pin(sums[mma]); // before the next round, which needs the registers
         }
     }
 }
