@@ -13,6 +13,21 @@ typedef struct variant {
     bool block_scales, a_transposed, b_transposed, open, unaligned;
 } variant;
 
+static int constant(const km_recipe *recipe, const char *name) {
+    const kmint_constant *found = recipe->constants;
+    while (found->name && strcmp(found->name, name) != 0)
+        found++;
+    cr_assert(found->name, "the recipe lacks %s", name);
+    return (int)found->value;
+}
+
+static int occurrences(const char *text, const char *word) {
+    int count = 0;
+    for (text = strstr(text, word); text; text = strstr(text + 1, word))
+        count++;
+    return count;
+}
+
 static void assert_compiles(variant v) {
     const kmint_dtype a = v.a ? v.a : KMINT_BF16;
     const bool fp8 = km_dtype_is_fp8(a);
@@ -30,14 +45,22 @@ static void assert_compiles(variant v) {
         .open = v.open,
         .unaligned = v.unaligned,
     });
-    km_compiled compiled = km_compile_problem(&problem, "sm_90a");
+    const km_arch *arch = NULL;
+    km_recipe recipe = {0};
+    KM_ASSERT_OK(km_arch_find("sm_90a", &arch));
+    KM_ASSERT_OK(km_op_gemm.choose(&problem, arch, &recipe));
+    km_compiled compiled = km_compile_recipe(&recipe, arch);
     km_buffer listing = km_disassemble(&compiled);
     const char *text = km_buffer_text(&listing);
-    cr_expect(strstr(text, fp8 ? "QGMMA" : "HGMMA"), "%s has no wgmma", compiled.name);
     cr_expect(v.unaligned || strstr(text, "UTMALDG"), "%s does not use the copy engine", compiled.name);
-    /* ptxas 13.0 can mistake one wgmma's results for the next one's. It then leaves this in the first's
-     * place. */
-    cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has lost a wgmma", compiled.name);
+
+    /* ptxas 13.0 can mistake one wgmma's results for the next one's. It then drops the first, and leaves an
+     * empty one in its place. */
+    const int found = occurrences(text, fp8 ? "QGMMA" : "HGMMA");
+    const int per_stage = 4 * constant(&recipe, "PIECES") * constant(&recipe, "MMAS");
+    cr_expect(found > 0 && found % per_stage == 0, "%s has %d wgmma, but a stage takes %d", compiled.name,
+              found, per_stage);
+    cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has an empty wgmma", compiled.name);
     km_buffer_free(&listing);
     km_compiled_free(&compiled);
 }
@@ -57,6 +80,7 @@ COMPILES(weight_gradient, 4096, 4096, 4096, .a_transposed = true, .b_transposed 
 COMPILES(unaligned, 1, 1, 1, .unaligned = true)
 COMPILES(fp8_batched, 32, 512, 128, 16, .a = KMINT_E4M3)
 COMPILES(fp8_one_stage_of_k, 600, 512, 128, 16, .a = KMINT_E4M3)
+COMPILES(fp8_attention_prefill, 256, 512, 128, 128, .a = KMINT_E4M3)
 COMPILES(fp8_prefill, 4096, 4096, 4096, .a = KMINT_E5M2, .b = KMINT_E4M3, .out = KMINT_F16)
 COMPILES(fp8_blocks_decode, 64, 2112, 7168, .a = KMINT_E4M3, .block_scales = true)
 COMPILES(fp8_blocks_prefill, 4096, 7168, 2048, .a = KMINT_E4M3, .block_scales = true)
