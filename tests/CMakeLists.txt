@@ -45,6 +45,4 @@ foreach(name threads launch_only)
   add_dependencies(promise_${name} fake_cuda)
 endforeach()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/emulator/CMakeLists.txt)
-  add_subdirectory(emulator)
-endif()
+add_subdirectory(emulator)
