@@ -18,6 +18,7 @@ typedef struct km_config {
     const char *defaults[2]; /* what the family gives to omitted fields: in any config, and in a nested one */
     const char *type;        /* model_type; "" if there is none */
     km_mlp_kind mlp;         /* known only where the family is */
+    int64_t pattern_trials;  /* of module patterns on layers, which have a limit */
     km_buffer *notes;
     kmint_status status;
 } km_config;

@@ -10,7 +10,7 @@
 
 /* Each pattern that names no layer is tried on every layer, and regcomp takes time that is exponential in the
  * number of nested repeats. */
-enum { LONGEST_PATTERN = 256, MOST_GENERAL_PATTERNS = 1024, MOST_REPEATS = 8, NAME_BYTES = 160 };
+enum { LONGEST_PATTERN = 256, MOST_TRIALS = 500000, MOST_REPEATS = 8, NAME_BYTES = 160 };
 
 typedef struct matcher {
     bool is_regex;
@@ -42,7 +42,7 @@ static const naming *naming_of(const km_config *config) {
     return config->text == config->root ? &llama : &multimodal;
 }
 
-/* False for what POSIX expressions lack, such as look-ahead, and for counted or very many repeats. */
+/* False for what POSIX expressions lack, such as look-ahead, and for counted, nested or very many repeats. */
 static bool compile_regex(const char *python, regex_t *regex) {
     km_buffer posix = {0};
     km_buffer_printf(&posix, "^(");
@@ -60,8 +60,9 @@ static bool compile_regex(const char *python, regex_t *regex) {
             known = at[1] == '.' || at[1] == 'w';
             km_buffer_append(&posix, at++, 2);
         } else {
+            const bool nested = strchr("*+", *at) && at > python && strchr(")*+?", at[-1]);
             repeats += strchr("*+?^$", *at) != NULL;
-            known = *at != '{' && strncmp(at, "(?", 2) != 0 && repeats <= MOST_REPEATS;
+            known = !nested && *at != '{' && strncmp(at, "(?", 2) != 0 && repeats <= MOST_REPEATS;
             km_buffer_append(&posix, at, 1);
         }
     }
@@ -120,8 +121,7 @@ static int64_t layer_named(const char *pattern) {
     return -1;
 }
 
-/* Returns whether the pattern had to be tried on every layer. */
-static bool match_pattern(km_config *config, json_object *item, const km_module *module, km_match *matches) {
+static void match_pattern(km_config *config, json_object *item, const km_module *module, km_match *matches) {
     const char *pattern = json_object_get_string(item);
     const naming *style = naming_of(config);
     matcher m;
@@ -136,7 +136,12 @@ static bool match_pattern(km_config *config, json_object *item, const km_module 
             matches[layer] = known ? KM_MATCHED : KM_PERHAPS_MATCHED;
     if (known && m.is_regex)
         regfree(&m.regex);
-    return only < 0;
+    config->pattern_trials += only < 0 ? module->end_layer - module->first_layer : 0;
+    if (config->pattern_trials > MOST_TRIALS)
+        km_config_refuse(config,
+                         "the quantisation config has too many patterns: trying each on every linear layer "
+                         "takes more than %d trials, which is the limit",
+                         MOST_TRIALS);
 }
 
 void km_match_module(km_config *config, json_object *patterns, const km_module *module,
@@ -148,16 +153,13 @@ void km_match_module(km_config *config, json_object *patterns, const km_module *
                          km_json_quote(patterns).text);
         return;
     }
-    int general = 0;
+
     for (size_t i = 0; i < json_object_array_length(patterns) && config->status == KMINT_OK; i++) {
         json_object *item = json_object_array_get_idx(patterns, i);
         if (!json_object_is_type(item, json_type_string))
             km_config_refuse(config, "the quantisation config lists the module %s; that must be a name",
                              km_json_quote(item).text);
-        else if ((general += match_pattern(config, item, module, matches)) > MOST_GENERAL_PATTERNS)
-            km_config_refuse(config,
-                             "the quantisation config lists more than %d modules without a layer's number, "
-                             "which is the limit",
-                             MOST_GENERAL_PATTERNS);
+        else
+            match_pattern(config, item, module, matches);
     }
 }

@@ -228,6 +228,8 @@ Test(model, excluded_modules_are_found_by_name_or_pattern) {
         EXCLUDING("'re:(?!.*mlp).*'"), defaults,
         "768x512 768x512:e4m3 512x512 512x512:e4m3 2560x512 2560x512:e4m3 512x1280 512x1280:e4m3" HEAD);
     km_assert_contains(notes, "which kmint cannot evaluate");
+    assert_shapes(EXCLUDING("'re:((((((.*)+)+)+)+)+)+x', '*'"), defaults, PLAIN);
+    km_assert_contains(notes, "which kmint cannot evaluate");
 }
 
 Test(model, faults_name_the_file_the_field_and_the_rule) {
