@@ -3,12 +3,19 @@
 #include "base/error.h"
 #include "workload/array.h"
 
+#include <string.h>
+
+static kmint_status choose(const km_listed_kernel *kernel, km_recipe *recipe) {
+    memset(recipe, 0, sizeof *recipe);
+    return km_op_at((km_op_id)kernel->problem.op)->choose(&kernel->problem, kernel->arch, recipe);
+}
+
 static kmint_status build_unit(const km_listed_kernel *kernel, km_unit *unit) {
     *unit = (km_unit){0};
     if (kernel->source)
         return km_unit_from_source(kernel->source, kernel->arch, unit);
-    km_recipe recipe = {0};
-    KM_TRY(km_op_at((km_op_id)kernel->problem.op)->choose(&kernel->problem, kernel->arch, &recipe));
+    km_recipe recipe;
+    KM_TRY(choose(kernel, &recipe));
     return km_unit_from_recipe(&recipe, kernel->arch, unit);
 }
 
@@ -58,7 +65,13 @@ typedef struct destination {
 
 static kmint_status add_problem(const km_problem *problem, void *user) {
     const destination *to = user;
-    return add_kernel(to->list, (km_listed_kernel){.arch = to->arch, .problem = *problem});
+    const km_listed_kernel kernel = {.arch = to->arch, .problem = *problem};
+    /* Most buckets repeat a recipe byte for byte, and need no unit built to learn that the key repeats. */
+    km_recipe recipe;
+    bool added = false;
+    KM_TRY(choose(&kernel, &recipe));
+    KM_TRY(km_key_set_add_bytes(&to->list->recipes, &recipe, sizeof recipe, (uintptr_t)to->arch, &added));
+    return added ? add_kernel(to->list, kernel) : KMINT_OK;
 }
 
 kmint_status km_kernel_list_add(km_kernel_list *list, const km_workload *workload, const km_arch *arch) {
@@ -76,5 +89,6 @@ void km_kernel_list_free(km_kernel_list *list) {
     }
     free(list->kernels);
     km_key_set_free(&list->keys);
+    km_key_set_free(&list->recipes);
     *list = (km_kernel_list){0};
 }

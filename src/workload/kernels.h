@@ -17,6 +17,7 @@ typedef struct km_kernel_list {
     km_listed_kernel *kernels;
     size_t count;
     km_key_set keys;
+    km_key_set recipes;
 } km_kernel_list;
 
 /* Adds the workload's kernels for one architecture, leaving out those that the list has. */
