@@ -47,7 +47,7 @@ static double value_at(const void *array, kmint_dtype dtype, int64_t index) {
 }
 
 static double input_at(kmint_dtype dtype, int64_t index) {
-    return value_at(pool, dtype, index % (POOL_BYTES / km_dtype_bytes(dtype)));
+    return value_at(pool, dtype, index % (POOL_BYTES / km_max(km_dtype_bytes(dtype), 1)));
 }
 
 static void fill_input(kmint_dtype dtype) {

@@ -43,7 +43,7 @@ static void plan_latent_attention(const model *m, int64_t heads) {
     const int64_t value = km_config_size(config, "v_head_dim", 0);
     const int64_t query_rank = km_config_count(config, "q_lora_rank");
     if (!km_config_get(config, "qk_rope_head_dim"))
-        km_config_refuse(config, "has \"kv_lora_rank\" but no \"qk_rope_head_dim\"");
+        km_config_refuse(config, "has latent attention but no \"qk_rope_head_dim\"");
 
     plan_in_attention(m, query_rank ? "q_a+kv_a" : "kv_a",
                       "q_a_proj kv_a_proj_with_mqa fused_qkv_a_proj_with_mqa", query_rank + latent + rope,
@@ -69,7 +69,7 @@ static void plan_attention(const model *m) {
     km_config *config = m->config;
     const int64_t all_heads = km_config_size(config, "num_attention_heads n_head n_heads", 0);
     const int64_t heads = shard_heads(m, "num_attention_heads", all_heads);
-    if (km_config_get(config, "kv_lora_rank")) {
+    if (km_config_get(config, "kv_lora_rank q_lora_rank")) {
         plan_latent_attention(m, heads);
         return;
     }
@@ -116,8 +116,9 @@ static void plan_mlp(const model *m, km_module module, const char *size_name, in
 
 static void plan_dense_mlp(const model *m, int64_t end_layer) {
     /* Where both are given, as in Llama 4, the plain name is an expert's size. */
-    const char *names = km_config_get(m->config, "intermediate_size_mlp")
-                            ? "intermediate_size_mlp"
+    static const char dense_names[] = "intermediate_size_mlp dense_intermediate_size";
+    const char *names = km_config_get(m->config, dense_names)
+                            ? dense_names
                             : "intermediate_size n_inner ffn_hidden_size ffn_dim";
     const int64_t usual = km_config_get(m->config, "n_embd") ? 4 * m->hidden : 0;
     plan_mlp(m, (km_module){.group = KM_IN_MLP, .end_layer = end_layer}, "intermediate_size",
@@ -129,10 +130,15 @@ static bool interleaves_dense_layers(km_config *config) {
     json_object *listed = km_config_get(config, "mlp_only_layers");
     if (json_object_is_type(listed, json_type_array) && json_object_array_length(listed) > 0)
         return true;
+    const char *kinds =
+        json_object_to_json_string(km_config_get(config, "mlp_layer_types layers_block_type"));
+    if (strstr(kinds, "\"dense\"") || strstr(kinds, "\"mlp\""))
+        return true;
     json_object *per_layer = km_config_get(config, "moe_layer_freq");
     if (json_object_is_type(per_layer, json_type_array))
         return strchr(json_object_to_json_string(per_layer), '0') != NULL;
-    return strchr(km_config_word(config, "hybrid_override_pattern"), '-') ||
+    return json_object_get_boolean(km_config_get(config, "enable_moe_block")) ||
+           strchr(km_config_word(config, "hybrid_override_pattern"), '-') ||
            km_config_count(config, "moe_layer_freq decoder_sparse_step interleave_moe_layer_step "
                                    "expert_layer_period moe_layer_interval") > 1;
 }
@@ -202,6 +208,11 @@ static void note_omissions(const model *m) {
         {"audio_config audio_processor", "the audio tower"},
         {"ssm_state_size mamba_d_state mamba_num_heads state_size", "the state-space (Mamba) layers"},
         {"linear_num_value_heads linear_attn_config", "the linear-attention layers"},
+        {"swa_head_dim swa_num_key_value_heads global_head_dim num_attention_heads_per_layer "
+         "attention_other_setting",
+         "the attention layers whose heads differ from the others'"},
+        {"moe_latent_size", "the projections to and from the experts' latent space"},
+
         {"index_n_heads", "the sparse attention's indexer"},
         {"hidden_size_per_layer_input", "the projections of per-layer embeddings"},
     };

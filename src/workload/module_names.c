@@ -121,14 +121,16 @@ static int64_t layer_named(const char *pattern) {
     return -1;
 }
 
-static void match_pattern(km_config *config, json_object *item, const km_module *module, km_match *matches) {
-    const char *pattern = json_object_get_string(item);
+void km_match_pattern(km_config *config, const char *pattern, const km_module *module,
+                      km_match matches[KM_MAX_LAYERS]) {
+    if (config->status != KMINT_OK)
+        return;
     const naming *style = naming_of(config);
     matcher m;
     const bool known = compile(pattern, &m);
     if (!known)
-        km_config_note(config, "assumed: %s, which kmint cannot evaluate, may name any layer or none",
-                       km_json_quote(item).text);
+        km_config_note(config, "assumed: \"%.*s\", which kmint cannot evaluate, may name any layer or none",
+                       (int)km_min((int64_t)strcspn(pattern, "\n"), 80), pattern);
     const int64_t only = known && !m.is_regex ? layer_named(pattern) : -1;
     const int64_t end = only < 0 ? module->end_layer : km_min(only + 1, module->end_layer);
     for (int64_t layer = km_max(only, module->first_layer); layer < end; layer++)
@@ -160,6 +162,6 @@ void km_match_module(km_config *config, json_object *patterns, const km_module *
             km_config_refuse(config, "the quantisation config lists the module %s; that must be a name",
                              km_json_quote(item).text);
         else
-            match_pattern(config, item, module, matches);
+            km_match_pattern(config, json_object_get_string(item), module, matches);
     }
 }

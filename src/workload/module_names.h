@@ -23,7 +23,11 @@ typedef struct km_module {
 
 typedef enum km_match { KM_NOT_MATCHED, KM_PERHAPS_MATCHED, KM_MATCHED } km_match;
 
-/* Raises `matches[layer]` wherever an item of `patterns` names the module or one that holds it. An item is a
- * dotted name or a run of its parts, a shell pattern, or "re:" and a Python regular expression. */
+/* Raises `matches[layer]` wherever the pattern names the module or one that holds it. It is a dotted name or
+ * a run of its parts, a shell pattern, or "re:" and a Python regular expression. */
+void km_match_pattern(km_config *config, const char *pattern, const km_module *module,
+                      km_match matches[KM_MAX_LAYERS]);
+
+/* The same for each item of a JSON list, which may be NULL. */
 void km_match_module(km_config *config, json_object *patterns, const km_module *module,
                      km_match matches[KM_MAX_LAYERS]);

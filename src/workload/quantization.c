@@ -89,14 +89,14 @@ static unsigned group_forms(json_object *group) {
     return json_object_get_boolean(km_member(inputs, "dynamic")) ? fixed | PER_TOKEN : fixed;
 }
 
-/* A config with one scheme for all layers. */
-static unsigned method_forms(const km_quantization *quantization) {
-    json_object *settings = quantization->settings;
-    if (km_word_in(quantization->method, "fbgemm_fp8 fp8_per_channel_per_token"))
+/* One scheme, for all layers or for one of ModelOpt's quantized_layers. */
+static unsigned method_forms(json_object *settings) {
+    const char *method = km_member_word(settings, "quant_algo quant_method");
+    if (km_word_in(method, "fbgemm_fp8 fp8_per_channel_per_token"))
         return PER_TOKEN;
-    if (km_word_in(quantization->method, "fp8_pb_wo fp8_block_scales"))
+    if (km_word_in(method, "fp8_pb_wo fp8_block_scales"))
         return KM_FORM_BLOCK_SCALES;
-    if (!km_word_in(quantization->method, "fp8"))
+    if (!km_word_in(method, "fp8"))
         return KM_FORM_OTHER;
     if (km_member(settings, "weight_block_size"))
         return block_forms(km_member(settings, "weight_block_size"));
@@ -140,6 +140,23 @@ static void assign_groups(km_config *config, json_object *groups, const km_modul
             forms[layer] |= general ? general : KM_FORM_UNQUANTIZED;
 }
 
+/* ModelOpt's mixed precision lists each module that is quantised, with its scheme. */
+static void assign_listed(km_config *config, json_object *listed, const km_module *module, unsigned *forms) {
+    static const unsigned kinds[] = {KM_FORM_TENSOR_SCALES, KM_FORM_ROW_SCALES, KM_FORM_BLOCK_SCALES,
+                                     KM_FORM_ROW_QUANTIZER, KM_FORM_OTHER};
+    for (size_t i = 0; i < KM_COUNT(kinds); i++) {
+        km_match matches[KM_MAX_LAYERS] = {0};
+        km_for_members(scheme, listed) {
+            if (method_forms(scheme.val) & kinds[i])
+                km_match_pattern(config, scheme.key, module, matches);
+        }
+        for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
+            forms[layer] |= matches[layer] != KM_NOT_MATCHED ? kinds[i] : 0;
+    }
+    for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
+        forms[layer] = forms[layer] ? forms[layer] : KM_FORM_UNQUANTIZED;
+}
+
 unsigned km_module_forms(km_config *config, const km_quantization *quantization, const km_module *module) {
     static const char *const exclusions[] = {
         "modules_to_not_convert", "ignored_layers", "ignore",
@@ -152,11 +169,15 @@ unsigned km_module_forms(km_config *config, const km_quantization *quantization,
 
     unsigned forms[KM_MAX_LAYERS] = {0};
     json_object *groups = km_member(quantization->settings, "config_groups");
-    const bool grouped =
-        json_object_is_type(groups, json_type_object) && !km_member(quantization->settings, "quant_algo");
-    if (grouped)
+    json_object *listed = km_member(quantization->settings, "quantized_layers");
+    unsigned common = 0;
+    if (json_object_is_type(listed, json_type_object))
+        assign_listed(config, listed, module, forms);
+    else if (json_object_is_type(groups, json_type_object) &&
+             !km_member(quantization->settings, "quant_algo"))
         assign_groups(config, groups, module, forms);
-    const unsigned common = grouped ? 0 : method_forms(quantization);
+    else
+        common = method_forms(quantization->settings);
 
     unsigned all = 0;
     for (int64_t layer = module->first_layer; layer < module->end_layer; layer++) {

@@ -213,6 +213,14 @@ Test(model, other_quantisation_is_left_out_by_name) {
         defaults, "512x1280:e4m3 q1280" HEAD);
 }
 
+Test(model, mixed_precision_quantises_only_the_listed_modules) {
+    assert_shapes(
+        QUANTIZED("'quant_algo': 'MIXED_PRECISION', 'quantized_layers': {'model.layers.1.self_attn.o_proj': "
+                  "{'quant_algo': 'FP8'}, 'mlp.down_proj': {'quant_algo': 'NVFP4'}}"),
+        defaults, "768x512 512x512 512x512:e4m3 2560x512" HEAD);
+    km_assert_contains(notes, "left out: down");
+}
+
 Test(model, excluded_modules_are_found_by_name_or_pattern) {
 #define EXCLUDING(names)                                                                                     \
     QUANTIZED("'quant_method': 'fp8', 'activation_scheme': 'static', 'ignored_layers': [" names "]")
@@ -251,6 +259,7 @@ Test(model, faults_name_the_file_the_field_and_the_rule) {
         {LLAMA("'head_dim': 16777216, 'num_attention_heads': 4096"), {0}, "\"n\" is 68786585600"},
         {LLAMA("'torch_dtype': 'int8'"), {0}, "the dtype is \"int8\""},
         {LLAMA("'is_encoder_decoder': true"), {0}, "encoder-decoder"},
+        {LLAMA("'q_lora_rank': 64"), {0}, "has no \"kv_lora_rank\""},
         {LLAMA("'kv_lora_rank': 64"), {0}, "has no \"qk_nope_head_dim\""},
         {LLAMA("'quantization_config': 'fp8'"), {0}, "it must be an object"},
         {QUANTIZED("'quant_method': 'fp8', 'ignored_layers': [3]"), {0}, "that must be a name"},
