@@ -12,7 +12,9 @@ import triton.language as tl
 
 MOST_COPIES = 256
 REPLAYS = 11
-GRAPH_MICROSECONDS = 1000  # at least, so that the graph's own launch hardly counts
+# A graph repeats its walk towards this length, so that its own launch hardly counts.
+GRAPH_MICROSECONDS = 1000
+MOST_CALLS = 400
 READ_BLOCK = 2048
 
 Contender = Callable[[torch.Tensor], object]
@@ -72,6 +74,7 @@ class _Entrant:
         self._capture(contender, 1, after_plain)
         self.graph.replay()
         walks = math.ceil(GRAPH_MICROSECONDS / _microseconds(*_timed(self.graph.replay)))
+        walks = min(walks, MOST_CALLS // len(self.copies))
         if walks > 1:
             self._capture(contender, walks, after_plain)
 
