@@ -8,6 +8,9 @@
 
 enum { KEY_BYTES = 8, SHORT_ROW = 256, MOST_THREADS = 1024 };
 
+/* An SM whose threads all keep this many FP32 tiles has filled its shared memory. */
+enum { KEPT_STEPS = 3 };
+
 /* HIP counts a block's votes in shared memory of its own. */
 enum { COMPILER_SHARED_BYTES = 256 };
 
@@ -18,10 +21,8 @@ enum { PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16, SMALL_CARD_SMS = 112 };
 /* A recipe's state. Shared memory is laid out for the largest column count and k of the problem's buckets. */
 typedef struct layout {
     unsigned tile_columns;
-    unsigned blocks, waves;
-    unsigned kept_steps;
+    km_select_geometry geometry;
     unsigned inbox_at, maxima_at, pool_at, columns_at, runs_at;
-    unsigned early, release, groups, ranked;
 } layout;
 
 _Static_assert(sizeof(layout) <= KM_RECIPE_STATE_BYTES, "a layout is a recipe's state");
@@ -37,11 +38,9 @@ static unsigned count_steps(int64_t tiles, int64_t waves) {
 }
 
 /* Sets the sizes at which top-k thins out its candidates. None falls as k rises. */
-static void size_pool(km_select_params *params, int64_t k, int64_t threads, const layout *plan) {
-    params->groups =
-        (unsigned)km_max(km_ceil_pow2(2 * k), km_max(threads / (plan->groups ? plan->groups : 16), 32));
-    params->most_ranked =
-        (unsigned)km_max(params->groups * 3 / 2, plan->ranked ? plan->ranked : km_min(threads / 2, 128));
+static void size_pool(km_select_params *params, int64_t k, int64_t threads) {
+    params->groups = (unsigned)km_max(km_ceil_pow2(2 * k), km_max(threads / 16, 32));
+    params->most_ranked = params->groups + (unsigned)km_min(threads / 2, 64);
     params->crowd = (unsigned)km_max(km_min(2 * k + 8, threads * 3 / 4), k);
     params->shelf_slack = (unsigned)threads / 8;
 }
@@ -61,25 +60,28 @@ static unsigned take(unsigned *used, int64_t bytes) {
 static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *plan) {
     const int64_t k = problem->field[KM_SELECT_K];
     const int64_t tiles = count_tiles(problem, arch);
-    const int64_t blocks = plan->blocks;
-    const int64_t threads = (int64_t)plan->waves * arch->wave;
-    const int64_t lane_bytes = (int64_t)KM_LANE_VALUES * km_dtype_bytes(problem->field[KM_SELECT_DTYPE]);
+    km_select_geometry *geometry = &plan->geometry;
+    const int64_t blocks = geometry->blocks;
+    const int64_t threads = (int64_t)geometry->waves * arch->wave;
+    const int64_t lane_bytes =
+        KM_LANE_VALUES * (int64_t)km_dtype_bytes((kmint_dtype)problem->field[KM_SELECT_DTYPE]);
     unsigned used = KM_SELECT_HEADER_BYTES;
     take(&used, KEY_BYTES * km_min(tiles, KM_MOST_PARTS));
     if (problem->op == KM_OP_LOG_SOFTMAX) {
         /* The last step's tiles are still in registers. */
-        plan->kept_steps = (unsigned)km_min(plan->kept_steps, count_steps(tiles, blocks * plan->waves) - 1);
-        plan->runs_at = take(&used, plan->kept_steps * threads * lane_bytes);
+        geometry->kept_steps =
+            (int)km_min(geometry->kept_steps, count_steps(tiles, blocks * geometry->waves) - 1);
+        plan->runs_at = take(&used, geometry->kept_steps * threads * lane_bytes);
     } else if (k > 1) {
         km_select_params sizes;
-        size_pool(&sizes, k, threads, plan);
+        size_pool(&sizes, k, threads);
         plan->inbox_at = take(&used, blocks > 1 ? KEY_BYTES * blocks * k : 0);
         plan->maxima_at = take(&used, (int64_t)KEY_BYTES * sizes.groups);
         plan->pool_at = take(&used, KEY_BYTES * (sizes.most_ranked + threads * KM_LANE_RUN));
         plan->columns_at = take(&used, (sizes.shelf_slack + threads) * (int64_t)sizeof(uint32_t));
         plan->runs_at = take(&used, (sizes.shelf_slack + threads) * lane_bytes);
     } else if (problem->op != KM_OP_ROW_MEAN) {
-        plan->inbox_at = take(&used, KEY_BYTES * blocks * plan->waves);
+        plan->inbox_at = take(&used, KEY_BYTES * blocks * geometry->waves);
     }
     return used;
 }
@@ -107,18 +109,11 @@ static void name_kernel(const km_problem *problem, km_recipe *recipe) {
 
 void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_geometry geometry,
                       km_recipe *recipe) {
-    layout plan = {.tile_columns = (unsigned)arch->wave * KM_LANE_VALUES,
-                   .blocks = (unsigned)geometry.blocks,
-                   .waves = (unsigned)geometry.waves,
-                   .early = (unsigned)geometry.early,
-                   .kept_steps = (unsigned)geometry.kept_steps,
-                   .ranked = (unsigned)geometry.ranked,
-                   .groups = (unsigned)geometry.groups,
-                   .release = (unsigned)geometry.release};
+    layout plan = {.tile_columns = (unsigned)arch->wave * KM_LANE_VALUES, .geometry = geometry};
     name_kernel(problem, recipe);
-    recipe->block = (km_block){.threads = {plan.waves * (unsigned)arch->wave, 1, 1},
+    recipe->block = (km_block){.threads = {(uint32_t)(geometry.waves * arch->wave), 1, 1},
                                .shared_bytes = lay_out(problem, arch, &plan),
-                               .cluster = plan.blocks,
+                               .cluster = (uint32_t)geometry.blocks,
                                .dependent_launch = arch->dependent_launch};
     memcpy(recipe->state, &plan, sizeof plan);
 }
@@ -133,25 +128,42 @@ static int64_t choose_blocks(const km_problem *problem, const km_arch *arch) {
     /* SMs come in pairs, but GPCs are uneven, so larger clusters cannot count on all of them. */
     const int64_t room = km_max(km_ceil_pow2(arch->sms / 2 / rows + 1) / 2, 2 * rows <= arch->sms ? 2 : 1);
     /* Each block adds k keys to the last merge. */
-    const int64_t least_tiles = k <= 1 ? 8 : k <= 16 ? 16 : 32;
+    const int64_t least_tiles = k <= 16 ? 8 : k <= 64 ? 16 : 32;
     int64_t blocks = km_min(room, km_ceil_pow2(km_ceil_div(tiles, least_tiles)));
     if (problem->op == KM_OP_LOG_SOFTMAX && rows > 8) /* the whole row then stays on the chip */
         blocks = km_max(blocks, km_ceil_pow2(km_ceil_div(tiles, 32)));
     return km_min(blocks, LARGEST_CLUSTER);
 }
 
-kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+static int64_t choose_waves(const km_problem *problem, const km_arch *arch, int64_t blocks) {
+    const int64_t rows = problem->field[KM_SELECT_ROWS];
+    const int64_t k = problem->field[KM_SELECT_K];
+    /* An SM has registers for MOST_THREADS, which up to four blocks share. Large clusters leave half of them
+     * free, so that two fit in one GPC, unless a large k keeps every thread busy. */
+    const int64_t sharing =
+        km_max(km_ceil_pow2(km_ceil_div(rows * blocks, arch->sms)), blocks > 2 && k <= 16 ? 2 : 1);
+    const int64_t to_read = km_ceil_div(count_tiles(problem, arch), blocks);
+    /* Top-k has its candidates to rank, however short the row. */
+    const int64_t to_rank = k > 1 && rows < KM_SELECT_MANY_ROWS ? 8 * k : 2 * k;
+    return km_min(km_max(to_read, km_ceil_div(to_rank, arch->wave)),
+                  MOST_THREADS / km_min(sharing, 4) / arch->wave);
+}
+
+static km_select_geometry choose_geometry(const km_problem *problem, const km_arch *arch) {
+    if (problem->op == KM_OP_ROW_MEAN && count_tiles(problem, arch) == 1)
+        return (km_select_geometry){
+            .blocks = 1, .waves = MOST_THREADS / 4 / arch->wave, .row_per_wave = true};
     const int64_t blocks = choose_blocks(problem, arch);
-    /* Registers leave an SM room for MOST_THREADS, in up to four blocks. */
-    const int64_t per_sm =
-        km_min(km_ceil_pow2(km_ceil_div(problem->field[KM_SELECT_ROWS] * blocks, arch->sms)), 4);
-    const int64_t most_threads =
-        MOST_THREADS / km_max(per_sm, problem->op == KM_OP_LOG_SOFTMAX && blocks > 2 ? 2 : 1);
-    const int64_t useful = km_max(km_ceil_div(count_tiles(problem, arch), blocks),
-                                  km_ceil_div(2 * problem->field[KM_SELECT_K], arch->wave));
-    km_select_geometry geometry = {(int)blocks, (int)km_min(useful, most_threads / arch->wave),
-                                   .kept_steps = 3, .early = 1,
-                                   .release = problem->op == KM_OP_LOG_SOFTMAX ? 2 : 1};
+    /* A second early step pays only while the previous kernel leaves memory bandwidth unused. */
+    const bool light = 2 * blocks * problem->field[KM_SELECT_ROWS] <= arch->sms;
+    return (km_select_geometry){.blocks = (int)blocks,
+                                .waves = (int)choose_waves(problem, arch, blocks),
+                                .kept_steps = KEPT_STEPS,
+                                .early_steps = light ? 2 : 1};
+}
+
+kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    km_select_geometry geometry = choose_geometry(problem, arch);
     do {
         km_select_recipe(problem, arch, geometry, recipe);
         geometry.waves /= 2;
@@ -164,14 +176,16 @@ void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
     memcpy(&plan, recipe->state, sizeof plan);
     km_select_params *params = (km_select_params *)call->params;
     const int64_t tiles = km_ceil_div(params->columns, plan.tile_columns);
-    const int64_t blocks = sms > SMALL_CARD_SMS ? plan.blocks : km_min(plan.blocks, PORTABLE_CLUSTER);
-    params->waves = plan.waves;
+    const km_select_geometry *geometry = &plan.geometry;
+    const int64_t blocks =
+        sms > SMALL_CARD_SMS ? geometry->blocks : km_min(geometry->blocks, PORTABLE_CLUSTER);
+    params->waves = (unsigned)geometry->waves;
     params->part_shift = part_shift(tiles);
-    params->steps = count_steps(tiles, blocks * plan.waves);
-    params->early = plan.early;
-    params->release = plan.release;
-    params->kept_steps = plan.kept_steps;
-    size_pool(params, params->k, recipe->block.threads[0], &plan);
+    params->steps = count_steps(tiles, blocks * geometry->waves);
+    params->early_steps = (unsigned)km_min(geometry->early_steps, params->steps);
+    params->row_per_wave = geometry->row_per_wave;
+    params->kept_steps = (unsigned)geometry->kept_steps;
+    size_pool(params, params->k, recipe->block.threads[0]);
     params->inbox_at = plan.inbox_at;
     params->maxima_at = plan.maxima_at;
     params->pool_at = plan.pool_at;
@@ -179,7 +193,8 @@ void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
     params->runs_at = plan.runs_at;
 
     /* A cluster lies along x. Rows fill y, which ends at 65535, and then z. */
+    const int64_t height = km_ceil_div(params->rows, geometry->row_per_wave ? geometry->waves : 1);
     call->grid[0] = (uint32_t)blocks;
-    call->grid[2] = (uint32_t)km_ceil_div(params->rows, UINT16_MAX);
-    call->grid[1] = (uint32_t)km_ceil_div(params->rows, call->grid[2]);
+    call->grid[2] = (uint32_t)km_ceil_div(height, UINT16_MAX);
+    call->grid[1] = (uint32_t)km_ceil_div(height, call->grid[2]);
 }

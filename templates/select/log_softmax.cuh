@@ -12,7 +12,7 @@ KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
     using Out = element<OUT_DTYPE>;
     const km_select_output &out = row.params.values;
     const u32 first = row.lane_column(step);
-    Out *to = output_at<Out>(out, first);
+    Out *to = row.output<Out>(out, first);
     if (out.column_stride == 1 && u64(to) % sizeof(Run<OUT_DTYPE>) == 0 &&
         row.tile_column(step) + TILE_COLUMNS <= row.columns) {
 #pragma unroll

@@ -4,10 +4,31 @@
 #include "select/mail.cuh"
 #include "select/row.cuh"
 
+using Addends = RowOf<0>;
+
+KM_DEVICE void write_mean(const Addends &row, float lane_sum) {
+    const float sum = wave_sum(lane_sum);
+    if (lane_index() == 0)
+        *row.output<element<OUT_DTYPE>>(row.params.values, 0) =
+            narrow<OUT_DTYPE>(div_rn(sum, float(row.columns)));
+}
+
+// A norm over each attention head has many short rows, and a block for each would take longer to start than
+// to run. The sum is the one that a block makes, less its additions of zero.
+KM_DEVICE void mean_by_one_wave(const km_select_params &p, u32 index) {
+    if (index >= p.rows)
+        return;
+    Addends row(p, index, 0, 1);
+    row.start();
+    write_mean(row, add_rn(0.0f, Values(row.next).sum()));
+}
+
 KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
+    if (p.row_per_wave)
+        return mean_by_one_wave(p, row_index() * p.waves + wave_index());
     if (row_index() >= p.rows)
         return;
-    RowOf<0> row(p);
+    Addends row(p);
     expect_mail(row.parts());
     row.start();
     float sum = 0.0f;
@@ -29,7 +50,5 @@ KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
         return;
     for (u32 part = lane_index(); part < row.parts(); part += KM_WAVE)
         sum = add_rn(sum, bits_float(u32(part_slots()[part])));
-    sum = wave_sum(sum);
-    if (lane_index() == 0)
-        *output_at<element<OUT_DTYPE>>(p.values, 0) = narrow<OUT_DTYPE>(div_rn(sum, float(row.columns)));
+    write_mean(row, sum);
 }

@@ -27,12 +27,13 @@ typedef struct km_select_params {
     unsigned rows, columns, k;
     unsigned log_probabilities;
 
-    unsigned waves;      /* in a block; the grid's x counts the blocks that share a row */
-    unsigned part_shift; /* a part is 1 << part_shift tiles */
-    unsigned steps;      /* the tiles that each wave takes, counting those past the row's end */
-    unsigned early, release;
+    unsigned waves;       /* in a block; the grid's x counts the blocks that share a row */
+    unsigned part_shift;  /* a part is 1 << part_shift tiles */
+    unsigned steps;       /* the tiles that each wave takes, counting those past the row's end */
+    unsigned early_steps; /* those whose tiles are prefetched while the previous kernel still runs */
 
-    unsigned kept_steps; /* log_softmax: those whose tiles stay in shared memory for the second pass */
+    unsigned row_per_wave; /* row_mean: no row is longer than a tile, and each wave has its own */
+    unsigned kept_steps;   /* log_softmax: those whose tiles stay in shared memory for the second pass */
 
     /* Top-k: see select/pool.cuh and select/topk.cuh. */
     unsigned groups;      /* at least 2k */

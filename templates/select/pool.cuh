@@ -35,11 +35,15 @@ struct Pool {
             const u32 own = first + lane_index() / TEAM;
             const u64 key = list[smaller(own, count - 1)];
             u32 place = 0;
+            u32 batch = lane_index() % TEAM;
 #pragma unroll 1
-            for (u32 batch = lane_index() % TEAM; batch < count; batch += BATCH * TEAM)
+            for (; batch + BATCH * TEAM < count; batch += BATCH * TEAM)
 #pragma unroll
                 for (u32 i = 0; i < BATCH; i++)
-                    place += key_at(list, count, batch + i * TEAM) > key;
+                    place += list[batch + i * TEAM] > key;
+#pragma unroll
+            for (u32 i = 0; i < BATCH; i++)
+                place += key_at(list, count, batch + i * TEAM) > key;
 #pragma unroll
             for (u32 distance = 1; distance < TEAM; distance *= 2)
                 place += shuffle_xor(place, int(distance));

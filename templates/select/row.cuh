@@ -75,19 +75,29 @@ struct Values {
 // A row as one wave sees it. Columns past its end read as PADDING.
 template <u32 PADDING> struct RowOf {
     const km_select_params &params;
+    u32 index;
     const element<IN_DTYPE> *data;
     u32 columns;
     u32 part_shift;
     u32 wave, waves; // among all that share the row
     Stored next;
 
-    KM_METHOD explicit RowOf(const km_select_params &p)
-        : params(p), data(static_cast<const element<IN_DTYPE> *>(p.input) + row_index() * p.input_stride),
+    KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_wave, u32 all_waves)
+        : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
           columns(COLUMNS ? COLUMNS : p.columns),
-          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift),
-          wave(blockIdx.x * p.waves + wave_index()), waves(gridDim.x * p.waves) {
-        for (u32 step = 0; step < p.early; step++)
+          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift), wave(own_wave),
+          waves(all_waves) {
+#pragma unroll 1
+        for (u32 step = 0; step < p.early_steps; step++)
             prefetch(step);
+    }
+
+    // The block's row, which all of its waves share with those of the other blocks along x.
+    KM_METHOD explicit RowOf(const km_select_params &p)
+        : RowOf(p, row_index(), blockIdx.x * p.waves + wave_index(), gridDim.x * p.waves) {}
+
+    template <typename T> KM_METHOD T *output(const km_select_output &to, u32 column) const {
+        return static_cast<T *>(to.data) + index * to.row_stride + column * to.column_stride;
     }
 
     KM_METHOD u32 parts() const {
@@ -146,7 +156,7 @@ template <u32 PADDING> struct RowOf {
     KM_METHOD void start() {
         wait_for_previous_kernel();
         load(0);
-        if (params.release == 1)
+        if (params.steps == 1)
             release_next_kernel();
     }
 
@@ -155,7 +165,7 @@ template <u32 PADDING> struct RowOf {
         const Stored taken = next;
         if (step + 1 < params.steps)
             load(step + 1);
-        else if (params.release == 2)
+        else // any sooner, and the next kernel's blocks crowd onto the few SMs that have room
             release_next_kernel();
         return taken;
     }
@@ -170,8 +180,4 @@ KM_DEVICE float wave_sum(float value) {
     for (int distance = 1; distance < KM_WAVE; distance *= 2)
         value = add_rn(value, bits_float(shuffle_xor(float_bits(value), distance)));
     return value;
-}
-
-template <typename T> KM_DEVICE T *output_at(const km_select_output &output, u32 column) {
-    return static_cast<T *>(output.data) + row_index() * output.row_stride + column * output.column_stride;
 }

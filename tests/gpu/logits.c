@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 static bool is_edge(int64_t column, int64_t columns) {
     return column == columns - 1 ||
@@ -43,6 +44,7 @@ static double pattern_value(logits_pattern pattern, kmint_dtype dtype, int64_t c
 }
 
 logits logits_make(kmint_dtype dtype, int64_t distinct_rows, int64_t columns) {
+    cr_assert(km_dtype_is_float(dtype));
     const logits made = {dtype, distinct_rows, columns,
                          malloc((size_t)(distinct_rows * columns * km_dtype_bytes(dtype)))};
     cr_assert_not_null(made.host);
@@ -63,6 +65,7 @@ kmint_tensor logits_upload(const logits *source, logits_layout layout) {
     const int64_t bytes = km_dtype_bytes(source->dtype);
     const int64_t stride = source->columns + layout.gap;
     const size_t size = (size_t)((layout.offset + layout.rows * stride - layout.gap) * bytes);
+    cr_assert_gt(size, 0);
     char *image = malloc(size);
     cr_assert_not_null(image);
     memset(image, KM_POISON, size);
@@ -99,6 +102,14 @@ void logits_assert_close(double found, double wanted, double bound, const logits
     if (isfinite(wanted) ? !(fabs(found - wanted) <= bound) : isnan(wanted) ? !isnan(found) : found != wanted)
         cr_assert_fail("row %ld of %ld %s columns: %.9g is not within %g of %.9g", row, source->columns,
                        km_dtype_name(source->dtype), found, bound, wanted);
+}
+
+void logits_assert_golden(const void *results, size_t bytes, uint64_t hash) {
+    if (km_gpu_device()->arch->version != 90)
+        cr_skip_test("the hashes are those of sm_90, and this is %s", km_gpu_device()->arch->name);
+    cr_assert_eq(kmint_numerics_version(), 1, "a new numerics version needs its hashes");
+    const uint64_t found = XXH3_64bits(results, bytes);
+    cr_expect_eq(found, hash, "the hash is 0x%016lx, not 0x%016lx", found, hash);
 }
 
 void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry) {

@@ -56,6 +56,9 @@ double logits_log_probability(logits_mass mass, double value);
  * NaN. */
 void logits_assert_close(double found, double wanted, double bound, const logits *source, int64_t row);
 
+/* Fails the test unless the hash of some results is the one that this numerics version has on sm_90. */
+void logits_assert_golden(const void *results, size_t bytes, uint64_t hash);
+
 /* Runs an op as its public function does, but deals out its rows by the given geometry. */
 void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry);
 

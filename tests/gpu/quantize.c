@@ -52,7 +52,7 @@ static void finish(mirrored *wanted, const problem *shape, layout form) {
     km_gpu_download(found, wanted->memory, wanted->size);
     const kmint_dtype dtype = wanted->tensor.dtype;
     const size_t bytes = (size_t)km_dtype_bytes(dtype);
-    for (size_t i = 0; i < wanted->size / bytes; i++)
+    for (size_t i = 0; i * bytes < wanted->size; i++)
         if (memcmp(found + i * bytes, wanted->image + i * bytes, bytes) != 0 &&
             !(isnan(km_get(found, dtype, i)) && isnan(km_get(wanted->image, dtype, i)) &&
               (unsigned char)found[(i + 1) * bytes - 1] != KM_POISON))
@@ -82,7 +82,7 @@ static void quantize_on_host(const mirrored *input, mirrored *out, mirrored *sca
                              int64_t segment) {
     const kmint_dtype dtype = input->tensor.dtype;
     const kmint_dtype fp8 = out->tensor.dtype;
-    const float largest = fp8 == KMINT_E4M3 ? 448 : fp8 == KMINT_E4M3FNUZ ? 240 : 57344;
+    const float largest = fp8 == KMINT_E4M3 ? 448.0F : fp8 == KMINT_E4M3FNUZ ? 240.0F : 57344.0F;
     for (int64_t group = 0; group < scales->tensor.shape[2]; group++) {
         const int64_t end = km_min((group + 1) * segment, input->tensor.shape[2]);
         float peak = 0;

@@ -216,6 +216,24 @@ Test(select, same_bits_at_any_row_count_k_position_alignment_and_geometry) {
     check_same_bits(context, KMINT_BF16, 600001, 8);
 }
 
+Test(select, golden_hashes_on_sm_90) {
+    enum { K = 8 };
+    kmint_context *context = km_gpu_start();
+    float temperatures[LOGITS_PATTERNS];
+    for (int row = 0; row < LOGITS_PATTERNS; row++)
+        temperatures[row] = 0.75F + (float)row / 16;
+    const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 32000);
+    const kmint_tensor input = logits_upload(&source, packed);
+    const uint64_t hashes[] = {0x20a2df8c047a5c23, 0x57385000ec69efac};
+    for (int logarithms = 0; logarithms < 2; logarithms++) {
+        const answer got =
+            run(context, input, (request){KM_OP_SOFTMAX_TOPK, K, temperatures, .logarithms = logarithms});
+        logits_assert_golden(got.values, sizeof(float) * K * LOGITS_PATTERNS, hashes[logarithms]);
+        answer_free(got);
+    }
+    free(source.host);
+}
+
 Test(select, offsets_past_32_bits) {
     kmint_context *context = km_gpu_start();
     const int64_t stride = (INT64_C(1) << 32) + 3;

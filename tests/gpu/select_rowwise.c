@@ -144,6 +144,24 @@ Test(row_mean, longest_row) {
     check(km_gpu_start(), (request){.op = KM_OP_ROW_MEAN, .out_dtype = KMINT_F32}, KMINT_F32, 1 << 24, 2, 1);
 }
 
+static void check_golden(km_op_id op, uint64_t hash) {
+    kmint_context *context = km_gpu_start();
+    const logits source = logits_make(KMINT_BF16, LOGITS_PATTERNS, 600001); /* has parts of several tiles */
+    const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = LOGITS_PATTERNS});
+    char *out = run(context, input, (request){.op = op, .out_dtype = KMINT_F32});
+    logits_assert_golden(out, sizeof(float) * LOGITS_PATTERNS * (size_t)width_of(op, source.columns), hash);
+    free(out);
+    free(source.host);
+}
+
+Test(log_softmax, golden_hash_on_sm_90) {
+    check_golden(KM_OP_LOG_SOFTMAX, 0xf455f78bea6532ff);
+}
+
+Test(row_mean, golden_hash_on_sm_90) {
+    check_golden(KM_OP_ROW_MEAN, 0xaabed671d0b410d0);
+}
+
 Test(log_softmax, offsets_past_32_bits) {
     enum { COLUMNS = 2880, ROW_BYTES = 2 * COLUMNS };
     kmint_context *context = km_gpu_start();
