@@ -6,6 +6,9 @@
 #include <kmint.h>
 #include <stdbool.h>
 
+/* Headers from 3.12 on leave out its reference, which 3.10 and 3.11 still count. */
+#undef Py_RETURN_NONE
+
 /* The tensors of one call, which must share a GPU. */
 typedef struct km_py_call {
     const char *op;

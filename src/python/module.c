@@ -33,7 +33,7 @@ static PyObject *exception_for(kmint_status status) {
 
 PyObject *km_py_result(kmint_status status) {
     if (status == KMINT_OK)
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     /* %s replaces bytes that are not UTF-8, which a path or a compiler's log may hold. */
     return PyErr_Format(exception_for(status), "%s", kmint_last_error());
 }
@@ -87,7 +87,7 @@ static PyObject *parameter_sizes(const kmint_kernel *kernel) {
     uint32_t bytes[1024];
     const int count = km_kernel_parameters(kernel, bytes, (int)KM_COUNT(bytes));
     if (count < 0 || count > (int)KM_COUNT(bytes))
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     PyObject *sizes = PyList_New(count);
     for (int i = 0; sizes && i < count; i++) {
         PyObject *size = PyLong_FromUnsignedLong(bytes[i]);

@@ -57,7 +57,7 @@ PyObject *km_py_attach(PyObject *module, PyObject *args) {
     const dlpack_exchange *table =
         PyCapsule_IsValid(capsule, name) ? PyCapsule_GetPointer(capsule, name) : NULL;
     torch.exchange = table && table->major == 1 && table->view ? table : NULL;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 PyObject *km_py_dtypes(void) {

@@ -30,6 +30,7 @@ def every_op(x, weight, bias, weight_fp8, one):
         kmint.argmax(logits),
         *kmint.topk(logits, 3),
         *kmint.softmax_topk(logits, 4, temperature=scale, log=True),
+        kmint.softmax_topk(logits, 1, temperature=0.7)[0],
         kmint.log_softmax(logits),
     )
 
@@ -83,7 +84,7 @@ def test_a_trace_records_the_launch(device):
 
 def test_meta_tensors_give_shapes():
     results = every_op(randn("meta", 5, K), *layer("meta"))
-    shapes = [(5, N), (1, 1, 5, N), (2, 5, N), (5, N), (5,), (5, 3), (5, 3), (5, 4), (5, 4), (5, N)]
+    shapes = [(5, N), (1, 1, 5, N), (2, 5, N), (5, N), (5,), (5, 3), (5, 3), (5, 4), (5, 4), (5, 1), (5, N)]
     assert [result.shape for result in results] == shapes
 
 

@@ -59,6 +59,10 @@ def test_softmax_topk(logits):
     assert same_bits(indices, best(logits, 4))
     assert_close(probabilities, logits.double().softmax(-1).gather(-1, indices))
 
+    assert_close(
+        kmint.softmax_topk(logits, 4, temperature=2)[0], (logits / 2).softmax(-1).gather(-1, indices)
+    )
+
     temperature = torch.rand((*logits.shape[:-1], 1), device=logits.device) + 0.5
     out = strided_like(probabilities), strided_like(indices)
     kmint.softmax_topk(logits, 4, temperature=temperature, log=True, out=out)
@@ -93,7 +97,7 @@ def test_log_softmax_gradient(device, dtype):
     assert_close(result, grad.double() - logits.double().softmax(-1) * grad.double().sum(-1, keepdim=True))
 
 
-@pytest.mark.parametrize(("k", "message"), [(0, "k"), (-1, "k is -1"), (257, "256"), (10**12, "333")])
+@pytest.mark.parametrize(("k", "message"), [(0, "k is 0"), (-1, "k is -1"), (257, "256"), (10**12, "333")])
 def test_k_out_of_range(device, k, message):
     with pytest.raises(ValueError, match=message):
         kmint.topk(randn(device, 2, V), k)

@@ -42,7 +42,7 @@ def _select(
     shape = tuple(logits.shape)
     values, indices = out or (None, None)
     launch, x = getattr(ops_for(logits, temperature, values, indices), op), _rows(op, logits)
-    if not 0 <= k <= shape[-1]:  # before it sizes the outputs
+    if not 1 <= k <= shape[-1]:  # before it sizes the outputs
         raise ValueError(f"{op}: k is {k}; it must be from 1 to the number of columns, {shape[-1]}")
     shape = (*shape[:-1], k)
     values = output(op, values, shape, dtype, x)
@@ -64,16 +64,18 @@ def softmax_topk(
     logits: Tensor,
     k: int,
     *,
-    temperature: Tensor | None = None,
+    temperature: Tensor | float | None = None,
     log: bool = False,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` best FP32 probabilities, under a softmax of the whole row, and their int64 indices.
 
-    `temperature` is FP32 with one value per row, `[...]` or `[..., 1]`; a row whose value is not positive
-    gets NaN. With `log`, the logarithms of the probabilities are returned.
+    `temperature` is a number, or an FP32 tensor with one per row, `[...]` or `[..., 1]`. A row whose value is
+    not positive gets NaN. With `log`, the logarithms of the probabilities are returned.
     """
-    if temperature is not None:
+    if isinstance(temperature, int | float):
+        temperature = logits.new_full(logits.shape[:-1], temperature, dtype=torch.float32)
+    elif temperature is not None:
         rows = logits.shape[:-1]
         if temperature.shape not in (rows, (*rows, 1)):
             raise ValueError(
