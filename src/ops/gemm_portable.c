@@ -1,150 +1,135 @@
-/* The choice of a tiling for the GEMM kernels other than Hopper's: mma.sync, MFMA, and FP32's FMA. */
-#include "ops/gemm_portable.h"
-
+/* Recipes for templates/gemm/tiled.cuh: mma.sync, MFMA, and FP32's FMA. Every tiling gives the same bits, so
+ * only speed turns on the choice. */
 #include "base/dtype.h"
 #include "base/util.h"
+#include "ops/gemm.h"
 
-#include <math.h>
 #include <string.h>
 
-/* A tile and its division among waves. */
-typedef struct split {
-    int tile_m, tile_n, waves_m, waves_n;
-} split;
+typedef struct tiling {
+    int tile_m, tile_n;
+    int waves_m, waves_n; /* the waves that multiply */
+    int loader_waves;     /* the waves that only copy; 0 where all do both */
+    int stage_bytes;      /* of K in a stage */
+    int stages;
+} tiling;
+
+/* Narrow tiles spread a few rows of a over every multiprocessor, and have long stages so that barriers are
+ * rare. The pipelines suit Hopper's shared memory; `fit` shortens them for the others. */
+static const tiling mma_sync_tilings[] = {
+    {8, 16, 1, 1, 4, 1024, 4},   {8, 32, 1, 2, 4, 512, 5},    {8, 48, 1, 3, 4, 1024, 3},
+    {8, 64, 1, 4, 4, 256, 6},    {16, 16, 2, 1, 4, 1024, 3},  {16, 32, 1, 2, 4, 512, 4},
+    {16, 48, 1, 3, 4, 1024, 3},  {16, 64, 1, 4, 4, 512, 5},   {32, 16, 4, 1, 4, 512, 4},
+    {32, 32, 2, 2, 4, 1024, 3},  {32, 64, 2, 2, 4, 512, 4},   {32, 128, 1, 4, 4, 256, 5},
+    {64, 16, 4, 1, 4, 512, 5},   {64, 32, 2, 2, 4, 512, 4},   {64, 48, 1, 3, 4, 256, 7},
+    {64, 64, 2, 2, 4, 256, 3},   {64, 96, 2, 2, 4, 256, 5},   {64, 128, 2, 2, 4, 256, 4},
+    {128, 64, 2, 2, 4, 256, 4},  {128, 80, 4, 1, 4, 256, 4},  {128, 96, 2, 2, 0, 128, 4},
+    {128, 128, 2, 2, 4, 256, 3}, {128, 128, 2, 4, 0, 128, 3}, {128, 160, 4, 2, 0, 128, 4},
+    {128, 192, 2, 4, 0, 128, 4}, {256, 128, 4, 2, 0, 128, 4}, {0}};
+
+static const tiling mfma_tilings[] = {
+    {16, 16, 1, 1, 0, 256, 2},  {16, 32, 1, 2, 0, 256, 2},   {16, 64, 1, 4, 0, 256, 2},
+    {32, 32, 2, 2, 0, 256, 2},  {32, 64, 2, 2, 0, 256, 2},   {64, 64, 2, 2, 0, 128, 2},
+    {64, 128, 2, 4, 0, 128, 2}, {128, 128, 2, 4, 0, 128, 2}, {0}};
+
+static const tiling fma_tilings[] = {{4, 8, 1, 1, 4, 1024, 6},   {4, 16, 1, 2, 4, 512, 8},
+                                     {8, 16, 1, 2, 4, 512, 8},   {8, 32, 1, 4, 4, 512, 5},
+                                     {16, 32, 2, 2, 4, 512, 4},  {32, 32, 2, 2, 4, 256, 6},
+                                     {32, 64, 2, 2, 4, 256, 4},  {64, 64, 2, 2, 4, 128, 4},
+                                     {64, 128, 2, 4, 0, 128, 3}, {0}};
+
+/* Operands are read an element at a time, so many waves share a small tile. */
+static const tiling unaligned_tiling = {64, 64, 2, 4, 0, 128, 2};
 
 typedef struct family {
     const char *template_name;
     const char *entry;
-    const split *splits; /* a zero tile ends them; the first also serves unaligned operands */
-    int fragment_bytes;  /* of K */
-    /* For the cost model, per 64 bytes of K: */
-    double chain_cycles;      /* from one sum to the next that depends on it */
-    double outputs_per_cycle; /* of one multiprocessor */
+    const tiling *tilings; /* a zero tile ends them */
+    int fragment_bytes;    /* of K */
+    int sums_per_row; /* a multiprocessor advances this many sums in the time that it takes to copy one row */
 } family;
 
-static const family fma_family = {"gemm/fma.cuh",
-                                  "gemm_fma",
-                                  (const split[]){{64, 64, 2, 4},
-                                                  {64, 64, 2, 2},
-                                                  {8, 8, 1, 1},
-                                                  {8, 16, 1, 2},
-                                                  {8, 32, 1, 4},
-                                                  {16, 16, 2, 2},
-                                                  {16, 32, 2, 2},
-                                                  {32, 32, 2, 2},
-                                                  {32, 64, 2, 2},
-                                                  {64, 128, 2, 2},
-                                                  {128, 128, 4, 2},
-                                                  {0}},
-                                  16,
-                                  64,
-                                  6};
-
-static const family mma_sync_family = {"gemm/mma_sync.cuh",
-                                       "gemm_mma_sync",
-                                       (const split[]){{64, 64, 2, 4},   {64, 64, 2, 2},   {8, 16, 1, 1},
-                                                       {8, 32, 1, 2},    {8, 48, 1, 3},    {8, 64, 1, 4},
-                                                       {16, 16, 2, 1},   {16, 32, 2, 2},   {16, 48, 1, 3},
-                                                       {16, 64, 1, 4},   {32, 16, 4, 1},   {32, 32, 2, 2},
-                                                       {32, 64, 1, 4},   {64, 32, 2, 2},   {64, 48, 4, 1},
-                                                       {64, 128, 2, 2},  {128, 64, 2, 2},  {128, 128, 2, 4},
-                                                       {128, 128, 2, 2}, {128, 256, 2, 4}, {0}},
-                                       32,
-                                       48,
-                                       40};
-
-static const family mfma_family = {"gemm/mfma.cuh",
-                                   "gemm_mfma",
-                                   (const split[]){{64, 64, 2, 4},
-                                                   {64, 64, 2, 2},
-                                                   {16, 16, 1, 1},
-                                                   {16, 32, 1, 2},
-                                                   {16, 64, 1, 4},
-                                                   {32, 32, 2, 2},
-                                                   {32, 64, 2, 2},
-                                                   {64, 128, 2, 2},
-                                                   {128, 128, 2, 4},
-                                                   {0}},
-                                   64,
-                                   64,
-                                   40};
-
 static const family *family_of(const km_gemm_shape *shape, const km_arch *arch) {
-    return shape->a == KMINT_F32 ? &fma_family : arch->vendor == KM_AMD ? &mfma_family : &mma_sync_family;
+    static const family fma = {"gemm/fma.cuh", "gemm_fma", fma_tilings, 16, 12};
+    static const family mma_sync = {"gemm/mma_sync.cuh", "gemm_mma_sync", mma_sync_tilings, 32, 25};
+    static const family mfma = {"gemm/mfma.cuh", "gemm_mfma", mfma_tilings, 64, 25};
+    return shape->a == KMINT_F32 ? &fma : arch->vendor == KM_AMD ? &mfma : &mma_sync;
 }
 
 static bool copies_async(const km_gemm_shape *shape, const km_arch *arch) {
     return arch->vendor == KM_NVIDIA && !shape->unaligned;
 }
 
-static int ring_bytes(const km_portable_tiling *t) {
+static int ring_bytes(const tiling *t) {
     return t->stages * (t->tile_m + t->tile_n) * t->stage_bytes;
 }
 
 /* The row length of the sums on their way out. Padding spreads a fragment over the banks. */
-static int staged_pitch(const km_portable_tiling *t, const km_arch *arch) {
+static int staged_pitch(const tiling *t, const km_arch *arch) {
     const int padded = t->tile_n + 4;
     return t->tile_m * padded * 4 <= arch->shared_bytes ? padded : t->tile_n;
 }
 
-static int shared_bytes(const km_portable_tiling *t, const km_arch *arch) {
-    return (int)km_max(ring_bytes(t), t->tile_m * staged_pitch(t, arch) * 4);
+static int shared_bytes(const tiling *t, const km_arch *arch) {
+    return (int)km_max(ring_bytes(t), (int64_t)t->tile_m * staged_pitch(t, arch) * 4);
 }
 
-static int sums_per_lane(const split *s, const km_arch *arch) {
-    return s->tile_m * s->tile_n / (s->waves_m * s->waves_n * arch->wave);
+static int sums_per_lane(const tiling *t, const km_arch *arch) {
+    return t->tile_m * t->tile_n / (t->waves_m * t->waves_n * arch->wave);
+}
+
+/* What the registers can hold. FP8 has partial sums too, and perhaps scales or widened or gathered operands.
+ */
+static int most_sums(const km_gemm_shape *shape, const km_arch *arch) {
+    const bool k_major = shape->a_k_major && shape->b_k_major;
+    if (!km_dtype_is_fp8(shape->a))
+        return k_major ? 128 : 64;
+    const bool native = arch->version == 89 || arch->version == 120;
+    if (!k_major)
+        return arch->vendor == KM_AMD ? 16 : 32;
+    return native && shape->scaling == KM_SCALING_OUTER ? 64 : 32;
 }
 
 /* Where M or N is the contiguous dimension, a line of the tile must be a power of two of packets. */
-static bool suits_layout(int rows, bool k_major, int element_bytes) {
-    return k_major || (rows == km_ceil_pow2(rows) && rows * element_bytes >= 16);
+static bool suits_layout(int rows, bool k_major, kmint_dtype dtype) {
+    return k_major || (rows == km_ceil_pow2(rows) && rows * km_dtype_bytes(dtype) >= 16);
 }
 
-/* Adds the pipeline to a split. False if the result cannot run. */
-static bool complete(const split *s, const km_gemm_shape *shape, const km_arch *arch, km_portable_tiling *t) {
-    const int bytes = km_dtype_bytes(shape->a);
-    const int fragment_bytes = family_of(shape, arch)->fragment_bytes;
-    const int sums = sums_per_lane(s, arch);
-    const int rows = s->tile_m + s->tile_n;
+/* Shortens the pipeline to what K needs and the architecture allows. False if the tiling cannot serve. */
+static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    enum { SHORTEST_STAGE = 128, UNKNOWN_K_STAGE = 256 };
+    const int64_t k_bytes = shape->k * km_dtype_bytes(shape->a);
     const bool async = copies_async(shape, arch);
-    const bool narrow = rows <= 128 && !shape->unaligned;
-    *t = (km_portable_tiling){s->tile_m,  s->tile_n,          s->waves_m,
-                              s->waves_n, .stage_bytes = 128, .step_bytes = fragment_bytes,
-                              .stages = 2};
-    if (narrow) {
-        t->stage_bytes = rows <= 64 && async ? 512 : 256;
-        t->loader_waves = async ? 4 : 0;
-        if (shape->a_k_major && shape->b_k_major && sums <= 8)
-            t->step_bytes = (int)km_min(4 * fragment_bytes, 128);
+    const int64_t longest =
+        shape->open || !async ? UNKNOWN_K_STAGE : km_max(km_ceil_pow2(k_bytes), SHORTEST_STAGE);
+    t->stage_bytes = (int)km_min(t->stage_bytes, longest);
+    if (!shape->open)
+        t->stages = (int)km_min(t->stages, km_ceil_div(k_bytes, t->stage_bytes) + 1);
+    if (!async) {
+        t->loader_waves = 0;
+        t->stages = 2;
     }
-    if (async) {
-        const int budget = sums * s->waves_m * s->waves_n > 512 ? arch->shared_bytes
-                                                                : (int)km_min(arch->shared_bytes, 110 << 10);
-        t->stages = (int)km_max(km_min(budget / (rows * t->stage_bytes), narrow ? 8 : 4), 2);
-    }
-    const bool plain = shape->a_k_major && shape->b_k_major;
-    return shape->unaligned ||
-           (shared_bytes(t, arch) <= arch->shared_bytes && sums <= (bytes == 1 ? (plain ? 64 : 32) : 128) &&
-            suits_layout(s->tile_m, shape->a_k_major, bytes) &&
-            suits_layout(s->tile_n, shape->b_k_major, bytes));
+    while (ring_bytes(t) > arch->shared_bytes && t->stage_bytes > SHORTEST_STAGE)
+        t->stage_bytes /= 2;
+    while (ring_bytes(t) > arch->shared_bytes && t->stages > 3)
+        t->stages--;
+    return shared_bytes(t, arch) <= arch->shared_bytes && sums_per_lane(t, arch) >= 1 &&
+           sums_per_lane(t, arch) <= most_sums(shape, arch) &&
+           suits_layout(t->tile_m, shape->a_k_major, shape->a) &&
+           suits_layout(t->tile_n, shape->b_k_major, shape->b);
 }
 
-/* Cycles per 64 bytes of K for the whole product: the slowest of the things that a multiprocessor does at
- * once. */
-static double cost(const km_portable_tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
-    const family *f = family_of(shape, arch);
-    const double tiles = (double)shape->batch * (double)km_ceil_div(shape->m, t->tile_m) *
-                         (double)km_ceil_div(shape->n, t->tile_n);
-    const double rounds = ceil(tiles / arch->sms);
-    const double rows = t->tile_m + t->tile_n;
-    const double math = t->tile_m * t->tile_n / f->outputs_per_cycle;
-    const double shared = (t->tile_m * t->waves_n + t->tile_n * t->waves_m + rows) / 2;
-    const double l2 = rows * 64 / 40;
-    return rounds * (fmax(fmax(math, f->chain_cycles), fmax(shared, l2)) + 0.1 * (shared + l2));
+/* The time of the busiest multiprocessor, in rows copied: for each of its tiles, the rows of both operands,
+ * the arithmetic, and a little for the barriers. Rows of b cost more, since they are the less likely to be in
+ * L2. */
+static double cost(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    const int64_t tiles = shape->batch * km_ceil_div(shape->m, t->tile_m) * km_ceil_div(shape->n, t->tile_n);
+    const double copying = (double)km_min(t->tile_m, shape->m) + 1.05 * t->tile_n;
+    const double arithmetic = (double)(t->tile_m * t->tile_n) / family_of(shape, arch)->sums_per_row;
+    return (double)km_ceil_div(tiles, arch->sms) * (copying + arithmetic + 10);
 }
 
-static km_portable_tiling cheapest(const km_portable_tiling *tilings, size_t count,
-                                   const km_gemm_shape *shape, const km_arch *arch) {
+static tiling cheapest(const tiling *tilings, size_t count, const km_gemm_shape *shape, const km_arch *arch) {
     size_t best = 0;
     for (size_t i = 1; i < count; i++)
         if (cost(&tilings[i], shape, arch) < cost(&tilings[best], shape, arch))
@@ -152,17 +137,16 @@ static km_portable_tiling cheapest(const km_portable_tiling *tilings, size_t cou
     return tilings[best];
 }
 
-/* A layer's menu is the best tiling at each of a few values of M, and every M takes the best of the menu.
- * Open shapes share one menu. */
-static km_portable_tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
-    enum { MOST_SPLITS = 32, TYPICAL_N = 4096 };
-    km_portable_tiling candidates[MOST_SPLITS], menu[KM_GEMM_MENU];
+/* A layer's menu is the best tiling at each power of two of M, and every M takes the best of the menu. Open
+ * shapes share one menu. */
+static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
+    enum { TYPICAL_N = 4096 };
+    tiling candidates[KM_COUNT(mma_sync_tilings)] = {0}, menu[KM_GEMM_MENU];
     size_t count = 0;
-    for (const split *s = family_of(shape, arch)->splits; s->tile_m; s++)
-        count += complete(s, shape, arch, &candidates[count]);
-    if (shape->unaligned)
-        return candidates[0];
-
+    for (const tiling *t = family_of(shape, arch)->tilings; t->tile_m; t++) {
+        candidates[count] = *t;
+        count += fit(&candidates[count], shape, arch);
+    }
     km_gemm_shape anchor = *shape;
     if (shape->open) {
         anchor.batch = 1;
@@ -173,6 +157,20 @@ static km_portable_tiling choose_tiling(const km_gemm_shape *shape, const km_arc
         menu[i] = cheapest(candidates, count, &anchor, arch);
     }
     return cheapest(menu, KM_GEMM_MENU, shape, arch);
+}
+
+/* The bytes of K that a wave holds in each set of registers. A wave with few sums reads further ahead, as it
+ * has little else to do while it waits for shared memory. */
+static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    const int fragment = family_of(shape, arch)->fragment_bytes, sums = sums_per_lane(t, arch);
+    const int deep = shape->a == KMINT_F32 ? (sums <= 2   ? 4
+                                              : sums <= 8 ? 2
+                                                          : 1)
+                                           : (sums <= 8    ? 4
+                                              : sums <= 16 ? 2
+                                                           : 1);
+    const bool reads_ahead = t->loader_waves && shape->a_k_major && shape->b_k_major;
+    return reads_ahead ? (int)km_min((int64_t)deep * fragment, t->stage_bytes / 2) : fragment;
 }
 
 typedef struct state {
@@ -194,37 +192,27 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->tile_map_count = 0;
 }
 
-void km_gemm_tiled_recipe(const km_gemm_shape *shape, const km_arch *arch, const km_portable_tiling *t,
-                          km_recipe *recipe) {
-    const family *f = family_of(shape, arch);
-    const int bytes = km_dtype_bytes(shape->a);
-    const bool prefetches = arch->dependent_launch && t->loader_waves && shape->b_k_major;
-    recipe->template_name = f->template_name;
-    recipe->entry = f->entry;
+kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
+    const tiling t = shape->unaligned ? unaligned_tiling : choose_tiling(shape, arch);
+    const int bytes = shape->a == KMINT_F32 ? 4 : km_dtype_is_fp8(shape->a) ? 1 : 2;
+    recipe->template_name = family_of(shape, arch)->template_name;
+    recipe->entry = family_of(shape, arch)->entry;
     km_gemm_define_shape(recipe, shape);
-    km_gemm_define(recipe, "TILE_M", t->tile_m);
-    km_gemm_define(recipe, "TILE_N", t->tile_n);
-    km_gemm_define(recipe, "TILE_K", t->stage_bytes / bytes);
-    km_gemm_define(recipe, "STEP_K", t->step_bytes / bytes);
-    km_gemm_define(recipe, "STAGES", t->stages);
-    km_gemm_define(recipe, "WAVES_M", t->waves_m);
-    km_gemm_define(recipe, "WAVES_N", t->waves_n);
-    km_gemm_define(recipe, "LOADER_WAVES", t->loader_waves);
+    km_gemm_define(recipe, "TILE_M", t.tile_m);
+    km_gemm_define(recipe, "TILE_N", t.tile_n);
+    km_gemm_define(recipe, "TILE_K", t.stage_bytes / bytes);
+    km_gemm_define(recipe, "STEP_K", step_bytes(&t, shape, arch) / bytes);
+    km_gemm_define(recipe, "STAGES", t.stages);
+    km_gemm_define(recipe, "WAVES_M", t.waves_m);
+    km_gemm_define(recipe, "WAVES_N", t.waves_n);
+    km_gemm_define(recipe, "LOADER_WAVES", t.loader_waves);
     km_gemm_define(recipe, "ASYNC_COPY", copies_async(shape, arch));
-    km_gemm_define(recipe, "RAGGED_K", shape->open || shape->unaligned || shape->k * bytes % 16);
-    km_gemm_define(recipe, "PREFETCH_K", prefetches ? 1024 / bytes : 0);
-    km_gemm_define(recipe, "RELEASE_LATE", 0);
-    km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(t, arch));
+    km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(&t, arch));
     recipe->block = (km_block){
-        .threads = {(uint32_t)((t->waves_m * t->waves_n + t->loader_waves) * arch->wave), 1, 1},
-        .shared_bytes = (uint32_t)shared_bytes(t, arch),
+        .threads = {(uint32_t)((t.waves_m * t.waves_n + t.loader_waves) * arch->wave), 1, 1},
+        .shared_bytes = (uint32_t)shared_bytes(&t, arch),
         .dependent_launch = arch->dependent_launch,
     };
-    memcpy(recipe->state, &(state){pack, t->tile_m, t->tile_n}, sizeof(state));
-}
-
-kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
-    const km_portable_tiling tiling = choose_tiling(shape, arch);
-    km_gemm_tiled_recipe(shape, arch, &tiling, recipe);
+    memcpy(recipe->state, &(state){pack, t.tile_m, t.tile_n}, sizeof(state));
     return KMINT_OK;
 }

@@ -3,13 +3,17 @@
 // sets of registers. WAVES_M by WAVES_N waves multiply. They also copy, unless the block has LOADER_WAVES for
 // that: a narrow tile is one long chain of dependent instructions, which copying would hold up.
 //
+// Constants: those of every GEMM; TILE_M, TILE_N, TILE_K, STEP_K, STAGES, WAVES_M, WAVES_N and LOADER_WAVES;
+// ASYNC_COPY where there is cp.async for the operands; STAGED_PITCH, the row length of the sums on their way
+// out.
+//
 // A family is a struct that describes its instruction:
-//   N, M, K            the fragment of the product that it computes for a wave
-//   SUMS               how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
-//   B_WORDS, A_WORDS   the registers that a lane holds of each operand
+//   N, M, K              the fragment of the product that it computes for a wave
+//   SUMS                 how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
+//   B_WORDS, A_WORDS     the registers that a lane holds of each operand
 //   b_offset, a_offset   where in a tile a lane starts to read, for a wave whose rows start at `first`
-//   B::read, A::read   fill the registers of a wave's fragments, at `k` in a stage
-//   multiply           adds the product, divided by the power of two GAIN, to the sums
+//   B::read, A::read     fill the registers of a wave's fragments, at `k` in a stage
+//   multiply             adds the product, divided by the power of two GAIN, to the sums
 #pragma once
 
 #include "gemm/schedule.cuh"
@@ -28,6 +32,16 @@ static_assert(!IS_FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole bloc
 
 // How much of K goes into each partial sum of FP8. Ada's accumulator is as short as Hopper's.
 constexpr int PARTIAL_K = KM_ARCH == 89 ? KM_FP8_BLOCK / 2 : KM_FP8_BLOCK;
+
+template <int I> struct Index { static constexpr int VALUE = I; };
+
+// NVRTC 12 ignores `#pragma unroll` on a long body, and would then keep the registers' arrays in memory.
+template <int COUNT, typename Body> KM_DEVICE void unrolled(Body body) {
+    if constexpr (COUNT > 0) {
+        unrolled<COUNT - 1>(body);
+        body(Index<COUNT - 1>{});
+    }
+}
 
 // Offsets in shared memory.
 KM_DEVICE u32 b_stage(int slot) {
@@ -163,16 +177,6 @@ template <typename Family> struct WaveProduct {
     }
 };
 
-// While the kernel ahead finishes, draws the start of this tile's rows of b into L2.
-KM_DEVICE void prefetch_b(const km_gemm_params &p, Corner corner) {
-#if PREFETCH_K
-    const int k = size_k(p) < PREFETCH_K ? size_k(p) / PER_PACKET * PER_PACKET : PREFETCH_K;
-    const int n = corner.n + threadIdx.x;
-    if (threadIdx.x < TILE_N && n < size_n(p) && k > 0)
-        prefetch_range(address<const Element>(p.b, corner.batch, n, 0), k * ELEMENT_BYTES);
-#endif
-}
-
 // Waves with different jobs wait at different places in the code, which sync_block does not allow.
 KM_DEVICE void sync_jobs() {
 #if LOADER_WAVES
@@ -188,9 +192,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
     Copier copier(p, corner, thread);
     WaveProduct<Family> product(thread);
     wait_for_previous_kernel();
-#if !RELEASE_LATE
     release_next_kernel();
-#endif
     if constexpr (COPIES) {
 #pragma unroll 1
         for (int slot = 0; slot < STAGES - 1; slot++) {
@@ -210,19 +212,15 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
     int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
-#if RELEASE_LATE
-        if (stage == (stages > RELEASE_LATE ? stages - RELEASE_LATE : 0))
-            release_next_kernel();
-#endif
-#pragma unroll
-        for (int step = 0; step < STEPS - 1; step++) {
+        unrolled<STEPS - 1>([&](auto index) {
+            constexpr int step = decltype(index)::VALUE;
             if constexpr (MULTIPLIES)
                 product.read(slot, step + 1);
             if (COPIES && step < PARTS)
                 copier.start(free_slot, step, PARTS);
             if constexpr (MULTIPLIES)
                 product.multiply(p, corner, stage, step);
-        }
+        });
         if constexpr (COPIES) {
             copier.finish(free_slot);
             copier.wait<STAGES - 2>();
@@ -250,7 +248,6 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
         return;
     const Tile tile = tile_at(p, index);
     const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
-    prefetch_b(p, corner);
     if constexpr (!LOADER_WAVES)
         walk_k<Family, true, true>(p, corner, threadIdx.x);
     else if (threadIdx.x < MATH_THREADS)

@@ -9,6 +9,7 @@
 using Element = element<A_DTYPE>;
 constexpr int ELEMENT_BYTES = sizeof(Element);
 constexpr int PER_PACKET = sizeof(Packet) / ELEMENT_BYTES;
+constexpr bool RAGGED_K = SHAPE_K == 0 || SHAPE_K % PER_PACKET != 0;
 constexpr int PER_WORD = sizeof(u32) / ELEMENT_BYTES;
 
 // ROWS by TILE_K elements, in the operand's own major order. A line is a run that is contiguous in global
