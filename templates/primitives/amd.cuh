@@ -44,6 +44,11 @@ KM_DEVICE u32 uniform(u32 value) {
     return __builtin_amdgcn_readfirstlane(value);
 }
 
+KM_DEVICE u32 fresh(u32 value) {
+    asm volatile("" : "+v"(value));
+    return value;
+}
+
 KM_DEVICE u32 wave_max(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < KM_WAVE; distance *= 2) {

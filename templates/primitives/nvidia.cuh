@@ -40,6 +40,12 @@ KM_DEVICE u32 uniform(u32 value) {
     return value;
 }
 
+// The same value, but nothing that is computed from it moves out of a loop, where it would hold a register.
+KM_DEVICE u32 fresh(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 KM_DEVICE u32 wave_max(u32 value) {
     return __reduce_max_sync(~0u, value);
 }

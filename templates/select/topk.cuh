@@ -18,7 +18,7 @@ struct Shelf {
         if (hopeful > row.params.crowd) {
             // The first step, or a row that keeps rising: the lanes' maxima raise the bar first.
             u64 *at_worst = pool.keys + pool.size;
-            at_worst[threadIdx.x] = key_of(grade, first + column_offset(KM_LANE_VALUES - 1));
+            at_worst[fresh(threadIdx.x)] = key_of(grade, first + column_offset(KM_LANE_VALUES - 1));
             sync_block();
             pool.raise_bar(at_worst, pool.threads(), pool.size);
             hopeful = count_block(at_best >= pool.bar);
@@ -54,14 +54,15 @@ struct Shelf {
 
     KM_METHOD void empty_into(Pool &pool, const Row &row) {
         sync_block();
-        if (threadIdx.x == 0)
+        if (fresh(threadIdx.x) == 0)
             header().shelf_size = 0;
 #pragma unroll 1
         for (u32 first = 0; first < size * RUNS; first += pool.threads()) {
             if (first > 0)
                 sync_block(); // every thread has learnt the pool's size
-            if (first + threadIdx.x < size * RUNS)
-                pool_run(pool, row, first + threadIdx.x);
+            const u32 index = first + fresh(threadIdx.x);
+            if (index < size * RUNS)
+                pool_run(pool, row, index);
             pool.settle();
             pool.shrink();
         }
@@ -92,7 +93,7 @@ KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
         softmax.read_temperature(p);
     Pool pool = {p, shared_at<u64>(p.pool_at), 0, 1};
     Shelf shelf = {shared_at<Run<IN_DTYPE>>(p.runs_at), shared_at<u32>(p.columns_at), 0};
-    if (threadIdx.x == 0)
+    if (fresh(threadIdx.x) == 0)
         header().pool_size = header().shelf_size = 0;
 
 #pragma unroll 1
