@@ -20,6 +20,11 @@ static kmint_status check_output(const km_args *args, const char *path) {
     if (strchr(path, ':'))
         return km_fail(KMINT_ERROR_INVALID,
                        "-o %s: a pack's path cannot hold a colon, which KMINT_PACKS splits at", path);
+    const char *slash = strrchr(path, '/'), *dot = strrchr(path, '.');
+    if (strcmp(slash ? slash + 1 : path, KM_STORE_FILE) == 0 || (dot && strcmp(dot, ".json") == 0))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "-o %s: that is the name of a cache's database or of a manifest; try kernels.pack",
+                       path);
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
     const char *folder = dirname(copy);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 static kmint_status check_pack_operand(const char *path) {
     struct stat status;
@@ -40,6 +41,13 @@ int km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
     kmint_status status = open_tiers(args, first_pack, &settings, &jit);
     if (status != KMINT_OK)
         return km_exit_status(status);
+
+    /* The environment's cache may simply not have been used yet; a folder that was typed is a slip. */
+    if (args->options.cache && access(km_store_folder(jit->cache)->path, F_OK) != 0) {
+        km_set_error("--cache %s: %s", args->options.cache, strerror(errno));
+        km_jit_close(jit);
+        return km_exit_status(KMINT_ERROR_INVALID);
+    }
 
     km_places places = {calloc(jit->pack_count + 1, sizeof(km_store *)), 0, NULL, settings.cache_bytes};
     if (places.stores) {

@@ -138,7 +138,7 @@ static int connect_cache(km_store *store, bool create) {
     if (km_folder_trust(folder, folder->path, &status) != KMINT_OK)
         return KM_SQL_REFUSED;
 
-    snprintf(store->path, sizeof store->path, "%s/kernels.db", folder->path);
+    snprintf(store->path, sizeof store->path, "%s/" KM_STORE_FILE, folder->path);
     const int result = connect_or_create(store, create);
     if (result != NEWER_FORMAT)
         return result;

@@ -62,6 +62,9 @@ void km_folder_locate(const char *named, km_folder *folder) {
     char working[PATH_MAX];
     if (named && named[0] == '/')
         join(folder, "", named + 1);
+    else if (named && home && named[0] == '~' &&
+             (!named[1] || named[1] == '/')) /* as Docker's ENV leaves it */
+        join(folder, home, named[1] ? named + 2 : "");
     else if (named && getcwd(working, sizeof working)) /* so that a later chdir does not move the cache */
         join(folder, working, named);
     else if (!named && caches)

@@ -9,6 +9,9 @@
 
 enum { KM_STORE_FORMAT = 1 };
 
+/* The database in a cache's folder. */
+#define KM_STORE_FILE "kernels.db"
+
 typedef struct km_store km_store;
 
 typedef enum km_store_mode {

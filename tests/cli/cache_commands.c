@@ -90,15 +90,18 @@ Test(cache_commands, one_pack_holds_both_vendors) {
 
 Test(cache_commands, pack_refuses_a_bad_output_before_any_work) {
     km_write_tiny_manifest("m.json", 1);
+    succeeds("cp m.json input");
     const char *cases[][2] = {{"", "needs -o FILE"},
                               {"-o absent/a.pack", "cannot write in absent"},
                               {"-o .", "not a regular file"},
                               {"-o a:b", "colon"},
-                              {"-o ./m.json", "would overwrite the input m.json"}};
+                              {"-o kernels.db", "a cache's database"},
+                              {"-o other.json", "or of a manifest"},
+                              {"input -o ./input", "would overwrite the input input"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         km_assert_contains(km_exited(km_shell("kmint pack m.json --target h100 %s", cases[i][0]), 2)->err,
                            cases[i][1]);
-    cr_assert_str_eq(succeeds("ls")->out, "m.json\n");
+    cr_assert_str_eq(succeeds("ls")->out, "input\nm.json\n");
 }
 
 Test(cache_commands, a_failed_pack_keeps_the_old_one) {
@@ -115,6 +118,12 @@ Test(cache_commands, looking_into_no_cache_creates_none) {
     succeeds("kmint verify && kmint prune --all && test ! -e cache");
     km_assert_contains(km_exited(km_shell("kmint ls absent.pack"), 2)->err, "No such file");
     km_assert_contains(km_exited(km_shell("kmint ls ."), 2)->err, "--cache");
+    km_assert_contains(km_exited(km_shell("kmint verify --cache typo"), 2)->err, "--cache typo: No such");
+}
+
+Test(cache_commands, a_tilde_that_no_shell_expanded_means_home) {
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("HOME=$PWD/home KMINT_CACHE='~/c' kmint warm m.json --target h100 && test -f home/c/kernels.db");
 }
 
 Test(cache_commands, show_gives_the_kernel_and_extracts_its_code) {
