@@ -42,14 +42,29 @@ static void describe_compilers(checker *c) {
     }
 }
 
+static void describe_pack(checker *c, const char *path) {
+    km_store *pack = km_store_open_pack(path);
+    km_store_totals totals;
+    km_buffer line = {0};
+    km_buffer_printf(&line, "%s", path);
+    if (!pack || km_store_total(pack, &totals) != KM_DONE) {
+        km_buffer_printf(&line, ", which CANNOT BE READ and serves nothing");
+        km_put_text(json_object_object_get(c->json, "unreadable_packs"), NULL, path);
+    }
+    assume(c, "pack", km_buffer_text(&line));
+    km_buffer_free(&line);
+    km_store_close(pack);
+}
+
 static void describe_assumptions(checker *c) {
     km_job_describe(c->job, c->json);
     describe_compilers(c);
     json_object *packs = km_put_array(c->json, "packs");
+    km_put_array(c->json, "unreadable_packs");
     const char *pack = NULL;
     for (size_t i = 0; (pack = km_jit_pack_name(c->jit, i)); i++) {
         km_put_text(packs, NULL, pack);
-        assume(c, "pack", pack);
+        describe_pack(c, pack);
     }
     if (json_object_array_length(packs) == 0)
         assume(c, "packs", "none");
@@ -134,9 +149,11 @@ static kmint_status check(const km_args *args, checker *c) {
 }
 
 static int run(const km_args *args) {
-    km_job job;
+    km_job job = {0};
     checker c = {.job = &job, .json = json_object_new_object()};
-    kmint_status status = km_job_open(args, &job);
+    kmint_status status = args->own[JUNIT] ? km_junit_check_path(args->own[JUNIT]) : KMINT_OK;
+    if (status == KMINT_OK)
+        status = km_job_open(args, &job);
     if (status == KMINT_OK)
         status = check(args, &c);
     const int exit_status = status == KMINT_OK && c.misses > 0 ? KM_EXIT_FAILED : km_exit_status(status);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static void append_attribute(km_buffer *xml, const char *name, const char *value) {
     km_buffer printable = {0};
@@ -41,6 +42,20 @@ void km_junit_case(km_junit *junit, const char *group, const char *name, const c
         append_attribute(xml, "message", message);
     }
     km_buffer_printf(xml, failure ? "/></testcase>\n" : "/>\n");
+}
+
+kmint_status km_junit_check_path(const char *path) {
+    struct stat status;
+    FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "re") : NULL;
+    if (!file)
+        return KMINT_OK;
+    const int first = fgetc(file);
+    fclose(file);
+    if (first != EOF && first != '<')
+        return km_fail(KMINT_ERROR_INVALID,
+                       "--junit %s: that file exists and is not an XML report, so it is not overwritten",
+                       path);
+    return KMINT_OK;
 }
 
 kmint_status km_junit_write(const km_junit *junit, const char *suite, const char *path) {

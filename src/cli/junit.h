@@ -16,5 +16,8 @@ void km_junit_property(km_junit *junit, const char *name, const char *value);
 void km_junit_case(km_junit *junit, const char *group, const char *name, const char *failure,
                    const char *message);
 
+/* Refuses a path that holds something other than XML, as when a manifest follows a bare --junit. */
+kmint_status km_junit_check_path(const char *path);
+
 kmint_status km_junit_write(const km_junit *junit, const char *suite, const char *path);
 void km_junit_free(km_junit *junit);

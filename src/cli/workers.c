@@ -61,7 +61,11 @@ static _Noreturn void work(km_jit *jit, const km_kernel_list *list, int socket) 
         result.status = warm_one(jit, &list->kernels[i], &result.origin);
         result.seconds = km_now() - start;
         if (result.status != KMINT_OK)
-            snprintf(result.message, sizeof result.message, "%s", kmint_last_error());
+            snprintf(
+                result.message, sizeof result.message, "%s",
+                result.status == KMINT_ERROR_NOT_CACHED
+                    ? "it is not cached, and KMINT_COMPILE=never forbids compiling it; unset that to warm"
+                    : kmint_last_error());
         /* Only a failed compile is particular to its kernel: anything else would fail for all the rest. */
         if (result.status != KMINT_OK && result.status != KMINT_ERROR_COMPILE)
             hand_out_no_more();

@@ -81,6 +81,8 @@ Test(cli_check, changes_nothing_and_names_what_it_assumed) {
     km_assert_contains(run->out, "no NVRTC is installed");
     km_assert_contains(run->out, "a.pack\n");
     km_assert_contains(run->out, "2 found (2 in packs), 0 missing");
+    run = km_exited(km_shell("KMINT_PACKS=typo.pack kmint check m.json --target h100"), 0);
+    km_assert_contains(run->out, "typo.pack, which CANNOT BE READ");
 }
 
 Test(cli_check, says_why_each_kernel_is_missing) {
@@ -128,6 +130,9 @@ Test(cli_check, keeps_users_text_as_text_in_its_reports) {
         "names = {case.get('name') for case in suite.iter('testcase')}\n"
         "print(suite.get('tests'), suite.get('failures'), len(names), len(suite.findall('*/failure')))\n");
     cr_assert_str_eq(km_exited(km_shell("python3 read.py"), 0)->out, "2 1 2 1\n");
+    km_assert_contains(km_exited(km_shell("kmint check --junit m.json one.json --target h100"), 2)->err,
+                       "not overwritten");
+    km_exited(km_shell("kmint check m.json --target h100 --junit report.xml"), 1);
     km_assert_contains(
         km_exited(km_shell("kmint check one.json --target h100 --junit absent/report.xml"), 2)->err,
         "absent/report.xml");

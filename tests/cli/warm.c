@@ -85,6 +85,8 @@ Test(cli_warm, goes_on_after_a_failed_compile_and_points_at_the_users_line) {
 
 Test(cli_warm, fails_once_when_nothing_can_be_compiled_or_stored) {
     km_write_tiny_manifest("m.json", 4);
+    km_assert_contains(km_exited(km_shell("KMINT_COMPILE=never kmint warm m.json --target h100"), 1)->err,
+                       "unset that");
     const km_run *run = km_exited(km_shell("KMINT_NVRTC=/absent.so kmint warm m.json --target h100 -j 2"), 1);
     km_assert_contains(run->err, "/absent.so");
     cr_assert_null(strstr(strstr(run->err, "sm_90a {") + 1, "sm_90a {"), "%s", run->err);
