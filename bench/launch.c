@@ -89,6 +89,9 @@ int main(void) {
 
     const kmint_gemm_args decode = product(KMINT_BF16, 1, 16, 4096, 1024);
     measure("gemm 16 x 4096 x 1024", KM_OP_GEMM, &decode);
+    /* The same bucket, so that the plan's first tensor maps do not fit and are encoded afresh. */
+    const kmint_gemm_args fewer = product(KMINT_BF16, 1, 15, 4096, 1024);
+    measure("gemm 15 x 4096 x 1024, after 16", KM_OP_GEMM, &fewer);
     const kmint_gemm_args prefill = product(KMINT_BF16, 1, 1024, 4096, 256);
     measure("gemm 1024 x 4096 x 256", KM_OP_GEMM, &prefill);
 

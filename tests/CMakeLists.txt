@@ -24,7 +24,6 @@ target_link_libraries(test_settings INTERFACE kmint_internal)
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support OBJECT ${sources})
 target_link_libraries(test_support PUBLIC test_settings PkgConfig::CRITERION)
-add_dependencies(test_support fake_cuda)
 
 # Each folder is one Criterion program, test_<folder>.
 foreach(folder unit compile cli gpu)
@@ -37,7 +36,8 @@ foreach(folder unit compile cli gpu)
   set_source_files_properties(${sources} PROPERTIES OBJECT_DEPENDS "${embedded}")
 endforeach()
 
-add_dependencies(test_unit fake_hip)
+add_dependencies(test_unit fake_cuda fake_hip kmint_cli)
+add_dependencies(test_cli fake_cuda kmint_cli)
 
 foreach(name threads launch_only)
   add_executable(promise_${name} promises/${name}.c)

@@ -84,6 +84,8 @@ typedef struct km_driver {
     int (*parameters)(const km_function *function, uint32_t *bytes, int most);
     /* Writes KM_TILE_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no such engine. */
     kmint_status (*encode_tile_map)(const km_tile_map *map, void *encoded);
+    /* Points an encoded map at another base. It takes a fraction of the time of encoding. */
+    kmint_status (*move_tile_map)(void *encoded, const void *base);
     kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,
                            void **arguments, void *stream);
 } km_driver;

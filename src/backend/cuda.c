@@ -33,6 +33,7 @@ static struct {
     int (*encode_tiled)(void *map, int type, uint32_t rank, const void *base, const uint64_t *sizes,
                         const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
                         int swizzle, int promotion, int fill);
+    int (*move_tiled)(void *map, const void *base);
     int (*launch)(const km_cu_launch *config, void *function, void **arguments, void **extra);
     int (*parameter)(void *function, size_t index, size_t *offset, size_t *size); /* NULL before 12.4 */
 } cu;
@@ -59,6 +60,7 @@ static const km_symbol symbols[] = {
     {"cuFuncGetAttribute", &cu.function_get},
     {"cuFuncSetAttribute", &cu.function_set},
     {"cuTensorMapEncodeTiled", &cu.encode_tiled},
+    {"cuTensorMapReplaceAddress", &cu.move_tiled},
     {"cuLaunchKernelEx", &cu.launch},
 };
 
@@ -210,6 +212,10 @@ static kmint_status encode_tile_map(const km_tile_map *map, void *encoded) {
                  KMINT_ERROR_DRIVER, "encode a tensor map");
 }
 
+static kmint_status move_tile_map(void *encoded, const void *base) {
+    return check(cu.move_tiled(encoded, base), KMINT_ERROR_DRIVER, "move a tensor map");
+}
+
 static kmint_status launch(const km_function *function, const uint32_t grid[3], const km_block *block,
                            void **arguments, void *stream) {
     km_cu_attribute attributes[2];
@@ -238,5 +244,6 @@ const km_driver km_cuda = {
     .unload = unload,
     .parameters = parameters,
     .encode_tile_map = encode_tile_map,
+    .move_tile_map = move_tile_map,
     .launch = launch,
 };

@@ -15,8 +15,7 @@ typedef struct layer {
     kmint_select_args argmax;
 } layer;
 
-static void make_layer(layer *made) {
-    uint64_t seed = 1;
+static void make_layer(layer *made, uint64_t seed) {
     for (size_t i = 0; i < M * K; i++)
         km_put(made->x, KMINT_BF16, i, (double)km_random_between(&seed, -3, 3));
     for (size_t i = 0; i < N * K; i++)
@@ -60,8 +59,9 @@ static void check_layer(const layer *checked) {
 
 Test(runtime, first_calls_work_inside_a_capture_cold_and_warm) {
     km_gpu_start();
-    static layer tested;
-    make_layer(&tested);
+    static layer tested, elsewhere;
+    make_layer(&tested, 1);
+    make_layer(&elsewhere, 2);
     void *stream = km_gpu_stream();
     for (int warm = 0; warm <= 1; warm++) {
         kmint_context *context = km_test_context();
@@ -77,8 +77,36 @@ Test(runtime, first_calls_work_inside_a_capture_cold_and_warm) {
             km_gpu_graph_launch(graph, stream);
             check_layer(&tested);
         }
+        KM_ASSERT_OK(kmint_gemm(context, &elsewhere.gemm, stream));
+        KM_ASSERT_OK(kmint_argmax(context, &elsewhere.argmax, stream));
+        check_layer(&elsewhere);
         KM_CUDA(cuGraphExecDestroy, graph);
         kmint_destroy(context);
+    }
+}
+
+Test(runtime, a_moved_tensor_map_equals_one_encoded_afresh) {
+    km_gpu_start();
+    if (km_gpu_device()->arch->version < 90)
+        cr_skip_test("needs Hopper or later");
+    char *const buffers[] = {km_gpu_alloc(1 << 12), km_gpu_alloc(1 << 20), km_gpu_alloc(64 << 20)};
+    uint64_t seed = 1;
+    for (int trial = 0; trial < 2000; trial++) {
+        km_tile_map map = {.element_bytes = 2,
+                           .rank = 4,
+                           .sizes = {64, UINT64_C(1) << km_random_between(&seed, 0, 14), 4, 1},
+                           .strides = {16 * (uint64_t)km_random_between(&seed, 32, 48), 128, 16},
+                           .box = {64, 8, 2, 1},
+                           .swizzle_bytes = 128};
+        _Alignas(64) unsigned char moved[KM_TILE_MAP_BYTES] = {0}, fresh[KM_TILE_MAP_BYTES] = {0};
+        map.base = buffers[trial % 3] + 16 * km_random_between(&seed, 0, 255);
+        KM_ASSERT_OK(km_cuda.encode_tile_map(&map, moved));
+        map.base = buffers[trial / 3 % 3] + 16 * km_random_between(&seed, 0, 255);
+        KM_ASSERT_OK(km_cuda.move_tile_map(moved, map.base));
+        KM_ASSERT_OK(km_cuda.encode_tile_map(&map, fresh));
+        for (int i = 0; i < KM_TILE_MAP_BYTES; i++)
+            if (moved[i] != fresh[i])
+                cr_assert_fail("trial %d: byte %d is %#x, not %#x", trial, i, moved[i], fresh[i]);
     }
 }
 

@@ -11,6 +11,13 @@
 
 enum { KM_FAKE_MOST_DEVICES = 4 };
 
+/* What an encoded tensor map holds. */
+typedef struct km_fake_tile_map {
+    const void *base;
+    uint64_t sizes[5];
+    uint64_t strides[10];
+} km_fake_tile_map;
+
 typedef struct km_fake_launch {
     char entry[256];
     int device;
