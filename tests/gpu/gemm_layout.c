@@ -126,6 +126,7 @@ rig rig_make(product wanted) {
         add_scales(&made);
     for (role which = 0; which < ROLE_OUT; which++)
         rig_fill(&made.operands[which].fill, NULL);
+    km_gpu_wait(); /* the product may run on another stream */
     return made;
 }
 

@@ -22,7 +22,6 @@ Test(gemm_streams, a_first_call_inside_a_capture_has_the_eager_bits_cold_and_war
         for (uint64_t warm = 0; warm < 2; warm++) {
             kmint_context *context = km_test_context();
             const rig captured = rig_make(products[i]);
-            km_gpu_wait();
             km_gpu_capture_begin(stream);
             KM_ASSERT_OK(kmint_gemm(context, &captured.args, stream));
             km_gpu_graph_launch(km_gpu_capture_end(stream), stream);
@@ -38,7 +37,6 @@ Test(gemm_streams, a_first_call_inside_a_capture_has_the_eager_bits_cold_and_war
 
 /* Queues the work directly, or through a graph. */
 static void queue(void (*work)(const rig *, void *), const rig *rigs, void *stream, bool in_graph) {
-    km_gpu_wait();
     if (in_graph)
         km_gpu_capture_begin(stream);
     work(rigs, stream);
