@@ -8,10 +8,10 @@
 #include "primitives/cluster.cuh"
 #endif
 
-struct Header {
+struct alignas(16) Header {
     u64 mail_counter;
-    u64 total; // see select/softmax.cuh
-    u64 bound; // see select/pool.cuh
+    u64 total;     // see select/softmax.cuh
+    u64 bounds[4]; // see select/pool.cuh
     u32 pool_size;
     u32 shelf_size; // see select/topk.cuh
 };

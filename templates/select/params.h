@@ -9,7 +9,7 @@
 enum { KM_LANE_VALUES = 16, KM_LANE_RUN = 4, KM_MOST_PARTS = 1024 };
 
 /* Shared memory starts with this many bytes of counters, and then has 8 bytes for each part. */
-enum { KM_SELECT_HEADER_BYTES = 32 };
+enum { KM_SELECT_HEADER_BYTES = 64 };
 
 typedef struct km_select_output {
     void *data;
@@ -36,7 +36,7 @@ typedef struct km_select_params {
     unsigned kept_steps;   /* log_softmax: those whose tiles stay in shared memory for the second pass */
 
     /* Top-k: see select/pool.cuh and select/topk.cuh. */
-    unsigned groups;      /* at least 2k */
+    unsigned groups;      /* a power of two, from 2k to 512 */
     unsigned most_ranked; /* at least `groups` */
     unsigned crowd;       /* at least k */
     unsigned shelf_slack;

@@ -2,7 +2,8 @@
 // key can matter. Atomics decide the list's order, which no result depends on, since keys are distinct.
 //
 // The bar comes from dealing keys into at least 2k groups: the k-th best of the groups' maxima has at least k
-// keys at or above it, usually few more, and never much over half of them.
+// keys at or above it, and usually few more. Ranking takes quadratic time, so many groups are dealt again
+// into n slices, and the bar is the lowest of their (k / n)-th best. Half of one slice always falls below it.
 //
 // All threads of the block call each method together, but for `reserve`.
 #pragma once
@@ -12,9 +13,6 @@
 
 // Loops over a list take this many keys at a time, so that their loads overlap.
 constexpr u32 BATCH = 8;
-
-// Up to this many keys, comparing every pair is quicker than a barrier for each bit.
-constexpr u32 FEW_KEYS = 128;
 
 KM_DEVICE u64 key_at(const u64 *list, u32 count, u32 i) {
     return i < count ? list[i] : 0;
@@ -56,37 +54,14 @@ struct Pool {
         }
     }
 
-    KM_METHOD u64 kth_by_rank(const u64 *list, u32 count) const {
-        rank(list, count, [&](u32 place, u64 key) {
-            if (place == params.k - 1)
-                header().bound = key;
-        });
-        sync_block();
-        return header().bound;
-    }
-
-    // A bound that exactly k of the keys reach, found from its highest bit down.
-    KM_METHOD u64 kth_by_bits(const u64 *list, u32 count) const {
-        u64 bound = 0;
-        u32 reaching = 0;
-#pragma unroll 1
-        for (int bit = 63; bit >= 0 && reaching != params.k; bit--) {
-            const u64 trial = bound | u64(1) << bit;
-            reaching = 0;
-#pragma unroll 1
-            for (u32 first = 0; first < count; first += threads())
-                reaching += count_block(key_at(list, count, first + fresh(threadIdx.x)) >= trial);
-            if (reaching >= params.k)
-                bound = trial;
-        }
-        return bound;
-    }
-
     // Raises the bar by a list of at least k distinct keys, each no better than a distinct element's, and
     // makes the next `reserve` start at `next_size`.
     KM_METHOD void raise_bar(const u64 *list, u32 count, u32 next_size) {
         u64 *maxima = shared_at<u64>(params.maxima_at);
         const u32 groups = fresh(smaller(params.groups, count));
+        const u32 slice_shift = fresh(params.groups) / 256; // 1, 2 or 4 slices, of at most 128 groups
+        const u32 slices = 1u << slice_shift;
+        const u32 slice_size = groups >> slice_shift;
 #pragma unroll 1
         for (u32 group = fresh(threadIdx.x); group < groups; group += threads()) {
             u64 best = 0;
@@ -95,12 +70,23 @@ struct Pool {
 #pragma unroll
                 for (u32 i = 0; i < BATCH; i++)
                     best = larger(best, key_at(list, count, batch + i * groups));
-            maxima[group] = best;
+            maxima[(group & (slices - 1)) * slice_size + (group >> slice_shift)] = best;
         }
         sync_block();
         if (fresh(threadIdx.x) == 0)
             header().pool_size = next_size;
-        bar = larger(bar, groups <= FEW_KEYS ? kth_by_rank(maxima, groups) : kth_by_bits(maxima, groups));
+#pragma unroll 1
+        for (u32 slice = 0; slice < slices; slice++)
+            rank(maxima + slice * slice_size, slice_size, [&](u32 place, u64 key) {
+                if (place == (params.k - 1) >> slice_shift)
+                    header().bounds[slice] = key;
+            });
+        sync_block();
+        u64 bound = header().bounds[0];
+#pragma unroll 1
+        for (u32 slice = 1; slice < slices; slice++)
+            bound = smaller(bound, header().bounds[slice]);
+        bar = larger(bar, bound);
     }
 
     // Room for `count` more keys. They count after `settle`.

@@ -284,7 +284,7 @@ Test(sanitize, select) {
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 8193);
     const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = LOGITS_THREE_LEVELS + 1});
     for (size_t i = 0; logits_geometry(i).blocks; i++)
-        for (const int64_t *k = few_ks; *k; k++)
-            check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, *k, .geometry = logits_geometry(i)});
+        for (int64_t k = 1; k <= 100; k *= 10)
+            check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, k, .geometry = logits_geometry(i)});
     free(source.host);
 }
