@@ -90,8 +90,8 @@ static void read_case(sweep_case *c) {
     static km_tiling candidates[KM_MAX_TILINGS];
     const int count = km_tiling_candidates(shape, arch, candidates);
     qsort_r(candidates, (size_t)count, sizeof *candidates, by_cost, shape);
-    const int64_t limit = km_min(next_number(), count);
-    for (int i = 0; i < limit; i++)
+    const int limit = next_number();
+    for (int i = 0; i < count && c->count <= limit; i++)
         add_trial(c, candidates[i]);
 }
 
@@ -264,10 +264,9 @@ int main(int argc, char **argv) {
         return 0;
     }
     kmint_context *context = bench_start();
-    puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,blocks,groups,pieces,stages,slab_q,slots,partials,"
-         "resident,"
-         "prefetch,early,stream,trim,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_plain_"
-         "us");
+    puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,groups,pieces,stages,slab_q,slots,partials,prefetch,"
+         "copiers,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_"
+         "plain_us");
     int different = 0;
     for (int i = 0; i < case_count; i++)
         different += time_case(context, &cases[i]);

@@ -28,6 +28,9 @@ enum { KM_GEMM_MENU = 11 };
 /* The last bucket, which also holds every larger M. */
 enum { KM_GEMM_LARGEST_M = 16384 };
 
+/* A wave of large tiles covers about this many rows by as many columns. */
+enum { KM_GEMM_GROUP_ROWS = 2048 };
+
 /* A problem with its defaults spelt out. */
 typedef struct km_gemm_shape {
     int64_t batch, m, n, k; /* buckets, except N and K of a closed shape; K is 0 in an open one */

@@ -6,6 +6,9 @@
 
 #include <string.h>
 
+/* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
+enum { STREAM_ROWS = 1024 };
+
 typedef struct state {
     km_gemm_packer pack;
     km_tiling tiling;
@@ -89,8 +92,10 @@ static km_tile_map output_map(const state *s, const km_gemm_params *params) {
     const uint32_t slab_q = (uint32_t)s->tiling.slab_q;
     const uint32_t row_bytes = (s->tiling.swap ? slab_p : slab_q) * s->output_bytes;
     km_tile_map map = map_of(params->out, params->batch, params->m, params->n, s->output_bytes);
-    map.swizzle_bytes = (uint32_t)km_min(row_bytes & -row_bytes, 128);
-    map.box[0] = map.swizzle_bytes / s->output_bytes;
+    if (row_bytes % 128) {
+        map.swizzle_bytes = 0;
+        map.box[0] = row_bytes / s->output_bytes;
+    }
     map.box[1] = s->tiling.swap ? slab_q : slab_p;
     return map;
 }
@@ -100,16 +105,16 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     const km_tiling *tiling = &s.tiling;
     km_gemm_params *params = km_gemm_params_of(call);
     km_gemm_schedule(params, km_tile_m(tiling) * tiling->cluster_m, km_tile_n(tiling) * tiling->cluster_n);
+
     const int cluster = tiling->cluster_m * tiling->cluster_n;
     call->grid[0] =
-        (uint32_t)(km_min(params->tiles, km_max(km_usable_sms(sms, cluster) / cluster, 1) * tiling->blocks) *
-                   cluster);
+        (uint32_t)(km_min(params->tiles, km_max(sms / cluster, 1) * km_blocks_per_sm(s.unaligned)) * cluster);
     call->grid[1] = call->grid[2] = 1;
     params->prefetch_stages =
         (int)km_min(tiling->prefetch, km_ceil_div((int64_t)params->k * s.input_bytes, tiling->pieces * 128));
-    params->release_early = tiling->early > 0;
-    params->stream_b = params->tiles_m == 1 && tiling->stream > 0;
-    const bool trim = s.a_k_major && !s.unaligned && tiling->trim > 0;
+
+    params->stream_b = params->m <= STREAM_ROWS && (params->batch == 1 || params->b.batch_stride);
+    const bool trim = s.a_k_major && !s.unaligned;
     params->a_rows = (int)km_min(km_tile_m(tiling), trim ? params->m : INT32_MAX);
     params->last_tile_m = trim ? params->m - params->a_rows : INT32_MAX;
 
@@ -166,7 +171,9 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
     km_gemm_define(recipe, "SLAB_Q", km_max(tiling->slab_q, 0));
     km_gemm_define(recipe, "SLOTS", tiling->slots);
     km_gemm_define(recipe, "SHARED_BYTES", recipe->block.shared_bytes);
-    km_gemm_define(recipe, "BLOCKS_PER_SM", tiling->resident);
+    km_gemm_define(recipe, "BLOCKS_PER_SM", km_blocks_per_sm(shape->unaligned));
+
+    km_gemm_define(recipe, "LOAD_WARPS", tiling->copiers ? tiling->copiers : 3);
     km_gemm_define(recipe, "LOADER_REGISTERS", registers.loader);
     km_gemm_define(recipe, "GROUP_REGISTERS", registers.group);
 }

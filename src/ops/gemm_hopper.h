@@ -8,7 +8,6 @@ typedef struct km_tiling {
     int swap; /* P is b and Q is a */
     int p, q; /* the tile */
     int cluster_m, cluster_n;
-    int blocks; /* at work on one SM */
 
     /* What km_tiling_fit works out, unless it is given. */
     int groups; /* warpgroups that multiply */
@@ -16,12 +15,9 @@ typedef struct km_tiling {
     int stages;
     int slab_q;   /* -1 to store from registers */
     int slots;    /* slabs that each group holds in shared memory */
-    int partials; /* FP8 pieces in flight */
-    int resident; /* blocks that fit on one SM, the next kernel's included */
+    int partials; /* FP8 runs in flight */
     int prefetch; /* stages of b; -1 for none */
-    int early;
-    int stream;
-    int trim;
+    int copiers;
 } km_tiling;
 
 static inline int km_tile_m(const km_tiling *tiling) {
@@ -32,10 +28,9 @@ static inline int km_tile_n(const km_tiling *tiling) {
     return tiling->swap ? tiling->p : tiling->q;
 }
 
-/* A cluster lies within one of up to eight groups of SMs. Their sizes are even, but differ from chip to chip,
- * so clusters of four may leave two SMs over in each. */
-static inline int km_usable_sms(int sms, int cluster) {
-    return cluster > 2 ? (sms - 12) / cluster * cluster : sms;
+/* Gathering waits on memory far more than it computes, so two blocks share an SM. */
+static inline int km_blocks_per_sm(bool unaligned) {
+    return unaligned ? 2 : 1;
 }
 
 /* gemm_hopper_tiling.c */

@@ -8,7 +8,7 @@ enum {
     BLOCK_RESERVE_BYTES = 1024, /* what the driver keeps of each block's shared memory */
     STAGE_TARGET_BYTES = 32768,
     MAX_STAGES = 24,
-    PREFETCH_BYTES = 32768,
+    PREFETCH_BYTES = 65536,
     ENOUGH_STAGES = 4,
 };
 
@@ -23,7 +23,7 @@ int km_tiling_mmas(const km_tiling *tiling) {
 static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int sums = km_tiling_mmas(tiling) * tiling->q / 2;
     if (!km_dtype_is_fp8(shape->a))
-        return sums + 40;
+        return sums + (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap ? 48 : 40);
     const int factors = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
     return sums + tiling->partials * (tiling->q / 2 + factors) +
            (tiling->swap ? 32 + 6 * km_tiling_mmas(tiling) : 28);
@@ -31,11 +31,11 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
 
 static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int warpgroups = tiling->groups + (shape->unaligned ? 2 : 1);
-    return SM_REGISTERS / (warpgroups * 128 * tiling->resident) / 8 * 8;
+    return SM_REGISTERS / (warpgroups * 128 * km_blocks_per_sm(shape->unaligned)) / 8 * 8;
 }
 
 static km_registers registers_handed_over(const km_tiling *tiling, const km_gemm_shape *shape) {
-    const int loader = tiling->groups * tiling->resident > 2 ? 32 : 40;
+    const int loader = tiling->groups > 2 ? 32 : 40;
     const int pool = registers_at_launch(tiling, shape) * (tiling->groups + 1);
     return (km_registers){loader, (int)km_min((pool - loader) / tiling->groups / 8 * 8, 240)};
 }
@@ -104,7 +104,7 @@ static int choose_pieces(const km_tiling *tiling, const km_gemm_shape *shape, in
 /* Holds as much of the output tile in shared memory as leaves the ring deep enough. */
 static void choose_slabs(km_tiling *tiling, const km_gemm_shape *shape, int budget, int wanted_stages) {
     const bool whole_warps = tiling->p % (tiling->p < 64 ? 16 : 64) == 0;
-    if (tiling->swap && (tiling->q <= 16 || tiling->q % 16 || !whole_warps)) {
+    if (tiling->swap && (tiling->q <= 16 || !whole_warps)) {
         tiling->slab_q = -1;
         return;
     }
@@ -113,8 +113,8 @@ static void choose_slabs(km_tiling *tiling, const km_gemm_shape *shape, int budg
     if (stages_within(budget, tiling, shape) >= wanted_stages)
         return;
     tiling->slots = 1;
-    for (int parts = 2; parts <= 4 && stages_within(budget, tiling, shape) < wanted_stages; parts++)
-        if (tiling->q % (16 * parts) == 0)
+    for (int parts = 2; parts <= 8 && stages_within(budget, tiling, shape) < wanted_stages; parts++)
+        if (tiling->q % (8 * parts) == 0)
             tiling->slab_q = tiling->q / parts;
 }
 
@@ -123,15 +123,15 @@ static bool fits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
         return false;
     if (tiling->slab_q < 0)
         return tiling->swap;
-    return tiling->p % (tiling->p < 64 ? 16 : 64) == 0 && tiling->slab_q % 16 == 0;
+    return tiling->p % (tiling->p < 64 ? 16 : 64) == 0;
 }
 
 bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
     if (!tiling->groups)
         tiling->groups = tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
-    if (!tiling->resident)
-        tiling->resident = tiling->blocks;
-    const int budget = (arch->shared_bytes + BLOCK_RESERVE_BYTES) / tiling->resident - BLOCK_RESERVE_BYTES;
+
+    const int budget =
+        (arch->shared_bytes + BLOCK_RESERVE_BYTES) / km_blocks_per_sm(shape->unaligned) - BLOCK_RESERVE_BYTES;
     const int pieces_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
     if (!tiling->pieces)
         tiling->pieces = choose_pieces(tiling, shape, budget, pieces_of_k);
@@ -151,13 +151,7 @@ bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch 
             tiling->partials /= 2;
     }
     if (!tiling->prefetch)
-        tiling->prefetch = (int)km_max(PREFETCH_BYTES / (km_tile_n(tiling) * tiling->pieces * 128), 1);
-    if (!tiling->trim)
-        tiling->trim = 1;
-    if (!tiling->early)
-        tiling->early = 1;
-    if (!tiling->stream)
-        tiling->stream = 1;
+        tiling->prefetch = (int)km_min(PREFETCH_BYTES / (km_tile_n(tiling) * tiling->pieces * 128), 4);
     return tiling->stages >= 2 && km_tiling_shared_bytes(tiling, shape) <= budget &&
            fits_layout(tiling, shape) && fits_registers(tiling, shape);
 }

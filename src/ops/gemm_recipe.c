@@ -2,9 +2,6 @@
 #include "base/util.h"
 #include "ops/gemm.h"
 
-/* A wave of large tiles covers about this many rows by as many columns. */
-enum { GROUP_ROWS = 2048 };
-
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
     kmint_constant *next = recipe->constants;
     while (next->name)
@@ -35,7 +32,8 @@ static km_divisor divisor_of(unsigned value) {
 void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n) {
     const unsigned tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
     const unsigned tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
-    const unsigned group_m = params->m <= GROUP_ROWS ? tiles_m : (unsigned)km_ceil_div(GROUP_ROWS, tile_m);
+    const unsigned group_m =
+        params->m <= KM_GEMM_GROUP_ROWS ? tiles_m : (unsigned)km_ceil_div(KM_GEMM_GROUP_ROWS, tile_m);
     params->tiles_m = tiles_m;
     params->tiles_n = tiles_n;
     params->tiles = tiles_m * tiles_n * (unsigned)params->batch;

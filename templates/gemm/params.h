@@ -45,5 +45,5 @@ typedef struct km_gemm_params {
     int a_rows, last_tile_m;
     int prefetch_stages; /* of b, before the previous kernel has finished */
     int stream_b;        /* b is read only once */
-    int release_early;
+    
 } __attribute__((aligned(64))) km_gemm_params;

@@ -65,15 +65,11 @@ KM_DEVICE void barrier_expect(u32 barrier, u32 bytes) {
 
 // Returns once the phase of this parity is over. On a new barrier, that of parity 1 is.
 KM_DEVICE void barrier_wait(u32 barrier, u32 parity) {
-    asm volatile("{ .reg .pred over; .reg .u64 start, now;\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @over bra done;\n"
-                 "mov.u64 start, %%clock64;\n"
-                 "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @over bra done;\n"
-                 "mov.u64 now, %%clock64; sub.u64 now, now, start; setp.lt.u64 over, now, 8000000000;\n"
-                 "@over bra again; trap;\n"
-                 "done: }" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred over;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
 }
 
 // ---- Copies ----
@@ -165,9 +161,9 @@ template <bool TRANSPOSE> KM_DEVICE void store_matrices(u32 to, const u32 (&pair
                      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
 }
 
-// Where the copy engine and wgmma put a byte of a buffer whose rows are ROW_BYTES long and swizzled.
-template <int ROW_BYTES> KM_DEVICE u32 swizzled(u32 offset) {
-    return offset ^ (offset >> 3 & (ROW_BYTES - 16));
+// Where the copy engine and wgmma put a byte of a buffer with swizzled rows of 128 bytes.
+KM_DEVICE u32 swizzled(u32 offset) {
+    return offset ^ (offset >> 3 & 0x70);
 }
 
 // ---- wgmma. The instruction itself depends on the tile, so the recipe generates it. ----

@@ -17,7 +17,7 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
         }
         publish_barriers();
     }
-    if (!UNALIGNED && warp == 1 && elect_one()) {
+    if (!UNALIGNED && warp == 3 && elect_one()) {
         prefetch_map(p.tile_maps[1]);
         prefetch_map(p.tile_maps[0]);
         if (SLAB_Q && p.out_aligned)
@@ -31,12 +31,9 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
 KM_DEVICE void load(const km_gemm_params &p, int warp) {
     if constexpr (UNALIGNED) {
         gather_tiles(p, warp);
-    } else if (warp == 0) {
-        if (elect_one()) {
-            if (p.release_early)
-                release_next_kernel();
-            load_tiles(p);
-        }
+    } else if (warp < COPIERS) {
+        if (elect_one())
+            load_tiles(p, warp);
     } else {
         if (warp == 3 && elect_one())
             prefetch_b(p);
@@ -48,6 +45,7 @@ KM_DEVICE void load(const km_gemm_params &p, int warp) {
 KM_DEVICE void compute(const km_gemm_params &p, Place place) {
     Stage stage;
     Sums sums;
+
     for_each_tile(p, [&](const Corner &corner) {
         Finisher finisher(p, corner, place);
         multiply(p, place, stage, sums);

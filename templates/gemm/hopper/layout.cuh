@@ -104,9 +104,10 @@ struct Stage {
     KM_METHOD void wait_until_empty() const {
         barrier_wait(empty(), parity ^ 1);
     }
-    KM_METHOD void advance() {
-        if (++index == STAGES) {
-            index = 0;
+    KM_METHOD void advance(u32 count = 1) {
+        index += count;
+        if (index >= STAGES) {
+            index -= STAGES;
             parity ^= 1;
         }
     }
@@ -144,6 +145,7 @@ template <typename Work> KM_DEVICE void for_each_tile(const km_gemm_params &p, W
     // wait.
     if ((corner.batch | corner.m | corner.n) >= 0)
         wait_for_previous_kernel();
+    release_next_kernel();
 #pragma unroll 1
     for (;;) {
         work(corner);

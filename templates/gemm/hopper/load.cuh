@@ -51,26 +51,32 @@ KM_DEVICE void load_operand(const km_gemm_params &p, const Corner &corner, int s
     });
 }
 
-// Run by one thread.
-KM_DEVICE void load_tiles(const km_gemm_params &p) {
+// A thread needs some 300 cycles to issue a stage, which is more than a narrow tile needs to use it, so warps
+// take stages in turn. With block scales, the other warps have those to load.
+constexpr int COPIERS = BLOCK_SCALED ? 1 : STAGES < LOAD_WARPS ? STAGES : LOAD_WARPS;
+
+// Run by one thread of each such warp.
+KM_DEVICE void load_tiles(const km_gemm_params &p, int warp) {
     constexpr u32 ALONG_M = (1 << CLUSTER_M) - 1, ALONG_N = ((1 << CLUSTER) - 1) / ALONG_M;
     const u32 bytes = (p.a_rows + TILE_N) * PIECES * 128;
     Stage stage;
+    stage.advance(warp);
+    int step = warp;
     for_each_tile(p, [&](const Corner &corner) {
 #pragma unroll 1
-        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+        for (; step < stages_of_k(p); step += COPIERS, stage.advance(COPIERS)) {
             stage.wait_until_empty();
             barrier_expect(stage.full(), bytes);
             load_operand<B, CLUSTER_M>(p, corner, step, stage, p.stream_b, rank_m(),
                                        ALONG_M << rank_n() * CLUSTER_M);
             load_operand<A, CLUSTER_N>(p, corner, step, stage, false, rank_n(), ALONG_N << rank_m());
         }
+        step -= stages_of_k(p);
     });
-    release_next_kernel();
     if constexpr (CLUSTER > 1) {
         // The block must outlive its neighbours' last arrivals at its barriers.
 #pragma unroll 1
-        for (int i = 0; i < STAGES; i++, stage.advance())
+        for (; step < STAGES; step += COPIERS, stage.advance(COPIERS))
             stage.wait_until_empty();
     }
 }
@@ -136,22 +142,24 @@ KM_DEVICE void load_block_scales(const km_gemm_params &p, int thread) {
     wait_for_words();
 }
 
-// Run by one warpgroup: reads a piece element by element, and lays it out as the copy engine would.
-// Neighbouring threads go along whichever dimension is closer in memory.
+// Run by one warpgroup: reads its operand's share of a stage element by element, and lays it out as the copy
+// engine would. Neighbouring threads go along whichever dimension is closer in memory.
 template <typename X>
 KM_DEVICE void gather(const km_gemm_view &view, int batch, int first_row, int rows, int first_k, int k,
                       Stage stage) {
-    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD;
+    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD, WORDS = 32 * PIECES;
+    static_assert(!UNALIGNED ||
+                  (128 % WORDS == 0 && 128 % X::ROWS == 0 && X::ROWS * WORDS / 128 % AT_ONCE == 0));
     const int thread = threadIdx.x % 128;
     const bool along_k = view.column_stride <= view.row_stride || rows == 1;
-    const int row_step = along_k ? 4 : 0, word_step = along_k ? 0 : 128 / X::ROWS;
+    const int row_step = along_k ? 128 / WORDS : 0, word_step = along_k ? 0 : 128 / X::ROWS;
     const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;
-    int row = along_k ? thread / 32 : thread % X::ROWS;
-    int word = along_k ? thread % 32 : thread / X::ROWS;
+    int row = along_k ? thread / WORDS : thread % X::ROWS;
+    int word = along_k ? thread % WORDS : thread / X::ROWS;
     const Input *from = address<Input>(view, batch, first_row + row, first_k + word * PER_WORD);
     u8 *to = shared_memory() + stage.index * STAGE_BYTES + X::OFFSET;
 #pragma unroll 1
-    for (int done = 0; done < X::ROWS / 4; done += AT_ONCE) {
+    for (int done = 0; done < X::ROWS * WORDS / 128 && first_row + row < rows; done += AT_ONCE) {
         u32 values[AT_ONCE][PER_WORD];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++, from += stride) {
@@ -167,7 +175,8 @@ KM_DEVICE void gather(const km_gemm_view &view, int batch, int first_row, int ro
 #pragma unroll
             for (int j = 0; j < PER_WORD; j++)
                 packed |= values[i][j] << j * 8 * sizeof(Input);
-            *reinterpret_cast<u32 *>(to + swizzled<128>(row * 128 + word * 4)) = packed;
+            *reinterpret_cast<u32 *>(
+                to + swizzled((u32(word) / 32 * X::ROWS + row) * 128 + u32(word) % 32 * 4)) = packed;
         }
     }
 }

@@ -76,16 +76,11 @@ KM_DEVICE void clear(Sums &sums) {
 
 // 16-bit inputs add straight into the sums, with one stage's instructions queued behind the last one's.
 KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
-    if constexpr (UNALIGNED) {
-        clear(sums);
-        if (size_k(p) == 0)
-            return;
-    }
-    Stage previous;
-    int step = 0;
+    clear(sums);
     pin(sums);
+    Stage previous;
 #pragma unroll 1
-    do {
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
         const Operands operands(p, stage, place);
         stage.wait_until_full();
         wgmma_begin();
@@ -93,17 +88,17 @@ KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &st
         for (int i = 0; i < 4 * PIECES; i++)
 #pragma unroll
             for (int mma = 0; mma < MMAS; mma++)
-                operands.multiply(sums[mma], mma, i, i > 0 || step > 0);
+                operands.multiply(sums[mma], mma, i, true);
         wgmma_commit();
         wgmma_wait<1>();
         if (step > 0)
             release(previous, place);
         previous = stage;
-        stage.advance();
-    } while (++step < stages_of_k(p));
+    }
     wgmma_wait<0>();
     pin(sums);
-    release(previous, place);
+    if (size_k(p) > 0)
+        release(previous, place);
 }
 
 // One thread's block scales for one piece and one instruction.
@@ -147,6 +142,13 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             const int first = round / MMAS * AT_ONCE, mma = round % MMAS;
+            Factors factors[AT_ONCE];
+            if constexpr (BLOCK_SCALED) {
+#pragma unroll
+                for (int j = 0; j < AT_ONCE; j++)
+                    factors[j].read(stage.scales(), (first + j) * STEPS / 4, mma, place);
+            }
+
             wgmma_begin();
 #pragma unroll
             for (int j = 0; j < AT_ONCE; j++)
@@ -157,12 +159,7 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
                 for (int j = 0; j < AT_ONCE; j++)
                     operands.multiply(partials[j], mma, (first + j) * STEPS + i, true);
             wgmma_commit();
-            Factors factors[AT_ONCE];
-            if constexpr (BLOCK_SCALED) {
-#pragma unroll
-                for (int j = 0; j < AT_ONCE; j++)
-                    factors[j].read(stage.scales(), (first + j) * STEPS / 4, mma, place);
-            }
+
             wgmma_wait<0>();
             pin(partials);
             if (round == ROUNDS - 1)

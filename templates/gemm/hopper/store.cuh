@@ -107,17 +107,19 @@ KM_DEVICE void store_tile(const km_gemm_params &p, const Corner &corner, const F
 
 #else
 
-// In shared memory a slab is boxes side by side, each SLAB_M swizzled rows of BOX_BYTES.
+// In shared memory a slab is swizzled boxes, 128 bytes wide, side by side. One of any other width is a plain
+// box.
 constexpr int SLAB_M = SWAP ? SLAB_Q : SLAB_P;
 constexpr int SLAB_N = SWAP ? SLAB_P : SLAB_Q;
-constexpr int BOX_BYTES = common_power(SLAB_N * sizeof(Output), 128);
-constexpr int BOX_N = BOX_BYTES / sizeof(Output);
+constexpr bool SWIZZLED = SLAB_N * sizeof(Output) % 128 == 0;
+constexpr int BOX_N = SWIZZLED ? 128 / sizeof(Output) : SLAB_N;
 constexpr int SLABS_PER_MMA = TILE_Q / SLAB_Q;
-static_assert(SLAB_P % 16 == 0 && TILE_P % SLAB_P == 0 && SLAB_Q % 16 == 0 && TILE_Q % SLAB_Q == 0);
-static_assert(MMAS * SLABS_PER_MMA % SLOTS == 0);
+static_assert(SLAB_P % 16 == 0 && TILE_P % SLAB_P == 0 && SLAB_Q % 8 == 0 && TILE_Q % SLAB_Q == 0);
 
 KM_DEVICE u32 slab_offset(u32 m, u32 n) {
-    return n / BOX_N * SLAB_M * BOX_BYTES + swizzled<BOX_BYTES>(m * BOX_BYTES + n % BOX_N * sizeof(Output));
+    if constexpr (!SWIZZLED)
+        return (m * SLAB_N + n) * sizeof(Output);
+    return n / BOX_N * SLAB_M * 128 + swizzled((m * BOX_N + n % BOX_N) * sizeof(Output));
 }
 
 KM_DEVICE u32 slab_offset_pq(u32 p, u32 q) {
@@ -129,15 +131,17 @@ KM_DEVICE void fill_slab(const km_gemm_params &p, const Finisher &finisher, cons
     const Place place = finisher.place;
 #pragma unroll
     for (int q = 0; q < SLAB_Q; q += 16) {
+        const int second = q + 8 < SLAB_Q ? 8 : 0; // a last lone octet is written twice
         float values[2][4];
         finisher.values(p, sums, mma, (first_q + q) / 8, values[0]);
-        finisher.values(p, sums, mma, (first_q + q) / 8 + 1, values[1]);
+        finisher.values(p, sums, mma, (first_q + q + second) / 8, values[1]);
         if constexpr (OUT_DTYPE == F32) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                *reinterpret_cast<float *>(
-                    slab + slab_offset_pq(place.warp * 16 + i / 2 % 2 * 8 + place.lane / 4,
-                                          q + i / 4 * 8 + place.column() + i % 2)) = values[i / 4][i % 4];
+                *reinterpret_cast<float *>(slab +
+                                           slab_offset_pq(place.warp * 16 + i / 2 % 2 * 8 + place.lane / 4,
+                                                          q + i / 4 * second + place.column() + i % 2)) =
+                    values[i / 4][i % 4];
         } else {
             u32 pairs[4];
 #pragma unroll
@@ -145,7 +149,7 @@ KM_DEVICE void fill_slab(const km_gemm_params &p, const Finisher &finisher, cons
                 pairs[i] = narrow_pair<OUT_DTYPE>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
             const u32 lane = place.lane, line = lane % 8;
             const u32 offset = slab_offset_pq(place.warp * 16 + (lane & 8) + (SWAP ? 0 : line),
-                                              q + lane / 16 * 8 + (SWAP ? line : 0));
+                                              q + lane / 16 * second + (SWAP ? line : 0));
             store_matrices<SWAP>(shared_address(slab) + offset, pairs);
         }
     }
@@ -163,6 +167,7 @@ KM_DEVICE void scatter_slab(const km_gemm_params &p, const Corner &at, const u8 
 }
 
 // Slabs rotate through the warpgroup's SLOTS buffers, and the last ones drain behind the next tile's work.
+static_assert(MMAS * SLABS_PER_MMA % SLOTS == 0);
 KM_DEVICE void store_tile(const km_gemm_params &p, const Corner &corner, const Finisher &finisher,
                           const Sums &sums) {
     const Place place = finisher.place;
@@ -189,8 +194,10 @@ KM_DEVICE void store_tile(const km_gemm_params &p, const Corner &corner, const F
                 store_box({p.tile_maps[2], at.n + n, at.m, 0, at.batch},
                           shared_address(slab) + slab_offset(0, n));
         }
-        if (place.warp == 0 && elect_one())
-            commit_stores(); // even an empty group, to keep the count of slots
+        // Even an empty group counts. A second election here would make ptxas doubt that the warp stays
+        // together, and move the walk along K out of uniform registers.
+        if (place.warp == 0)
+            commit_stores();
     }
 }
 
