@@ -95,17 +95,29 @@ static bool suits_layout(int rows, bool k_major, kmint_dtype dtype) {
     return k_major || (rows == km_ceil_pow2(rows) && rows * km_dtype_bytes(dtype) >= 16);
 }
 
+enum { SHORTEST_STAGE = 128, MOST_STAGES = 8 };
+
+/* A long stage is wasted on a K that may be short. Without cp.async it costs registers, and so it does in
+ * FP8, where the compiler overlaps the partial sums of a stage. */
+static int longest_stage(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    if (km_dtype_is_fp8(shape->a))
+        return sums_per_lane(t, arch) > 8 ? SHORTEST_STAGE : 2 * SHORTEST_STAGE;
+    return shape->open || !copies_async(shape, arch) ? 2 * SHORTEST_STAGE : t->stage_bytes;
+}
+
 /* Shortens the pipeline to what K needs and the architecture allows. False if the tiling cannot serve. */
 static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
-    enum { SHORTEST_STAGE = 128, UNKNOWN_K_STAGE = 256 };
     const int64_t k_bytes = shape->k * km_dtype_bytes(shape->a);
-    const bool async = copies_async(shape, arch);
-    const int64_t longest =
-        shape->open || !async ? UNKNOWN_K_STAGE : km_max(km_ceil_pow2(k_bytes), SHORTEST_STAGE);
-    t->stage_bytes = (int)km_min(t->stage_bytes, longest);
-    if (!shape->open)
+    const int longest = longest_stage(t, shape, arch);
+    if (t->stage_bytes > longest) {
+        t->stages = (int)km_min(t->stages * t->stage_bytes / longest, MOST_STAGES);
+        t->stage_bytes = longest;
+    }
+    if (!shape->open) {
+        t->stage_bytes = (int)km_min(t->stage_bytes, km_max(km_ceil_pow2(k_bytes), SHORTEST_STAGE));
         t->stages = (int)km_min(t->stages, km_ceil_div(k_bytes, t->stage_bytes) + 1);
-    if (!async) {
+    }
+    if (!copies_async(shape, arch)) {
         t->loader_waves = 0;
         t->stages = 2;
     }

@@ -77,13 +77,16 @@ static km_gemm_shape unaligned(kmint_dtype dtype) {
 
 static void check_target(target t) {
     const km_arch *arch = need_compiler(t.name);
+    const km_compiler_info *compiler;
+    KM_ASSERT_OK(km_compiler_for(arch->vendor)->open(&compiler));
     km_gemm_shape shape = layer(KMINT_BF16, 4096);
     check(t.name, km_gemm_problem(&shape), t.bf16_words);
     shape = layer(KMINT_F32, 64);
     check(t.name, km_gemm_problem(&shape), NULL);
     shape = layer(t.fp8, 32);
     shape.scaling = KM_SCALING_BLOCK;
-    check(t.name, km_gemm_problem(&shape), t.fp8_words);
+    if (arch->version != 89 || compiler->version >= 12040) /* older ones lack its instruction */
+        check(t.name, km_gemm_problem(&shape), t.fp8_words);
     check(t.name, km_gemm_problem(&t.other), t.other_words);
 
     check(t.name,
