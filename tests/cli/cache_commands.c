@@ -1,6 +1,7 @@
 /* pack, ls, show, stats, verify and prune, and many warms on one cache. */
 #include "support/program.h"
 
+#include "support/fake_cuda/state.h"
 #include "support/hiprtc.h"
 #include "support/test.h"
 
@@ -189,12 +190,23 @@ Test(cache_commands, warm_fails_when_the_cap_cannot_hold_its_kernels) {
 }
 
 Test(cache_commands, the_command_in_a_forbidden_compiles_message_warms_it) {
-    km_write_file("m.json", "{\"problems\": [{\"op\": \"row_mean\", \"columns\": 64, \"dtype\": \"f32\"}]}");
+    static float values[64], mean;
+    const kmint_row_args args = {.size = sizeof args,
+                                 .input = kmint_matrix(values, KMINT_F32, 1, 64),
+                                 .out = kmint_vector(&mean, KMINT_F32, 1)};
+    kmint_context *context = NULL;
+    km_fake_cuda_install();
     setenv("KMINT_COMPILE", "never", 1);
-    const km_run *refused =
-        km_exited(km_shell("kmint warm m.json --target h100 -j 1 --cache \"it's here\""), 1);
-    const char *command = strstr(refused->err, "echo '");
-    cr_assert_not_null(command, "%s", refused->err);
-    succeeds("%.*s", (int)strcspn(command, "\n"), command);
-    succeeds("kmint check m.json --target h100 --cache \"it's here\"");
+    setenv("KMINT_CACHE", "it's here", 1);
+    KM_ASSERT_OK(kmint_create(NULL, &context));
+    KM_ASSERT_FAILS(kmint_row_mean(context, &args, NULL), KMINT_ERROR_NOT_CACHED, "echo '");
+    succeeds("unset KMINT_CACHE; %s", strstr(kmint_last_error(), "echo '"));
+    KM_ASSERT_OK(kmint_row_mean(context, &args, NULL));
+    kmint_destroy(context);
+}
+
+Test(cache_commands, warm_does_not_advise_itself_when_compiling_is_forbidden) {
+    km_write_tiny_manifest("m.json", 1);
+    const km_run *run = km_exited(km_shell("KMINT_COMPILE=never kmint warm m.json --target h100"), 1);
+    km_assert_contains(run->err, "unset that to warm");
 }
