@@ -142,8 +142,8 @@ KM_DEVICE void quantize_segment(const km_quantize_params &p, u32 batch, u64 inde
 
 KM_KERNEL(THREADS, 1024 / THREADS) kmint_quantize_fp8_kernel(KM_PARAMS(km_quantize_params) p) {
     constexpr u32 TEAMS = THREADS / TEAM;
-    release_next_kernel();
     wait_for_previous_kernel();
+    release_next_kernel();
 #pragma unroll 1
     for (u32 batch = blockIdx.y; batch < p.batch; batch += gridDim.y)
 #pragma unroll 1
