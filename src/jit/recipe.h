@@ -11,7 +11,8 @@ struct km_recipe {
     const char *template_name;                  /* a path under templates/ */
     const char *entry;                          /* its kernel function, which takes one struct */
     kmint_constant constants[KM_MAX_CONSTANTS]; /* macros for the template; a NULL name ends them */
-    /* Optional: generated source that goes between the constants and the template. */
+    /* Optional: generated source that goes between the constants and the template. Equal constants give equal
+     * source. */
     void (*write_prelude)(const km_recipe *recipe, km_buffer *source);
     km_block block;
     /* The op's own notes for packing a launch. They are no part of the key. */

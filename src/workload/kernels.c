@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "workload/array.h"
 
+#include <stddef.h>
 #include <string.h>
 
 static kmint_status choose(const km_listed_kernel *kernel, km_recipe *recipe) {
@@ -66,11 +67,13 @@ typedef struct destination {
 static kmint_status add_problem(const km_problem *problem, void *user) {
     const destination *to = user;
     const km_listed_kernel kernel = {.arch = to->arch, .problem = *problem};
-    /* Most buckets repeat a recipe byte for byte, and need no unit built to learn that the key repeats. */
+    /* Most buckets repeat a recipe but for its state, and need no unit built to learn that the key repeats.
+     */
     km_recipe recipe;
     bool added = false;
     KM_TRY(choose(&kernel, &recipe));
-    KM_TRY(km_key_set_add_bytes(&to->list->recipes, &recipe, sizeof recipe, (uintptr_t)to->arch, &added));
+    KM_TRY(km_key_set_add_bytes(&to->list->recipes, &recipe, offsetof(km_recipe, state), (uintptr_t)to->arch,
+                                &added));
     return added ? add_kernel(to->list, kernel) : KMINT_OK;
 }
 
