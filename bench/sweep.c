@@ -4,8 +4,8 @@
  *
  * Each line of input is `case DTYPE BATCH M N K LIMIT`, where DTYPE is bf16, fp8 or block. It stands for the
  * LIMIT candidates that the model likes best. Lines of `try` and km_tiling's fields in order add others, with
- * 0 for a field's default. `compile` fills the cache on all cores, without a GPU. With `shared`, N and K are
- * not compiled in, so that layers share kernels and a wide sweep compiles far fewer. */
+ * 0 for a field's default. `compile` fills the cache on all cores, without a GPU. With `shared`, N is not
+ * compiled in, nor in BF16 is K, so that layers share kernels and a wide sweep compiles far fewer. */
 #include "base/dtype.h"
 #include "base/util.h"
 #include "ops/gemm_hopper.h"
@@ -46,6 +46,7 @@ static bool shared;
 static km_recipe recipe_of(const trial *t) {
     km_gemm_shape shape = t->of->shape;
     shape.open = shared && shape.scaling == KM_SCALING_NONE;
+    shape.n = shared ? 0 : shape.n;
     km_recipe recipe = {0};
     km_tiling_recipe(&t->tiling, &shape, &recipe);
     return recipe;
@@ -88,7 +89,11 @@ static void read_case(sweep_case *c) {
     add_trial(c, km_tiling_choose(&bucket, arch));
 
     static km_tiling candidates[KM_MAX_TILINGS];
-    const int count = km_tiling_candidates(shape, arch, candidates);
+    const int listed = km_tiling_candidates(shape, arch, candidates);
+    int count = 0;
+    for (int i = 0; i < listed; i++)
+        if (km_tiling_fit(&candidates[i], shape, arch))
+            candidates[count++] = candidates[i];
     qsort_r(candidates, (size_t)count, sizeof *candidates, by_cost, shape);
     const int limit = next_number();
     for (int i = 0; i < count && c->count <= limit; i++)
@@ -264,9 +269,8 @@ int main(int argc, char **argv) {
         return 0;
     }
     kmint_context *context = bench_start();
-    puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,groups,pieces,stages,slab_q,slots,partials,prefetch,"
-         "copiers,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_"
-         "plain_us");
+    puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,most_q,groups,pieces,stages,slab_q,slots,held,"
+         "partials,prefetch,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_plain_us");
     int different = 0;
     for (int i = 0; i < case_count; i++)
         different += time_case(context, &cases[i]);

@@ -73,8 +73,9 @@ void km_gemm_define(km_recipe *recipe, const char *name, int64_t value);
  * unaligned kernel is open-shape and has both majors set, so that all layers share it. */
 void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape);
 
-/* Sets the params that gemm/schedule.cuh reads, for tiles of this size. */
-void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n);
+/* Sets the params that gemm/schedule.cuh reads, for tiles of this size. `across_first` makes each group a
+ * single row of tiles. */
+void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n, bool across_first);
 
 /* The choosers. */
 kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);

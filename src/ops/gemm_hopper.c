@@ -4,10 +4,14 @@
 #include "base/dtype.h"
 #include "base/util.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
 enum { STREAM_ROWS = 1024 };
+
+/* A block that loads this much runs for some 8 microseconds or more. */
+enum { LONG_BLOCK_BYTES = 600000 };
 
 typedef struct state {
     km_gemm_packer pack;
@@ -25,32 +29,37 @@ static state state_of(const km_recipe *recipe) {
     return copy;
 }
 
-/* The one wgmma that the kernel uses, with an operand for each accumulator. `access` is "+" or "=". */
-static void write_wgmma(const state *s, const char *name, const char *access, km_buffer *source) {
-    const bool swap = s->tiling.swap;
-    const int sums = s->tiling.q / 2;
-    km_buffer_printf(source,
-                     "KM_DEVICE void %s(float (&d)[%d], u64 p, u64 q, bool accumulate) {\n"
-                     "    asm volatile(\"{ .reg .pred accumulate; setp.ne.b32 accumulate, %%%d, 0;\"\n"
-                     "        \"wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
-                     name, sums, sums + 2, s->tiling.q, 32 / s->input_bytes,
-                     km_dtype_name(swap ? s->b : s->a), km_dtype_name(swap ? s->a : s->b));
-    for (int i = 0; i < sums; i++)
-        km_buffer_printf(source, "%s%%%d", i ? ", " : "", i);
-    km_buffer_printf(source, "}, %%%d, %%%d, accumulate, 1, 1", sums, sums + 1);
-    if (s->input_bytes == 2)
-        km_buffer_printf(source, ", %d, %d", !(swap ? s->b_k_major : s->a_k_major),
-                         !(swap ? s->a_k_major : s->b_k_major));
-    km_buffer_printf(source, "; }\"\n        : ");
-    for (int i = 0; i < sums; i++)
-        km_buffer_printf(source, "%s\"%sf\"(d[%d])", i ? ", " : "", access, i);
-    km_buffer_printf(source, "\n        : \"l\"(p), \"l\"(q), \"r\"(int(accumulate)));\n}\n");
+static int least_q(const km_tiling *tiling) {
+    return tiling->most_q ? KM_LEAST_FLEXIBLE_Q : tiling->q;
 }
 
+/* The macros with which gemm/hopper/wgmma.cuh spells the instruction. */
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     const state s = state_of(recipe);
-    write_wgmma(&s, "wgmma", "+", source);
-    write_wgmma(&s, "wgmma_into_new", "=", source);
+    const bool swap = s.tiling.swap;
+    const int sums = km_tiling_widest(&s.tiling).q / 2;
+    km_buffer_printf(source, "#define WGMMA_TYPES \"k%d.f32.%s.%s\"\n#define WGMMA_TRANSPOSES",
+                     32 / s.input_bytes, km_dtype_name(swap ? s.b : s.a), km_dtype_name(swap ? s.a : s.b));
+    if (s.input_bytes == 2)
+        km_buffer_printf(source, " \", %d, %d\"", !(swap ? s.b_k_major : s.a_k_major),
+                         !(swap ? s.a_k_major : s.b_k_major));
+    for (int i = 0; i < (s.tiling.most_q ? 9 : 3); i++)
+        km_buffer_printf(source, "\n#define INPUT_%d \"%%%d\"", i, sums + i);
+
+    km_buffer_printf(source, "\n#define WGMMA_OUTPUTS(X) X(d[0])");
+    for (int i = 1; i < sums; i++)
+        km_buffer_printf(source, ", X(d[%d])", i);
+
+    char operands[sizeof ",%127" * 128] = "%0";
+    int length = 2;
+    km_buffer_printf(source, "\n#define WGMMA_WIDTHS(X)");
+    for (int i = 1; i < sums; i++) {
+        length += sprintf(operands + length, ",%%%d", i);
+        const int rows = 2 * (i + 1);
+        if (rows % 8 == 0 && rows >= least_q(&s.tiling))
+            km_buffer_printf(source, " X(\"%d\", \"%s\")", rows, operands);
+    }
+    km_buffer_printf(source, "\n");
 }
 
 /* [batch][1][rows][columns], with contiguous columns. */
@@ -87,6 +96,14 @@ static km_tile_map operand_map(const state *s, const km_gemm_params *params, km_
     return map;
 }
 
+/* A box of the output. A flexible tile's must divide both the tile and its slabs. */
+static int store_rows(const km_tiling *tiling) {
+    if (!tiling->swap)
+        return (int)km_min(tiling->p, 64);
+    const int both = tiling->q | tiling->slab_q;
+    return tiling->most_q ? both & -both : tiling->slab_q;
+}
+
 static km_tile_map output_map(const state *s, const km_gemm_params *params) {
     const uint32_t slab_p = (uint32_t)km_min(s->tiling.p, 64);
     const uint32_t slab_q = (uint32_t)s->tiling.slab_q;
@@ -96,15 +113,38 @@ static km_tile_map output_map(const state *s, const km_gemm_params *params) {
         map.swizzle_bytes = 0;
         map.box[0] = row_bytes / s->output_bytes;
     }
-    map.box[1] = s->tiling.swap ? slab_q : slab_p;
+    map.box[1] = (uint32_t)params->store_rows;
     return map;
+}
+
+/* Neighbouring SMs that ask L2 for the same line at about the same time share the trip, and a single wave
+ * of small tiles depends on that. On an idle GPU, blocks land in order, and then share most if the shorter
+ * side is dealt first. Blocks that start early land wherever an SM comes free, which may also crowd one part
+ * of the GPU; in a long kernel, that costs more than the early start gains. */
+km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms) {
+    const int cluster = tiling->cluster_m * tiling->cluster_n;
+    km_spread spread = {.down = ((int)shape->m - 1) / (km_tile_m(tiling) * tiling->cluster_m) + 1,
+                        .across = ((int)shape->n - 1) / (km_tile_n(tiling) * tiling->cluster_n) + 1};
+    spread.blocks = shape->batch * spread.down * spread.across * cluster;
+    if (cluster > 1 || spread.blocks > sms)
+        return spread;
+    const int64_t block_bytes =
+        (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);
+    spread.across_first = 2 * spread.down > 3 * spread.across;
+    spread.holds_sms = block_bytes >= LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
+                       (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
+    return spread;
 }
 
 static void pack(const km_recipe *recipe, int sms, km_call *call) {
     const state s = state_of(recipe);
     const km_tiling *tiling = &s.tiling;
     km_gemm_params *params = km_gemm_params_of(call);
-    km_gemm_schedule(params, km_tile_m(tiling) * tiling->cluster_m, km_tile_n(tiling) * tiling->cluster_n);
+    const km_gemm_shape sizes = {params->batch, params->m, params->n, params->k, .a = s.a};
+    const km_spread spread = km_tiling_spread(tiling, &sizes, sms);
+    km_gemm_schedule(params, km_tile_m(tiling) * tiling->cluster_m, km_tile_n(tiling) * tiling->cluster_n,
+                     spread.across_first);
+    params->release_early = !spread.holds_sms;
 
     const int cluster = tiling->cluster_m * tiling->cluster_n;
     call->grid[0] =
@@ -114,6 +154,9 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
         (int)km_min(tiling->prefetch, km_ceil_div((int64_t)params->k * s.input_bytes, tiling->pieces * 128));
 
     params->stream_b = params->m <= STREAM_ROWS && (params->batch == 1 || params->b.batch_stride);
+    params->tile_m = km_tile_m(tiling);
+    params->store_rows = store_rows(tiling);
+    params->ring_stages = tiling->stages * (tiling->p + km_tiling_widest(tiling).q) / (tiling->p + tiling->q);
     const bool trim = s.a_k_major && !s.unaligned;
     params->a_rows = (int)km_min(km_tile_m(tiling), trim ? params->m : INT32_MAX);
     params->last_tile_m = trim ? params->m - params->a_rows : INT32_MAX;
@@ -132,6 +175,7 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
 
 void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe) {
     const int input_bytes = km_dtype_bytes(shape->a);
+    const km_tiling widest = km_tiling_widest(tiling);
     const state s = {
         .pack = pack,
         .tiling = *tiling,
@@ -150,17 +194,18 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
     recipe->write_prelude = write_prelude;
     recipe->block = (km_block){
         .threads = {(uint32_t)(tiling->groups + (shape->unaligned ? 2 : 1)) * 128, 1, 1},
-        .shared_bytes = (uint32_t)km_tiling_shared_bytes(tiling, shape),
+        .shared_bytes = (uint32_t)km_tiling_shared_bytes(&widest, shape),
         .cluster = (uint32_t)(tiling->cluster_m * tiling->cluster_n),
         .dependent_launch = true,
     };
 
-    const km_registers registers = km_tiling_registers(tiling, shape);
+    const km_registers registers = km_tiling_registers(&widest, shape);
     km_gemm_define_shape(recipe, shape);
     km_gemm_define(recipe, "FOLDED", s.folded);
     km_gemm_define(recipe, "SWAP", tiling->swap);
     km_gemm_define(recipe, "TILE_P", tiling->p);
-    km_gemm_define(recipe, "TILE_Q", tiling->q);
+    km_gemm_define(recipe, "TILE_Q", widest.q);
+    km_gemm_define(recipe, "LEAST_Q", least_q(tiling));
     km_gemm_define(recipe, "CLUSTER_M", tiling->cluster_m);
     km_gemm_define(recipe, "CLUSTER_N", tiling->cluster_n);
     km_gemm_define(recipe, "GROUPS", tiling->groups);
@@ -170,10 +215,9 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
     km_gemm_define(recipe, "STAGES", tiling->stages);
     km_gemm_define(recipe, "SLAB_Q", km_max(tiling->slab_q, 0));
     km_gemm_define(recipe, "SLOTS", tiling->slots);
+    km_gemm_define(recipe, "HELD_SLABS", km_max(tiling->held, 0));
     km_gemm_define(recipe, "SHARED_BYTES", recipe->block.shared_bytes);
     km_gemm_define(recipe, "BLOCKS_PER_SM", km_blocks_per_sm(shape->unaligned));
-
-    km_gemm_define(recipe, "LOAD_WARPS", tiling->copiers ? tiling->copiers : 3);
     km_gemm_define(recipe, "LOADER_REGISTERS", registers.loader);
     km_gemm_define(recipe, "GROUP_REGISTERS", registers.group);
 }

@@ -197,7 +197,7 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     state tiles;
     memcpy(&tiles, recipe->state, sizeof tiles);
     km_gemm_params *params = km_gemm_params_of(call);
-    km_gemm_schedule(params, tiles.tile_m, tiles.tile_n);
+    km_gemm_schedule(params, tiles.tile_m, tiles.tile_n, false);
     call->grid[0] = (uint32_t)km_min(params->tiles, WIDEST_GRID);
     call->grid[1] = (uint32_t)km_ceil_div(params->tiles, WIDEST_GRID);
     call->grid[2] = 1;

@@ -29,11 +29,13 @@ static km_divisor divisor_of(unsigned value) {
     return (km_divisor){value, (unsigned)(((UINT64_C(1) << shift) + value - 1) / value), shift};
 }
 
-void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n) {
+void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n, bool across_first) {
     const unsigned tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
     const unsigned tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
-    const unsigned group_m =
-        params->m <= KM_GEMM_GROUP_ROWS ? tiles_m : (unsigned)km_ceil_div(KM_GEMM_GROUP_ROWS, tile_m);
+    const unsigned group_m = across_first ? 1
+                             : params->m <= KM_GEMM_GROUP_ROWS
+                                 ? tiles_m
+                                 : (unsigned)km_ceil_div(KM_GEMM_GROUP_ROWS, tile_m);
     params->tiles_m = tiles_m;
     params->tiles_n = tiles_n;
     params->tiles = tiles_m * tiles_n * (unsigned)params->batch;

@@ -4,13 +4,14 @@
 /* FP8 products are added into FP32 after every so many of K. It is also the side of a scale's block. */
 enum { KM_FP8_BLOCK = 128 };
 
-/* Below this K, Hopper also adds halfway through each block: its accumulator truncates, and a few whole
- * blocks would not average the error down to 1e-3 of the products' magnitudes. */
-enum { KM_FP8_LONG_K = 2048 };
-
 /* Block scaling needs more than one block of K. With one, the scales multiply the finished sum, as outer ones
  * do. */
 enum { KM_SCALING_NONE, KM_SCALING_OUTER, KM_SCALING_BLOCK };
+
+/* Below this K, Hopper also adds halfway through each block: its accumulator truncates, and a few whole
+ * blocks would not average the error down to 1e-3 of the products' magnitudes. Block scales weigh them
+ * unevenly, so it takes more. */
+#define KM_FP8_LONG_K(scaling) ((scaling) == KM_SCALING_BLOCK ? 4096 : 2048)
 
 /* Strides count elements, and are 0 along a dimension that is shared or has size 1. */
 typedef struct km_gemm_view {
@@ -43,7 +44,9 @@ typedef struct km_gemm_params {
     /* Hopper's own. The copy engine is slow at rows past the end, so a tile asks for none: it loads only
      * a_rows of a, and starts no later than last_tile_m, even if it then repeats some rows. */
     int a_rows, last_tile_m;
+    /* Of these three, only a flexible kernel's are not compiled in. */
+    int tile_m, ring_stages, store_rows;
     int prefetch_stages; /* of b, before the previous kernel has finished */
+    int release_early;   /* the next kernel may start as soon as an SM is free */
     int stream_b;        /* b is read only once */
-    
 } __attribute__((aligned(64))) km_gemm_params;

@@ -151,8 +151,13 @@ template <int PENDING> KM_DEVICE void wait_for_stores() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
+// Unlike a plain store, this keeps its place, and so the making of its value does.
+KM_DEVICE void store_word(u32 to, u32 word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 // Stores four 8 by 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
-template <bool TRANSPOSE> KM_DEVICE void store_matrices(u32 to, const u32 (&pairs)[4]) {
+template <bool TRANSPOSE> KM_DEVICE void store_matrices(u32 to, const u32 *pairs) {
     if constexpr (TRANSPOSE)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
@@ -166,7 +171,7 @@ KM_DEVICE u32 swizzled(u32 offset) {
     return offset ^ (offset >> 3 & 0x70);
 }
 
-// ---- wgmma. The instruction itself depends on the tile, so the recipe generates it. ----
+// ---- wgmma. The instruction itself depends on the tile, and is in gemm/hopper/wgmma.cuh. ----
 
 // An operand with 128-byte swizzled rows, eight to a group. `chunk_bytes` separates the 64-element chunks of
 // one that is not K-major. Adding 1 to the result moves it by 16 bytes.

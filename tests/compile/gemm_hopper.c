@@ -58,9 +58,13 @@ static void assert_compiles(variant v) {
      * empty one in its place. */
     const int found = occurrences(text, fp8 ? "QGMMA" : "HGMMA");
     const int per_stage = 4 * constant(&recipe, "PIECES") * constant(&recipe, "MMAS");
-    cr_expect(found > 0 && found % per_stage == 0, "%s has %d wgmma, but a stage takes %d", compiled.name,
+    cr_assert(found > 0 && found % per_stage == 0, "%s has %d wgmma, but a stage takes %d", compiled.name,
               found, per_stage);
     cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has an empty wgmma", compiled.name);
+
+    /* Descriptors that leave the uniform registers must be moved back before each wgmma, which stalls it. */
+    const char *first = strstr(text, "GMMA"), *moved = strstr(first, "R2UR");
+    cr_expect(!moved || moved > strstr(first, "gsb0"), "%s moves registers between its wgmma", compiled.name);
     km_buffer_free(&listing);
     km_compiled_free(&compiled);
 }
@@ -73,13 +77,16 @@ static void assert_compiles(variant v) {
 COMPILES(one_token, 1, 4096, 4096, .batch = 1)
 COMPILES(decode, 64, 28672, 4096, .batch = 1)
 COMPILES(prefill, 4096, 4096, 4096, .batch = 1)
+COMPILES(flexible_and_narrow, 1024, 1280, 8192, .batch = 1)
 COMPILES(router, 256, 256, 7168, .out = KMINT_F32)
 COMPILES(f16_prefill_with_tails, 4096, 50257, 2888, .a = KMINT_F16, .out = KMINT_F32)
 COMPILES(row_major_weight, 16, 4096, 4096, .b_transposed = true)
 COMPILES(weight_gradient, 4096, 4096, 4096, .a_transposed = true, .b_transposed = true, .open = true)
 COMPILES(unaligned, 1, 1, 1, .unaligned = true)
+COMPILES(unaligned_to_f32, 1, 1, 1, .out = KMINT_F32, .unaligned = true)
 COMPILES(fp8_batched, 32, 512, 128, 16, .a = KMINT_E4M3)
 COMPILES(fp8_one_stage_of_k, 600, 512, 128, 16, .a = KMINT_E4M3)
+COMPILES(fp8_one_stage_to_f32, 4096, 52608, 128, .a = KMINT_E4M3, .out = KMINT_F32)
 COMPILES(fp8_attention_prefill, 256, 512, 128, 128, .a = KMINT_E4M3)
 COMPILES(fp8_prefill, 4096, 4096, 4096, .a = KMINT_E5M2, .b = KMINT_E4M3, .out = KMINT_F16)
 COMPILES(fp8_blocks_decode, 64, 2112, 7168, .a = KMINT_E4M3, .block_scales = true)

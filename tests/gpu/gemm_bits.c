@@ -29,10 +29,12 @@ static void expect_same_rows_at_every_m(product layer) {
 SAME_ROWS(square, 8200, 4096, 4096, .batch = 0)
 SAME_ROWS(router, 8200, 256, 7168, .types = {.out = KMINT_F32, .bias = KMINT_BF16})
 SAME_ROWS(wide_with_tails, 1100, 18992, 328, .types = {KMINT_F16, .bias = KMINT_F16})
+SAME_ROWS(scattered, 1500, 4100, 136, .batch = 2, .b_layout = TRANSPOSED | PADDED, .out_layout = OFFSET)
 SAME_ROWS(backward, 2100, 1288, 200, .a_layout = TRANSPOSED | PADDED, .b_layout = TRANSPOSED)
 SAME_ROWS(f32, 2100, 520, 100, .types.a = KMINT_F32)
 SAME_ROWS(fp8_rows, 4200, 2120, 1040, .types = {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_ROW_AND_COLUMN})
 SAME_ROWS(fp8_blocks, 4200, 7168, 2192, .types = {KMINT_E4M3, .bias = KMINT_BF16, .scaling = PER_BLOCK})
+SAME_ROWS(fp8_blocks_long_k, 2100, 2112, 4240, .types = {KMINT_E4M3, .scaling = PER_BLOCK})
 SAME_ROWS(fp8_batched, 600, 512, 128, .batch = 16, .types.a = KMINT_E4M3)
 
 /* A few rows, for the kernels that swap their operands, and hundreds, for those that do not. */
@@ -77,7 +79,8 @@ SAME_IN_EVERY_LAYOUT(f16, 400, KMINT_F16, .out = KMINT_F32)
 SAME_IN_EVERY_LAYOUT(f32, 400, KMINT_F32, .bias = KMINT_F32)
 SAME_IN_EVERY_LAYOUT(fp8_rows, 400, KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_F16, PER_ROW_AND_COLUMN)
 SAME_IN_EVERY_LAYOUT(fp8_blocks, 400, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
-SAME_IN_EVERY_LAYOUT(fp8_long_k, KM_FP8_LONG_K, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
+SAME_IN_EVERY_LAYOUT(fp8_long_k, KM_FP8_LONG_K(KM_SCALING_BLOCK), KMINT_E4M3, .out = KMINT_F32,
+                     .scaling = PER_BLOCK)
 
 static void expect_same_shards(product layer) {
     static const int64_t widths[] = {1, 128, 1000, 3072};
@@ -124,7 +127,7 @@ static const struct {
     {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xd9f771ac4baa93d0},
     {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x143cc9a017d2c1a2},
     {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_TENSOR}, 0x3ddae9e0870cf2b1},
-    {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x89155aea1ad201b0},
+    {4096, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x89ef9ea5a2c73108},
     {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x66dff126a542eb86},
 };
 

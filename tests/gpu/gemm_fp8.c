@@ -8,7 +8,8 @@
 
 /* Same-sign inputs are the hard case: each step of the short accumulator then truncates the same way. */
 static void expect_accurate_at_every_k(dtypes types) {
-    static const int64_t ks[] = {16, 32, 48, 128, 144, 512, 1040, 1536, 2047, 2048, 2064, 4096, 16384};
+    static const int64_t ks[] = {16,   32,   48,   128,  144,  512,  1040, 1536,
+                                 2047, 2048, 2064, 4095, 4096, 4112, 16384};
     types.out = KMINT_F32;
     for (ref_values values = REF_NORMAL; values <= REF_SAME_SIGN; values++) {
         float c = 0;

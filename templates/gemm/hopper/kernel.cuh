@@ -10,7 +10,7 @@
 KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
     if (warp == 0 && elect_one()) {
 #pragma unroll
-        for (u32 i = 0; i < STAGES; i++) {
+        for (u32 i = 0; i < MOST_STAGES; i++) {
             barrier_init(Stage{i}.full(), (UNALIGNED ? LOADERS * 128 : 1) +
                                               (BLOCK_SCALED ? ScaleLoader::OF_A + ScaleLoader::OF_B : 0));
             barrier_init(Stage{i}.empty(), GROUPS * 4 * CLUSTER);
@@ -31,9 +31,9 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
 KM_DEVICE void load(const km_gemm_params &p, int warp) {
     if constexpr (UNALIGNED) {
         gather_tiles(p, warp);
-    } else if (warp < COPIERS) {
+    } else if (warp == 0) {
         if (elect_one())
-            load_tiles(p, warp);
+            load_tiles(p);
     } else {
         if (warp == 3 && elect_one())
             prefetch_b(p);
@@ -45,13 +45,14 @@ KM_DEVICE void load(const km_gemm_params &p, int warp) {
 KM_DEVICE void compute(const km_gemm_params &p, Place place) {
     Stage stage;
     Sums sums;
-
+    Writer writer;
     for_each_tile(p, [&](const Corner &corner) {
         Finisher finisher(p, corner, place);
-        multiply(p, place, stage, sums);
+        multiply(p, place, stage, sums, [&](int step) { writer.catch_up(p, place, step); });
         finisher.prepare(p);
-        store_tile(p, corner, finisher, sums);
+        writer.store(p, corner, finisher, sums);
     });
+    writer.catch_up(p, place, ALL_STEPS);
     if constexpr (SLAB_Q > 0)
         wait_for_stores<0>();
 }

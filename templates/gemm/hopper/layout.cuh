@@ -3,6 +3,9 @@
 // wgmma multiplies 64 rows of one operand, P, by up to 256 of another, Q. P is `a` and Q is `b` unless SWAP
 // is set, which suits few tokens: they then take the side that can be as narrow as 8. A tile with fewer rows
 // of P than its instructions cover lets them read whatever follows, and drops those results.
+//
+// A FLEXIBLE kernel is laid out for TILE_Q tokens, but each launch may take as few as LEAST_Q to a tile. Its
+// ring is then cut into more, smaller stages.
 #pragma once
 
 #include "gemm/numerics.cuh"
@@ -21,7 +24,9 @@ using Input = element<A_DTYPE>;
 using Output = element<OUT_DTYPE>;
 
 constexpr bool FP8 = sizeof(Input) == 1;
+constexpr bool OUTER = SCALING == KM_SCALING_OUTER;
 constexpr bool BLOCK_SCALED = SCALING == KM_SCALING_BLOCK;
+constexpr bool FLEXIBLE = LEAST_Q < TILE_Q;
 constexpr int TILE_M = SWAP ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAP ? TILE_P : TILE_Q;
 constexpr int PIECE_K = 128 / sizeof(Input); // a piece is 128 bytes of K: one swizzled row, four instructions
@@ -30,6 +35,12 @@ constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int LOADERS = UNALIGNED ? 2 : 1; // warpgroups ahead of the GROUPS that multiply
 constexpr int COVERED_P = GROUPS * MMAS * 64;
 constexpr int SUMS = TILE_Q / 2; // accumulators per thread and instruction
+
+static_assert(!FLEXIBLE || (SWAP && !FP8 && A_K_MAJOR && PIECES == 1 && MMAS == 1 && CLUSTER == 1));
+
+KM_DEVICE int tile_m(const km_gemm_params &p) {
+    return FLEXIBLE ? p.tile_m : TILE_M;
+}
 
 // One operand's share of a stage: [piece][row][128 bytes] if K-major, else [row / 64][k][128 bytes].
 template <int INDEX, int TILE_ROWS, bool IS_K_MAJOR, int START> struct Operand {
@@ -54,6 +65,7 @@ using Q = Operand<!SWAP, TILE_Q, SWAP ? A_K_MAJOR : B_K_MAJOR, TILE_P * PIECES *
 using A = Operand<0, TILE_M, A_K_MAJOR, SWAP ? Q::OFFSET : 0>;
 using B = Operand<1, TILE_N, B_K_MAJOR, SWAP ? 0 : Q::OFFSET>;
 constexpr int STAGE_BYTES = (TILE_P + TILE_Q) * PIECES * 128;
+constexpr int MOST_STAGES = STAGES * (TILE_P + TILE_Q) / (TILE_P + LEAST_Q);
 
 // A slab is the part of one instruction's results that goes out through shared memory at once.
 constexpr int SLAB_P = TILE_P < 64 ? TILE_P : 64;
@@ -69,7 +81,7 @@ struct BlockScales {
 
 // Each warpgroup's copy of what the epilogue needs along Q.
 struct Terms {
-    float scale[TILE_Q];
+    float scale[OUTER ? TILE_Q : 2];
     float bias[TILE_Q];
 };
 
@@ -77,7 +89,7 @@ constexpr int SLABS_AT = STAGES * STAGE_BYTES;
 constexpr int SCALES_AT = SLABS_AT + GROUPS * SLOTS * SLAB_BYTES;
 constexpr int TERMS_AT = SCALES_AT + (BLOCK_SCALED ? STAGES * sizeof(BlockScales) : 0);
 constexpr int BARRIERS_AT = TERMS_AT + GROUPS * sizeof(Terms);
-static_assert(BARRIERS_AT + STAGES * 16 <= SHARED_BYTES);
+static_assert(BARRIERS_AT + MOST_STAGES * 16 <= SHARED_BYTES);
 static_assert(SLABS_AT + (COVERED_P - TILE_P - TILE_Q * PIECES) * 128 <= SHARED_BYTES);
 
 // A position in the ring. Loaders wait for a stage's `empty` barrier and complete its `full` one; those that
@@ -86,8 +98,8 @@ struct Stage {
     u32 index = 0;
     u32 parity = 0;
 
-    KM_METHOD u32 data() const {
-        return shared_address(shared_memory()) + index * STAGE_BYTES;
+    KM_METHOD u32 data(const km_gemm_params &p) const {
+        return shared_address(shared_memory()) + index * ((tile_m(p) + TILE_N) * PIECES * 128);
     }
     KM_METHOD BlockScales &scales() const {
         return reinterpret_cast<BlockScales *>(shared_memory() + SCALES_AT)[index];
@@ -104,10 +116,9 @@ struct Stage {
     KM_METHOD void wait_until_empty() const {
         barrier_wait(empty(), parity ^ 1);
     }
-    KM_METHOD void advance(u32 count = 1) {
-        index += count;
-        if (index >= STAGES) {
-            index -= STAGES;
+    KM_METHOD void advance(const km_gemm_params &p) {
+        if (++index == (FLEXIBLE ? p.ring_stages : STAGES)) {
+            index = 0;
             parity ^= 1;
         }
     }
@@ -133,7 +144,7 @@ struct Corner {
 
 KM_DEVICE Corner corner_at(const km_gemm_params &p, u32 index) {
     const Tile tile = tile_at(p, index);
-    return {tile.batch, min(int(tile.m * CLUSTER_M + rank_m()) * TILE_M, p.last_tile_m),
+    return {tile.batch, min(int(tile.m * CLUSTER_M + rank_m()) * tile_m(p), p.last_tile_m),
             int(tile.n * CLUSTER_N + rank_n()) * TILE_N};
 }
 
@@ -145,7 +156,8 @@ template <typename Work> KM_DEVICE void for_each_tile(const km_gemm_params &p, W
     // wait.
     if ((corner.batch | corner.m | corner.n) >= 0)
         wait_for_previous_kernel();
-    release_next_kernel();
+    if (p.release_early)
+        release_next_kernel();
 #pragma unroll 1
     for (;;) {
         work(corner);

@@ -29,7 +29,6 @@ KM_DEVICE void for_each_box(const km_gemm_params &p, const Corner &corner, int s
 // is still writing b.
 KM_DEVICE void prefetch_b(const km_gemm_params &p) {
     const Corner corner = corner_at(p, blockIdx.x / CLUSTER);
-
     if (corner.m > 0)
         return;
 #pragma unroll 1
@@ -45,38 +44,31 @@ KM_DEVICE void load_operand(const km_gemm_params &p, const Corner &corner, int s
         return;
     for_each_box<X>(p, corner, step, [&](u32 offset, Box box) {
         if constexpr (SHARERS == 1)
-            load_box(stage.data() + offset, box, stage.full(), read_once);
+            load_box(stage.data(p) + offset, box, stage.full(), read_once);
         else
-            multicast_box(stage.data() + offset, box, stage.full(), read_once, sharers);
+            multicast_box(stage.data(p) + offset, box, stage.full(), read_once, sharers);
     });
 }
 
-// A thread needs some 300 cycles to issue a stage, which is more than a narrow tile needs to use it, so warps
-// take stages in turn. With block scales, the other warps have those to load.
-constexpr int COPIERS = BLOCK_SCALED ? 1 : STAGES < LOAD_WARPS ? STAGES : LOAD_WARPS;
-
-// Run by one thread of each such warp.
-KM_DEVICE void load_tiles(const km_gemm_params &p, int warp) {
+// Run by one thread.
+KM_DEVICE void load_tiles(const km_gemm_params &p) {
     constexpr u32 ALONG_M = (1 << CLUSTER_M) - 1, ALONG_N = ((1 << CLUSTER) - 1) / ALONG_M;
     const u32 bytes = (p.a_rows + TILE_N) * PIECES * 128;
     Stage stage;
-    stage.advance(warp);
-    int step = warp;
     for_each_tile(p, [&](const Corner &corner) {
 #pragma unroll 1
-        for (; step < stages_of_k(p); step += COPIERS, stage.advance(COPIERS)) {
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
             stage.wait_until_empty();
             barrier_expect(stage.full(), bytes);
             load_operand<B, CLUSTER_M>(p, corner, step, stage, p.stream_b, rank_m(),
                                        ALONG_M << rank_n() * CLUSTER_M);
             load_operand<A, CLUSTER_N>(p, corner, step, stage, false, rank_n(), ALONG_N << rank_m());
         }
-        step -= stages_of_k(p);
     });
     if constexpr (CLUSTER > 1) {
         // The block must outlive its neighbours' last arrivals at its barriers.
 #pragma unroll 1
-        for (; step < STAGES; step += COPIERS, stage.advance(COPIERS))
+        for (int step = 0; step < STAGES; step++, stage.advance(p))
             stage.wait_until_empty();
     }
 }
@@ -134,7 +126,7 @@ KM_DEVICE void load_block_scales(const km_gemm_params &p, int thread) {
     for_each_tile(p, [&](const Corner &corner) {
         ScaleLoader scales(p, corner, thread);
 #pragma unroll 1
-        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
             stage.wait_until_empty();
             scales.load(p, step, stage);
         }
@@ -150,7 +142,10 @@ KM_DEVICE void gather(const km_gemm_view &view, int batch, int first_row, int ro
     constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD, WORDS = 32 * PIECES;
     static_assert(!UNALIGNED ||
                   (128 % WORDS == 0 && 128 % X::ROWS == 0 && X::ROWS * WORDS / 128 % AT_ONCE == 0));
-    const int thread = threadIdx.x % 128;
+    // Reading it afresh keeps what follows from it out of registers between stages.
+    int thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    thread &= 127;
     const bool along_k = view.column_stride <= view.row_stride || rows == 1;
     const int row_step = along_k ? 128 / WORDS : 0, word_step = along_k ? 0 : 128 / X::ROWS;
     const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;
@@ -187,7 +182,7 @@ KM_DEVICE void gather_tiles(const km_gemm_params &p, int warp) {
     for_each_tile(p, [&](const Corner &corner) {
         ScaleLoader scales(p, corner, threadIdx.x);
 #pragma unroll 1
-        for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+        for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
             stage.wait_until_empty();
             if (BLOCK_SCALED && ScaleLoader::takes_part(threadIdx.x))
                 scales.load(p, step, stage);

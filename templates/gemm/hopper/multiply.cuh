@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/hopper/layout.cuh"
+#include "gemm/hopper/wgmma.cuh"
 
 using Sums = float[MMAS][SUMS];
 
@@ -31,12 +32,34 @@ struct Operands {
     u64 p, q;
 
     KM_METHOD Operands(const km_gemm_params &of, Stage stage, Place place)
-        : params(of),
-          p(wgmma_operand(stage.data() + P::OFFSET + 16 * P::at(of, place.first_row(0), 0), P::CHUNK_BYTES)),
-          q(wgmma_operand(stage.data() + Q::OFFSET, Q::CHUNK_BYTES)) {}
+        : params(of), p(wgmma_operand(stage.data(of) + P::OFFSET + 16 * P::at(of, place.first_row(0), 0),
+                                      P::CHUNK_BYTES)),
+          q(wgmma_operand(stage.data(of) + Q::OFFSET, Q::CHUNK_BYTES)) {}
 
+#if LEAST_Q < TILE_Q
+    // Commits a group of all the stage's instructions.
+    KM_METHOD void multiply_all(Sums &sums) const {
+        u64 ps[4], qs[4];
+#pragma unroll
+        for (int step = 0; step < 4; step++) {
+            ps[step] = moved(p, P::at(params, 0, step));
+            qs[step] = moved(q, Q::at(params, 0, step));
+        }
+        wgmma_piece(sums[0], ps, qs, tile_m(params));
+    }
+#else
     KM_METHOD void multiply(float (&sums)[SUMS], int mma, int step, bool accumulate) const {
         wgmma(sums, moved(p, P::at(params, mma * 64, step)), moved(q, Q::at(params, 0, step)), accumulate);
+    }
+
+    KM_METHOD void multiply_all(Sums &sums) const {
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < 4 * PIECES; step++)
+#pragma unroll
+            for (int mma = 0; mma < MMAS; mma++)
+                multiply(sums[mma], mma, step, true);
+        wgmma_commit();
     }
 
     // With a single stage, all sums are the constant 0. ptxas 13.0 then takes two results that pass through
@@ -44,11 +67,12 @@ struct Operands {
     // spills.
     KM_METHOD void start(float (&partial)[SUMS], int mma, int step) const {
         if constexpr (SHAPE_K > 0 && SHAPE_K <= TILE_K)
-            wgmma_into_new(partial, moved(p, P::at(params, mma * 64, step)), moved(q, Q::at(params, 0, step)),
-                           false);
+            wgmma_into_new(partial, moved(p, P::at(params, mma * 64, step)),
+                           moved(q, Q::at(params, 0, step)));
         else
             multiply(partial, mma, step, false);
     }
+#endif
 
     // The address never carries into the upper word.
     static KM_METHOD u64 moved(u64 operand, u32 units) {
@@ -75,25 +99,22 @@ KM_DEVICE void clear(Sums &sums) {
 }
 
 // 16-bit inputs add straight into the sums, with one stage's instructions queued behind the last one's.
-KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+template <typename Aside>
+KM_DEVICE void multiply_directly(const km_gemm_params &p, Place place, Stage &stage, Sums &sums,
+                                 Aside aside) {
     clear(sums);
     pin(sums);
     Stage previous;
 #pragma unroll 1
-    for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         const Operands operands(p, stage, place);
         stage.wait_until_full();
-        wgmma_begin();
-#pragma unroll
-        for (int i = 0; i < 4 * PIECES; i++)
-#pragma unroll
-            for (int mma = 0; mma < MMAS; mma++)
-                operands.multiply(sums[mma], mma, i, true);
-        wgmma_commit();
+        operands.multiply_all(sums);
         wgmma_wait<1>();
         if (step > 0)
             release(previous, place);
         previous = stage;
+        aside(step);
     }
     wgmma_wait<0>();
     pin(sums);
@@ -136,7 +157,7 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
     clear(sums);
     float partials[AT_ONCE][SUMS];
 #pragma unroll 1
-    for (int step = 0; step < stages_of_k(p); step++, stage.advance()) {
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         const Operands operands(p, stage, place);
         stage.wait_until_full();
 #pragma unroll
@@ -175,12 +196,16 @@ KM_DEVICE void multiply_in_runs(const km_gemm_params &p, Place place, Stage &sta
     }
 }
 
-KM_DEVICE void multiply(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+// With 16-bit inputs, calls aside(step) at each step, while the tensor cores have work queued.
+template <typename Aside>
+KM_DEVICE void multiply(const km_gemm_params &p, Place place, Stage &stage, Sums &sums, Aside aside) {
+    static_assert(!FP8 || !HELD_SLABS);
+    constexpr int LONG_K = KM_FP8_LONG_K(SCALING), STEPS = SHAPE_K >= LONG_K ? 4 : 2;
     if constexpr (!FP8)
-        multiply_directly(p, place, stage, sums);
+        multiply_directly(p, place, stage, sums, aside);
     else if constexpr (SHAPE_K > 0)
-        multiply_in_runs < SHAPE_K<KM_FP8_LONG_K ? 2 : 4>(p, place, stage, sums);
-    else if (p.k < KM_FP8_LONG_K)
+        multiply_in_runs<STEPS>(p, place, stage, sums);
+    else if (p.k < LONG_K)
         multiply_in_runs<2>(p, place, stage, sums);
     else
         multiply_in_runs<4>(p, place, stage, sums);
