@@ -148,7 +148,7 @@ static menu menu_of_range(const range *of, km_gemm_shape shape, const km_arch *a
         if (shape.m * (shape.m <= 2048 ? 8 : 2) % km_ceil_pow2(shape.m) == 0)
             add_winner(&pool, &shape, arch);
     }
-    double costs[MAX_BUCKETS][MAX_POOL];
+    double costs[MAX_BUCKETS][MAX_POOL] = {0};
     for (int b = 0; b < buckets; b++) {
         shape.m = ms[b];
         for (int i = 0; i < pool.count; i++)
