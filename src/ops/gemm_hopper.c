@@ -33,6 +33,18 @@ static int least_q(const km_tiling *tiling) {
     return tiling->most_q ? KM_LEAST_FLEXIBLE_Q : tiling->q;
 }
 
+static void write_widths(const km_tiling *tiling, int step, km_buffer *source) {
+    const int most = km_tiling_widest(tiling).q;
+    char operands[sizeof ",%127" * 128];
+    int ends[128];
+    for (int i = 0, length = 0; i < most / 2; i++)
+        ends[i] = length += sprintf(operands + length, ",%%%d", i);
+    km_buffer_printf(source, "#define WIDTH_STEP %d\n#define WGMMA_WIDTHS(X)", step);
+    for (int rows = most; rows >= least_q(tiling); rows -= step)
+        km_buffer_printf(source, " X(\"%d\", \"%.*s\")", rows, ends[rows / 2 - 1] - 1, operands + 1);
+    km_buffer_printf(source, "\n");
+}
+
 /* The macros with which gemm/hopper/wgmma.cuh spells the instruction. */
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     const state s = state_of(recipe);
@@ -50,16 +62,12 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     for (int i = 1; i < sums; i++)
         km_buffer_printf(source, ", X(d[%d])", i);
 
-    char operands[sizeof ",%127" * 128] = "%0";
-    int length = 2;
-    km_buffer_printf(source, "\n#define WGMMA_WIDTHS(X)");
-    for (int i = 1; i < sums; i++) {
-        length += sprintf(operands + length, ",%%%d", i);
-        const int rows = 2 * (i + 1);
-        if (rows % 8 == 0 && rows >= least_q(&s.tiling))
-            km_buffer_printf(source, " X(\"%d\", \"%s\")", rows, operands);
-    }
-    km_buffer_printf(source, "\n");
+    /* Older compilers take half a minute over two dozen widths. */
+    km_buffer_printf(source, "\n#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 6\n");
+    write_widths(&s.tiling, 40, source);
+    km_buffer_printf(source, "#else\n");
+    write_widths(&s.tiling, 8, source);
+    km_buffer_printf(source, "#endif\n");
 }
 
 /* [batch][1][rows][columns], with contiguous columns. */

@@ -4,7 +4,6 @@
 // `column + i / 4 * 8 + i % 2` of Q.
 #pragma once
 
-#include "gemm/hopper/layout.cuh"
 #include "gemm/hopper/wgmma.cuh"
 
 using Sums = float[MMAS][SUMS];

@@ -2,9 +2,11 @@
 //
 // Each accumulator is an operand of its own, so the recipe writes the lists that depend on the tile:
 //   WGMMA_OUTPUTS(X)  X(d[0]), X(d[1]), ... for all the accumulators
-//   WGMMA_WIDTHS(X)   X(rows of Q, their accumulators' operands) for each width from LEAST_Q to TILE_Q
+//   WGMMA_WIDTHS(X)   X(rows of Q, their accumulators' operands) from TILE_Q down to LEAST_Q, by WIDTH_STEP
 //   INPUT_n           the n-th operand after the accumulators
 #pragma once
+
+#include "gemm/hopper/layout.cuh"
 
 #define INSTRUCTION(rows, sums, p, q, accumulate)                                                            \
     "wgmma.mma_async.sync.aligned.m64n" rows WGMMA_TYPES " {" sums "}, " p ", " q ", " accumulate            \
@@ -36,14 +38,15 @@ KM_DEVICE void wgmma_into_new(float (&d)[TILE_Q / 2], u64 p, u64 q) {
     INSTRUCTION(rows, sums, INPUT_3, INPUT_7, "1")                                                           \
     "wgmma.commit_group.sync.aligned; bra.uni done;"
 
-// Commits a group of a piece's four instructions, over the first `rows` of Q. Branches in C++ would give the
-// same code, but take several times as long to compile.
+// Commits a group of a piece's four instructions, over at least the first `rows` of Q. Branches in C++ would
+// give the same code, but take several times as long to compile.
+static_assert(SLABS_AT + (WIDTH_STEP - 8) * 128 <= SHARED_BYTES);
 KM_DEVICE void wgmma_piece(float (&d)[TILE_Q / 2], const u64 (&p)[4], const u64 (&q)[4], u32 rows) {
     asm volatile("{ widths: .branchtargets " WGMMA_WIDTHS(LABEL) "done; brx.idx.uni " INPUT_8 ", widths;"
                  WGMMA_WIDTHS(PIECE) "done: }"
                  : WGMMA_OUTPUTS("+f")
                  : "l"(p[0]), "l"(p[1]), "l"(p[2]), "l"(p[3]), "l"(q[0]), "l"(q[1]), "l"(q[2]), "l"(q[3]),
-                   "r"((rows - LEAST_Q) / 8)
+                   "r"((TILE_Q - rows) / WIDTH_STEP)
                  : "memory");
 }
 // clang-format on
