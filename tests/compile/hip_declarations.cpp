@@ -2,7 +2,6 @@
 #define __HIP_PLATFORM_AMD__
 #include <amd_comgr/amd_comgr.h>
 #include <hip/hip_runtime_api.h>
-#include <hip/hiprtc.h>
 
 #include <type_traits>
 
@@ -39,6 +38,9 @@ SAME_CALL(km_hip_api::module_unload, hipModuleUnload);
 SAME_CALL(km_hip_api::module_function, hipModuleGetFunction);
 SAME_CALL(km_hip_api::launch, hipModuleLaunchKernel);
 
+// A full ROCm has this header, but Triton's copy of the others does not.
+#if __has_include(<hip/hiprtc.h>)
+#include <hip/hiprtc.h>
 SAME_CALL(km_rtc::error_text, hiprtcGetErrorString);
 SAME_CALL(km_rtc::create, hiprtcCreateProgram);
 SAME_CALL(km_rtc::destroy, hiprtcDestroyProgram);
@@ -47,14 +49,16 @@ SAME_CALL(km_rtc::log_size, hiprtcGetProgramLogSize);
 SAME_CALL(km_rtc::log, hiprtcGetProgramLog);
 SAME_CALL(km_rtc::code_size, hiprtcGetCodeSize);
 SAME_CALL(km_rtc::code, hiprtcGetCode);
+static_assert(HIPRTC_SUCCESS == 0);
+static_assert(int(KM_RTC_OUT_OF_MEMORY) == HIPRTC_ERROR_OUT_OF_MEMORY);
+static_assert(int(KM_RTC_INVALID_OPTION) == HIPRTC_ERROR_INVALID_OPTION);
+#endif
 
 SAME_CALL(km_comgr_api::isa_count, amd_comgr_get_isa_count);
 SAME_CALL(km_comgr_api::isa_name, amd_comgr_get_isa_name);
 
-static_assert(hipSuccess == 0 && HIPRTC_SUCCESS == 0 && AMD_COMGR_STATUS_SUCCESS == 0);
+static_assert(hipSuccess == 0 && AMD_COMGR_STATUS_SUCCESS == 0);
 static_assert(int(KM_HIP_CAPTURE_RELAXED) == hipStreamCaptureModeRelaxed);
-static_assert(int(KM_RTC_OUT_OF_MEMORY) == HIPRTC_ERROR_OUT_OF_MEMORY);
-static_assert(int(KM_RTC_INVALID_OPTION) == HIPRTC_ERROR_INVALID_OPTION);
 static_assert(HIP_VERSION / 10000000 == HIP_VERSION_MAJOR && HIP_VERSION / 100000 % 100 == HIP_VERSION_MINOR);
 
 #define SAME_FIELD(ours, theirs)                                                                             \

@@ -59,7 +59,7 @@ Test(hiprtc, declarations_match_the_headers) {
     if (system("test -f " HEADERS "/hip/hip_runtime_api.h") != 0)
         cr_skip_test("HIP's headers are not installed");
     cr_assert_eq(system("c++ -std=c++17 -fsyntax-only -isystem " HEADERS
-                        " -I \"$KM_SOURCE/include\" -I \"$KM_SOURCE/src\""
+                        " -isystem \"$KM_ROCM/include\" -I \"$KM_SOURCE/include\" -I \"$KM_SOURCE/src\""
                         " \"$KM_SOURCE/tests/compile/hip_declarations.cpp\""),
                  0);
 }
