@@ -13,7 +13,7 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
         for (u32 i = 0; i < MOST_STAGES; i++) {
             barrier_init(Stage{i}.full(), (UNALIGNED ? LOADERS * 128 : 1) +
                                               (BLOCK_SCALED ? ScaleLoader::OF_A + ScaleLoader::OF_B : 0));
-            barrier_init(Stage{i}.empty(), GROUPS * 4 * CLUSTER);
+            barrier_init(Stage{i}.empty(), GROUPS * 4 * RELEASES_PER_WARP);
         }
         publish_barriers();
     }

@@ -79,15 +79,13 @@ struct Operands {
     }
 };
 
-// Tells every block that loads into this stage that one warp has finished with it.
+// Tells every block that loads into this stage that one warp has finished with it. Block scales are read lane
+// by lane, so each lane then speaks for itself, which is the only order that racecheck can follow.
+constexpr int RELEASES_PER_WARP = (BLOCK_SCALED ? 32 : 0) + (CLUSTER > 1 ? CLUSTER : !BLOCK_SCALED);
 KM_DEVICE void release(Stage stage, Place place) {
-    if constexpr (BLOCK_SCALED)
-        sync_wave(); // every lane has read its scales
-    if (place.lane >= CLUSTER)
-        return;
-    if constexpr (CLUSTER == 1)
+    if (BLOCK_SCALED || (CLUSTER == 1 && place.lane == 0))
         barrier_arrive(stage.empty());
-    else
+    if (CLUSTER > 1 && place.lane < CLUSTER)
         barrier_arrive_at(stage.empty(), place.lane);
 }
 
