@@ -9,7 +9,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export KMINT_CACHE=$scratch/cache KMINT_PACKS='' KMINT_REMOTE=''
 
-TIMEFORMAT='warm on '$(nproc)' cores: %R s (%U s user, %S s system)'
+TIMEFORMAT='warm on '$(env -u OMP_NUM_THREADS nproc)' cores: %R s (%U s user, %S s system)'
 time "$bin/kmint" warm "${model[@]}" 2> >(grep -v '^\[' >&2)
 
 TIMEFORMAT='check: %R s'
