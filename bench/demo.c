@@ -6,9 +6,9 @@
  * moves the large operand through that buffer, so that it does not stay in the L2 cache. */
 #include "base/dtype.h"
 #include "base/util.h"
-#include "ops/gemm.h"
-#include "ops/select.h"
-#include "workload/manifest.h"
+#include "manifest/manifest.h"
+#include "ops/gemm/gemm.h"
+#include "ops/rows/select.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>

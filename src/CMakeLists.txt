@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS base/*.c backend/*.c store/*.c jit/*.c ops/*.c runtime/*.c workload/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+  base/*.c backend/*.c store/*.c jit/*.c ops/*.c manifest/*.c runtime/*.c)
 
 file(GLOB_RECURSE templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/*)
 add_custom_command(
@@ -21,6 +22,11 @@ target_link_libraries(kmint_objects PUBLIC PkgConfig::DEPS Threads::Threads ${CM
 # For the CLI, tests and benchmarks, which use the internal headers.
 add_library(kmint_internal STATIC)
 target_link_libraries(kmint_internal PUBLIC kmint_objects)
+
+# Only the CLI reads models' configs.
+file(GLOB model_sources CONFIGURE_DEPENDS model/*.c)
+add_library(kmint_model STATIC ${model_sources})
+target_link_libraries(kmint_model PUBLIC kmint_internal)
 
 add_library(kmint SHARED)
 target_link_libraries(kmint PRIVATE kmint_objects)

@@ -19,7 +19,7 @@ target_include_directories(test_settings INTERFACE .)
 target_compile_definitions(test_settings INTERFACE
   KM_SOURCE_DIR="${PROJECT_SOURCE_DIR}" KM_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
   KM_FAKE_CUDA_DIR="${fake_folder}" KM_FAKE_HIP="$<TARGET_FILE:fake_hip>")
-target_link_libraries(test_settings INTERFACE kmint_internal)
+target_link_libraries(test_settings INTERFACE kmint_model)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support OBJECT ${sources})

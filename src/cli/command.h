@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/arch.h"
-#include "workload/model.h"
+#include "model/model.h"
 
 enum { KM_EXIT_OK = 0, KM_EXIT_FAILED = 1, KM_EXIT_USAGE = 2 };
 

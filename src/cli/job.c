@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "cli/output.h"
-#include "workload/manifest.h"
+#include "manifest/manifest.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "workload/kernels.h"
+#include "manifest/kernels.h"
 
 #include <json.h>
 

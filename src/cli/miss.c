@@ -1,8 +1,8 @@
 #include "cli/miss.h"
 
 #include "base/util.h"
-#include "workload/array.h"
-#include "workload/manifest.h"
+#include "manifest/array.h"
+#include "manifest/manifest.h"
 
 #include <math.h>
 #include <string.h>

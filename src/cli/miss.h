@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jit/probe.h"
-#include "workload/kernels.h"
+#include "manifest/kernels.h"
 
 /* A summary of every stored kernel. Start from {0}: it is read when a miss first needs it. */
 typedef struct km_inventory {

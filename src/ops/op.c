@@ -1,9 +1,9 @@
 #include "ops/op.h"
 
 #include "base/dtype.h"
-#include "ops/gemm.h"
-#include "ops/quantize.h"
-#include "ops/select.h"
+#include "ops/gemm/gemm.h"
+#include "ops/rows/quantize.h"
+#include "ops/rows/select.h"
 
 static const km_op *const ops[KM_OP_COUNT] = {
     [KM_OP_GEMM] = &km_op_gemm,

@@ -1,6 +1,6 @@
 /* Loading a whole manifest before a server serves. */
+#include "manifest/manifest.h"
 #include "runtime/context.h"
-#include "workload/manifest.h"
 
 static kmint_status load_problem(const km_problem *problem, void *context) {
     return km_preload_problem(context, problem);

@@ -1,13 +1,13 @@
 /* A baked pack serves all of a model's calls. The fake driver loads and launches them. */
 #include "base/error.h"
 #include "base/util.h"
+#include "manifest/kernels.h"
+#include "model/model.h"
 #include "support/fake_cuda/state.h"
 #include "support/numbers.h"
 #include "support/program.h"
 #include "support/served_model.h"
 #include "support/test.h"
-#include "workload/kernels.h"
-#include "workload/model.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* The Hopper GEMM's variants compile without spills or serialised wgmma, to the instructions that they mean.
  */
 #include "base/dtype.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "support/compiled.h"
 
 #include <string.h>

@@ -1,8 +1,8 @@
 /* The row kernels and the quantiser compile for Hopper with no spill, and with the accesses that they rely
  * on. */
-#include "ops/select.h"
+#include "ops/rows/select.h"
 
-#include "ops/quantize.h"
+#include "ops/rows/quantize.h"
 #include "support/compiled.h"
 
 static void check(km_problem problem, const char *instructions) {

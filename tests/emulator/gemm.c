@@ -3,7 +3,7 @@
 #include "gemm_rig.h"
 
 #include "base/util.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -144,17 +144,19 @@ static int count_wrong(const char *target, km_mutation mutation) {
 }
 
 Test(emulator, finds_a_removed_barrier) {
-    cr_assert_gt(count_wrong("gfx942",
-                             (km_mutation){"gemm/tiled.cuh", "sync_jobs();\n        free_slot", "free_slot"}),
+    cr_assert_gt(count_wrong("gfx942", (km_mutation){"gemm/portable/kernel.cuh",
+                                                     "sync_jobs();\n        free_slot", "free_slot"}),
                  0);
 }
 
 Test(emulator, finds_a_copy_that_is_not_awaited) {
-    cr_assert_gt(
-        count_wrong("sm_80", (km_mutation){"gemm/tiled.cuh", "copies<PENDING>", "copies<PENDING + 1>"}), 0);
+    cr_assert_gt(count_wrong("sm_80", (km_mutation){"gemm/portable/kernel.cuh", "copies<PENDING>",
+                                                    "copies<PENDING + 1>"}),
+                 0);
 }
 
 Test(emulator, finds_a_wrong_lane_layout) {
-    cr_assert_gt(
-        count_wrong("gfx942", (km_mutation){"gemm/mfma.cuh", "lane / 16 * 4 + i", "lane / 16 + i * 4"}), 0);
+    cr_assert_gt(count_wrong("gfx942", (km_mutation){"gemm/portable/mfma.cuh", "lane / 16 * 4 + i",
+                                                     "lane / 16 + i * 4"}),
+                 0);
 }

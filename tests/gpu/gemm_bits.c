@@ -3,7 +3,7 @@
 #include "base/dtype.h"
 #include "base/util.h"
 #include "gemm_rig.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 #include <xxhash.h>
 

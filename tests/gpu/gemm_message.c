@@ -2,7 +2,7 @@
 #include "base/dtype.h"
 #include "base/util.h"
 #include "gemm_rig.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "ops/tensor.h"
 
 static void print_tensor(km_buffer *text, const char *name, const kmint_tensor *tensor) {

@@ -1,7 +1,7 @@
 /* Hard rows for the ops on whole rows, and what FP64 on the host makes of them. */
 #pragma once
 
-#include "ops/select.h"
+#include "ops/rows/select.h"
 #include "support/gpu.h"
 
 typedef enum logits_pattern {

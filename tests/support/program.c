@@ -1,8 +1,8 @@
 #include "support/program.h"
 
 #include "base/buffer.h"
+#include "manifest/json_file.h"
 #include "support/test.h"
-#include "workload/json_file.h"
 
 #include <stdarg.h>
 #include <stdio.h>

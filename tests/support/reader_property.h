@@ -2,8 +2,8 @@
  * share it. */
 #pragma once
 
-#include "workload/manifest.h"
-#include "workload/model.h"
+#include "manifest/manifest.h"
+#include "model/model.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "backend/arch.h"
 
 #include "jit/unit.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "support/test.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* What a GEMM call accepts, what it refuses and with which words, and how its tensors are read. */
 #include "base/dtype.h"
 #include "base/util.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "ops/tensor.h"
 
 #include <criterion/criterion.h>

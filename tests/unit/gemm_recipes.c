@@ -1,7 +1,7 @@
 /* A finite set of kernels serves every call: entries cover their calls, and recipes are few and fit. */
 #include "base/dtype.h"
 #include "base/util.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "ops/tensor.h"
 #include "support/numbers.h"
 #include "support/test.h"

@@ -1,10 +1,10 @@
 /* Reading manifests: what people save gives the clean result, and every fault is named. */
-#include "workload/manifest.h"
+#include "manifest/manifest.h"
 
 #include "base/util.h"
+#include "manifest/json_file.h"
 #include "support/program.h"
 #include "support/test.h"
-#include "workload/json_file.h"
 
 #include <stdlib.h>
 #include <string.h>

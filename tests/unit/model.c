@@ -1,13 +1,13 @@
 /* Deriving a model's problems from small configs, one for each way in which real ones differ. */
-#include "workload/model.h"
+#include "model/model.h"
 
 #include "base/dtype.h"
 #include "base/util.h"
-#include "ops/gemm.h"
-#include "ops/quantize.h"
+#include "manifest/manifest.h"
+#include "ops/gemm/gemm.h"
+#include "ops/rows/quantize.h"
 #include "support/program.h"
 #include "support/test.h"
-#include "workload/manifest.h"
 
 #include <stdlib.h>
 #include <string.h>

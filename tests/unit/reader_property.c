@@ -2,10 +2,10 @@
 #include "support/reader_property.h"
 
 #include "base/util.h"
+#include "manifest/json_file.h"
 #include "support/numbers.h"
 #include "support/program.h"
 #include "support/test.h"
-#include "workload/json_file.h"
 
 TestSuite(readers, .init = km_enter_scratch, .fini = km_leave_scratch);
 

@@ -1,5 +1,5 @@
 /* The ops on whole rows, without a GPU: what they refuse, what entries cover, and what launches ask for. */
-#include "ops/select.h"
+#include "ops/rows/select.h"
 
 #include "base/util.h"
 #include "jit/unit.h"

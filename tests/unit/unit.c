@@ -2,8 +2,8 @@
 #include "jit/unit.h"
 
 #include "jit/templates.h"
+#include "manifest/json_file.h"
 #include "support/test.h"
-#include "workload/json_file.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,0 +1,28 @@
+/* The distinct kernels behind a workload, found with the functions that a call uses. Start from {0}. */
+#pragma once
+
+#include "jit/jit.h"
+#include "manifest/workload.h"
+
+typedef struct km_listed_kernel {
+    const km_arch *arch;
+    km_key key;
+    char *problem_text; /* the first problem that chose it, as km_request's `problem` */
+    char *entry_text;   /* as km_request's `entry` */
+    km_problem problem;
+    const kmint_kernel_source *source; /* a user's kernel, which its workload owns; NULL for an op's */
+} km_listed_kernel;
+
+typedef struct km_kernel_list {
+    km_listed_kernel *kernels;
+    size_t count;
+    km_key_set keys;
+    km_key_set recipes;
+} km_kernel_list;
+
+/* Adds the workload's kernels for one architecture, leaving out those that the list has. */
+kmint_status km_kernel_list_add(km_kernel_list *list, const km_workload *workload, const km_arch *arch);
+void km_kernel_list_free(km_kernel_list *list);
+
+/* Builds the kernel's unit, which the caller frees, and a request for it with the other fields zero. */
+kmint_status km_listed_kernel_request(const km_listed_kernel *kernel, km_unit *unit, km_request *request);

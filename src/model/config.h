@@ -1,0 +1,56 @@
+/* A model's config.json, read field by field.
+ *
+ * Reading never stops: the first fault is kept in `status` and later reads give harmless values, so the code
+ * that derives shapes reads as formulas and is checked once, at its end. */
+#pragma once
+
+#include "base/buffer.h"
+#include "manifest/json_file.h"
+
+#include <stdio.h>
+
+typedef enum km_mlp_kind { KM_MLP_UNKNOWN, KM_MLP_GATED, KM_MLP_PLAIN } km_mlp_kind;
+
+typedef struct km_config {
+    km_buffer path;
+    json_object *root;
+    json_object *text;       /* the language model's part: `root`, or an object within it */
+    const char *defaults[2]; /* what the family gives to omitted fields: in any config, and in a nested one */
+    const char *type;        /* model_type; "" if there is none */
+    km_mlp_kind mlp;         /* known only where the family is */
+    int64_t pattern_trials;  /* of module patterns on layers, which have a limit */
+    km_buffer *notes;
+    kmint_status status;
+} km_config;
+
+/* `path` names the file or its folder. The config needs km_config_close after a failure too. */
+kmint_status km_config_open(const char *path, km_buffer *notes, km_config *config);
+void km_config_close(km_config *config);
+
+/* `names` lists a field's spellings, separated by spaces. A null is the same as an absent field. */
+
+/* NULL if absent. */
+json_object *km_config_get(const km_config *config, const char *names);
+
+/* "" if absent or no string. */
+const char *km_config_word(const km_config *config, const char *names);
+
+/* A count that may be zero, and is if absent. */
+int64_t km_config_count(km_config *config, const char *names);
+
+/* A positive size. If absent, the family's default, with a note; else `fallback`; and a fault if that is 0.
+ */
+int64_t km_config_size(km_config *config, const char *names, int64_t fallback);
+
+/* Records a fault in the config, unless there is one already. */
+__attribute__((format(printf, 2, 3))) void km_config_refuse(km_config *config, const char *format, ...);
+
+/* Adds a line to the notes, unless they have it. */
+__attribute__((format(printf, 2, 3))) void km_config_note(km_config *config, const char *format, ...);
+
+/* The first of `names` that `object`, which may be any value, has as a member; or NULL. */
+json_object *km_member(json_object *object, const char *names);
+const char *km_member_word(json_object *object, const char *names);
+
+/* Whether `word`, in any case, is among the space-separated `words`. */
+bool km_word_in(const char *word, const char *words);

@@ -1,0 +1,188 @@
+/* Reads the dialects of transformers (fp8, fbgemm_fp8), compressed-tensors and ModelOpt. */
+#include "model/quantization.h"
+
+#include "base/dtype.h"
+#include "base/util.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum { MOST_GROUPS = 16, PER_TOKEN = KM_FORM_ROW_SCALES | KM_FORM_ROW_QUANTIZER };
+
+static void read_file_beside(km_config *config, km_quantization *quantization) {
+    static const char *const names[] = {"hf_quant_config.json", "quantization_config.json",
+                                        "quantize_config.json", "quant_config.json"};
+    const char *slash = strrchr(config->path.data, '/');
+    for (size_t i = 0; i < KM_COUNT(names) && !quantization->file && config->status == KMINT_OK; i++) {
+        km_buffer path = {0};
+        km_buffer_printf(&path, "%.*s%s", slash ? (int)(slash - config->path.data) + 1 : 0, config->path.data,
+                         names[i]);
+        if (access(km_buffer_text(&path), F_OK) == 0) {
+            config->status = km_json_read(path.data, KM_LAST_REPEAT_WINS, &quantization->file);
+            km_config_note(config, "assumed: %s, beside it, describes this model", names[i]);
+        }
+        km_buffer_free(&path);
+    }
+    quantization->settings = quantization->file;
+}
+
+void km_quantization_read(km_config *config, km_quantization *quantization) {
+    *quantization =
+        (km_quantization){.settings = km_config_get(config, "quantization_config compression_config")};
+    if (!quantization->settings)
+        read_file_beside(config, quantization);
+    json_object *inner = km_member(quantization->settings, "quantization quantization_config");
+    if (inner)
+        quantization->settings = inner;
+    json_object *settings = quantization->settings;
+    if (settings && !json_object_is_type(settings, json_type_object))
+        km_config_refuse(config, "the quantisation config is %s; it must be an object",
+                         km_json_quote(settings).text);
+
+    const char *method = km_member_word(settings, "quant_algo quant_method");
+    snprintf(quantization->method, sizeof quantization->method, "%s", *method ? method : "an unnamed method");
+    /* ModelOpt writes a null algorithm where it quantised only the KV cache. */
+    const bool only_kv_cache = json_object_object_get_ex(settings, "quant_algo", NULL) &&
+                               !km_member(settings, "quant_algo config_groups");
+    if (config->status != KMINT_OK ||
+        (settings && (only_kv_cache || json_object_object_length(settings) == 0)))
+        quantization->settings = NULL;
+
+    const char *format = km_word_in(method, "fp8") ? km_member_word(settings, "fmt") : "";
+    quantization->fp8 = *format ? km_dtype_parse(format) : KMINT_E4M3;
+    if (!km_dtype_is_fp8(quantization->fp8))
+        km_config_refuse(config, "\"fmt\" is \"%.40s\"; it must be e4m3 or e5m2", format);
+}
+
+void km_quantization_free(km_quantization *quantization) {
+    json_object_put(quantization->file);
+}
+
+static unsigned block_forms(json_object *block) {
+    const bool usual = json_object_is_type(block, json_type_array) && json_object_array_length(block) == 2 &&
+                       json_object_get_double(json_object_array_get_idx(block, 0)) == 128 &&
+                       json_object_get_double(json_object_array_get_idx(block, 1)) == 128;
+    return usual ? KM_FORM_BLOCK_SCALES : KM_FORM_OTHER;
+}
+
+static bool is_fp8(json_object *arguments) {
+    return km_word_in(km_member_word(arguments, "type"), "float") &&
+           json_object_get_int(km_member(arguments, "num_bits")) == 8;
+}
+
+/* One of compressed-tensors' config_groups. */
+static unsigned group_forms(json_object *group) {
+    json_object *weights = km_member(group, "weights");
+    json_object *inputs = km_member(group, "input_activations");
+    if (!weights)
+        return KM_FORM_UNQUANTIZED;
+    if (!is_fp8(weights) || !is_fp8(inputs))
+        return KM_FORM_OTHER;
+    const char *strategy = km_member_word(weights, "strategy");
+    if (km_word_in(strategy, "block"))
+        return block_forms(km_member(weights, "block_structure"));
+    if (*strategy && !km_word_in(strategy, "tensor channel"))
+        return KM_FORM_OTHER;
+    const unsigned fixed = km_word_in(strategy, "channel") ? KM_FORM_ROW_SCALES : KM_FORM_TENSOR_SCALES;
+    if (km_word_in(km_member_word(inputs, "strategy"), "token"))
+        return PER_TOKEN;
+    return json_object_get_boolean(km_member(inputs, "dynamic")) ? fixed | PER_TOKEN : fixed;
+}
+
+/* One scheme, for all layers or for one of ModelOpt's quantized_layers. */
+static unsigned method_forms(json_object *settings) {
+    const char *method = km_member_word(settings, "quant_algo quant_method");
+    if (km_word_in(method, "fbgemm_fp8 fp8_per_channel_per_token"))
+        return PER_TOKEN;
+    if (km_word_in(method, "fp8_pb_wo fp8_block_scales"))
+        return KM_FORM_BLOCK_SCALES;
+    if (!km_word_in(method, "fp8"))
+        return KM_FORM_OTHER;
+    if (km_member(settings, "weight_block_size"))
+        return block_forms(km_member(settings, "weight_block_size"));
+    if (km_member(settings, "quant_algo") ||
+        km_word_in(km_member_word(settings, "activation_scheme"), "static"))
+        return KM_FORM_TENSOR_SCALES;
+    /* Engines scale dynamic activations per tensor or per token, as the hardware suits them. */
+    return KM_FORM_TENSOR_SCALES | PER_TOKEN;
+}
+
+static bool targets_every_linear(json_object *targets) {
+    for (size_t i = 0; json_object_is_type(targets, json_type_array) && i < json_object_array_length(targets);
+         i++)
+        if (strcmp(json_object_to_json_string(json_object_array_get_idx(targets, i)), "\"Linear\"") == 0)
+            return true;
+    return !targets;
+}
+
+/* Each layer takes the forms of the groups that name it, else of those for every linear layer, else none. */
+static void assign_groups(km_config *config, json_object *groups, const km_module *module, unsigned *forms) {
+    if (json_object_object_length(groups) > MOST_GROUPS)
+        km_config_refuse(config, "\"config_groups\" has more than %d groups, which is the limit",
+                         MOST_GROUPS);
+    unsigned general = 0;
+    bool named[KM_MAX_LAYERS] = {0};
+    km_for_members(group, groups) {
+        json_object *targets = km_member(group.val, "targets");
+        if (targets_every_linear(targets)) {
+            general |= group_forms(group.val);
+            continue;
+        }
+        km_match matches[KM_MAX_LAYERS] = {0};
+        km_match_module(config, targets, module, matches);
+        for (int64_t layer = module->first_layer; layer < module->end_layer; layer++) {
+            forms[layer] |= matches[layer] != KM_NOT_MATCHED ? group_forms(group.val) : 0;
+            named[layer] |= matches[layer] == KM_MATCHED;
+        }
+    }
+    for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
+        if (!named[layer])
+            forms[layer] |= general ? general : KM_FORM_UNQUANTIZED;
+}
+
+/* ModelOpt's mixed precision lists each module that is quantised, with its scheme. */
+static void assign_listed(km_config *config, json_object *listed, const km_module *module, unsigned *forms) {
+    static const unsigned kinds[] = {KM_FORM_TENSOR_SCALES, KM_FORM_ROW_SCALES, KM_FORM_BLOCK_SCALES,
+                                     KM_FORM_ROW_QUANTIZER, KM_FORM_OTHER};
+    for (size_t i = 0; i < KM_COUNT(kinds); i++) {
+        km_match matches[KM_MAX_LAYERS] = {0};
+        km_for_members(scheme, listed) {
+            if (method_forms(scheme.val) & kinds[i])
+                km_match_pattern(config, scheme.key, module, matches);
+        }
+        for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
+            forms[layer] |= matches[layer] != KM_NOT_MATCHED ? kinds[i] : 0;
+    }
+    for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
+        forms[layer] = forms[layer] ? forms[layer] : KM_FORM_UNQUANTIZED;
+}
+
+unsigned km_module_forms(km_config *config, const km_quantization *quantization, const km_module *module) {
+    static const char *const exclusions[] = {
+        "modules_to_not_convert", "ignored_layers", "ignore",
+        "exclude_modules",        "exclude",        "llm_int8_skip_modules"};
+    if (!quantization->settings)
+        return KM_FORM_UNQUANTIZED;
+    km_match excluded[KM_MAX_LAYERS] = {0};
+    for (size_t i = 0; i < KM_COUNT(exclusions); i++)
+        km_match_module(config, km_member(quantization->settings, exclusions[i]), module, excluded);
+
+    unsigned forms[KM_MAX_LAYERS] = {0};
+    json_object *groups = km_member(quantization->settings, "config_groups");
+    json_object *listed = km_member(quantization->settings, "quantized_layers");
+    unsigned common = 0;
+    if (json_object_is_type(listed, json_type_object))
+        assign_listed(config, listed, module, forms);
+    else if (json_object_is_type(groups, json_type_object) &&
+             !km_member(quantization->settings, "quant_algo"))
+        assign_groups(config, groups, module, forms);
+    else
+        common = method_forms(quantization->settings);
+
+    unsigned all = 0;
+    for (int64_t layer = module->first_layer; layer < module->end_layer; layer++) {
+        all |= excluded[layer] != KM_NOT_MATCHED ? KM_FORM_UNQUANTIZED : 0;
+        all |= excluded[layer] != KM_MATCHED ? forms[layer] | common : 0;
+    }
+    return all;
+}

@@ -1,0 +1,28 @@
+/* The forms in which a checkpoint's quantisation config leaves its linear layers. */
+#pragma once
+
+#include "model/module_names.h"
+
+/* A set of these. A layer has several where its copies differ, or where engines do. */
+enum {
+    KM_FORM_UNQUANTIZED = 1 << 0,
+    KM_FORM_TENSOR_SCALES = 1 << 1,
+    KM_FORM_ROW_SCALES = 1 << 2,
+    KM_FORM_BLOCK_SCALES = 1 << 3,
+    KM_FORM_ROW_QUANTIZER = 1 << 4, /* activations are scaled per token as they come */
+    KM_FORM_OTHER = 1 << 5,         /* 4-bit, INT8, weights only: no product of kmint's */
+    KM_FORM_FP8 = KM_FORM_TENSOR_SCALES | KM_FORM_ROW_SCALES | KM_FORM_BLOCK_SCALES
+};
+
+typedef struct km_quantization {
+    json_object *settings; /* NULL for an unquantised model */
+    json_object *file;     /* owns `settings` if they come from a file beside the config */
+    char method[64];       /* for notes */
+    kmint_dtype fp8;
+} km_quantization;
+
+/* Faults go to the config. */
+void km_quantization_read(km_config *config, km_quantization *quantization);
+void km_quantization_free(km_quantization *quantization);
+
+unsigned km_module_forms(km_config *config, const km_quantization *quantization, const km_module *module);

@@ -1,0 +1,199 @@
+/* From a GEMM call's tensors to its problem and its kernel's argument. */
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/gemm/gemm.h"
+#include "ops/tensor.h"
+
+#include <inttypes.h>
+
+_Static_assert(sizeof(km_gemm_params) <= KM_MAX_PARAMS_BYTES, "a call holds the params");
+
+/* A checked tensor, padded in front to three dimensions. */
+typedef struct matrices {
+    int64_t batch, rows, columns;
+    km_gemm_view view;
+} matrices;
+
+static int64_t size_from_end(const kmint_tensor *tensor, int back) {
+    return back <= tensor->rank ? tensor->shape[tensor->rank - back] : 1;
+}
+
+static int64_t stride_from_end(const kmint_tensor *tensor, int back) {
+    return size_from_end(tensor, back) > 1 ? tensor->strides[tensor->rank - back] : 0;
+}
+
+static matrices as_matrices(const kmint_tensor *tensor) {
+    return (matrices){
+        size_from_end(tensor, 3),
+        size_from_end(tensor, 2),
+        size_from_end(tensor, 1),
+        {tensor->data, stride_from_end(tensor, 3), stride_from_end(tensor, 2), stride_from_end(tensor, 1)}};
+}
+
+static matrices transposed(matrices x) {
+    return (matrices){x.batch,
+                      x.columns,
+                      x.rows,
+                      {x.view.data, x.view.batch_stride, x.view.column_stride, x.view.row_stride}};
+}
+
+static bool is_or_one(int64_t size, int64_t wanted) {
+    return size == wanted || size == 1;
+}
+
+/* Whether every row is contiguous and starts at a multiple of 16 bytes, as a copy engine needs. */
+static bool rows_aligned(matrices x, int element_bytes) {
+    const uint64_t strides = (uint64_t)(x.view.batch_stride | x.view.row_stride) * (uint64_t)element_bytes;
+    return (x.columns == 1 || x.view.column_stride == 1) && (x.rows == 1 || x.view.row_stride != 0) &&
+           ((uintptr_t)x.view.data | strides) % 16 == 0 && strides < UINT64_C(1) << 40;
+}
+
+/* For an operand seen as [M or N, K]. */
+static bool is_k_major(matrices x) {
+    return x.view.row_stride != 1 || x.view.column_stride <= 1;
+}
+
+static bool operand_aligned(matrices x, int element_bytes) {
+    return x.columns > 0 && rows_aligned(is_k_major(x) ? x : transposed(x), element_bytes);
+}
+
+static kmint_status check_sizes(const kmint_gemm_args *args, matrices a, matrices b, matrices out) {
+    if (a.columns != b.columns)
+        return km_fail(KMINT_ERROR_INVALID, "gemm: a is %s but b is %s; the inner sizes must match",
+                       km_shape_text(&args->a).text, km_shape_text(&args->b).text);
+    if (a.batch != b.batch && a.batch != 1 && b.batch != 1)
+        return km_fail(KMINT_ERROR_INVALID, "gemm: a is %s but b is %s; the batches must match, or one be 1",
+                       km_shape_text(&args->a).text, km_shape_text(&args->b).text);
+    const int64_t batch = a.batch == 1 ? b.batch : a.batch;
+    if (out.batch != batch || out.rows != a.rows || out.columns != b.rows) {
+        const kmint_tensor wanted = batch == 1 && args->out.rank == 2
+                                        ? kmint_matrix(NULL, args->out.dtype, a.rows, b.rows)
+                                        : kmint_matrices(NULL, args->out.dtype, batch, a.rows, b.rows);
+        return km_fail(KMINT_ERROR_INVALID, "gemm: out is %s, but a is %s and b is %s; it must be %s",
+                       km_shape_text(&args->out).text, km_shape_text(&args->a).text,
+                       km_shape_text(&args->b).text, km_shape_text(&wanted).text);
+    }
+    /* Tiles are counted in 32 bits, and the smallest is 8 by 8. */
+    if (batch && km_ceil_div(a.rows, 8) * km_ceil_div(b.rows, 8) > INT32_MAX / batch)
+        return km_fail(KMINT_ERROR_INVALID, "gemm: out is %s; it must have under 2^31 tiles of 8 by 8",
+                       km_shape_text(&args->out).text);
+    return KMINT_OK;
+}
+
+static kmint_status describe_bias(const kmint_gemm_args *args, km_gemm_params *params) {
+    const kmint_tensor *bias = &args->bias;
+    params->bias = NULL;
+    params->bias_stride = 0;
+    params->bias_dtype = 0;
+    if (!km_tensor_given(bias))
+        return KMINT_OK;
+    KM_TRY(km_tensor_check("gemm", "bias", bias, 1, 1));
+    if (!km_dtype_is_float(bias->dtype))
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: bias is %s; it must be bf16, f16 or f32",
+                       km_dtype_name(bias->dtype));
+    if (bias->shape[0] != params->n)
+        return km_fail(KMINT_ERROR_INVALID, "gemm: bias is %s but b is %s; it must be [%d]",
+                       km_shape_text(bias).text, km_shape_text(&args->b).text, params->n);
+    params->bias = bias->data;
+    params->bias_stride = bias->strides[0];
+    params->bias_dtype = (int)bias->dtype;
+    return km_tensor_check_apart("gemm", "out", &args->out, "bias", bias);
+}
+
+static kmint_status check_scale(const kmint_gemm_args *args, const char *name, const kmint_tensor *scale) {
+    if (!km_tensor_given(scale))
+        return km_fail(KMINT_ERROR_INVALID, "gemm: %s is missing; FP8 inputs need both scales", name);
+    KM_TRY(km_tensor_check("gemm", name, scale, 0, 3));
+    if (scale->dtype != KMINT_F32)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: %s is %s; scales must be f32", name,
+                       km_dtype_name(scale->dtype));
+    return km_tensor_check_apart("gemm", "out", &args->out, name, scale);
+}
+
+/* The scales' shapes say which scaling is meant. No pair fits both, unless the product is a single block. */
+static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params *params, int *scaling) {
+    if (!km_dtype_is_fp8(args->a.dtype)) {
+        *scaling = KM_SCALING_NONE;
+        params->a_scale = params->b_scale = (km_gemm_view){0};
+        params->b_scale_shift = 0;
+        if (km_tensor_given(&args->a_scale) || km_tensor_given(&args->b_scale))
+            return km_fail(KMINT_ERROR_INVALID,
+                           "gemm: a scale is given but the inputs are %s; only FP8 has scales",
+                           km_dtype_name(args->a.dtype));
+        return KMINT_OK;
+    }
+    KM_TRY(check_scale(args, "a_scale", &args->a_scale));
+    KM_TRY(check_scale(args, "b_scale", &args->b_scale));
+    const int64_t n_blocks = km_ceil_div(params->n, KM_FP8_BLOCK);
+    const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
+    const matrices a =
+        args->a_scale.rank == 1 ? transposed(as_matrices(&args->a_scale)) : as_matrices(&args->a_scale);
+    const matrices b = as_matrices(&args->b_scale);
+    const bool outer =
+        is_or_one(a.rows, params->m) && a.columns == 1 && b.rows == 1 && is_or_one(b.columns, params->n);
+    const bool block = args->a_scale.rank >= 2 && args->b_scale.rank >= 2 && a.rows == params->m &&
+                       a.columns == k_blocks && b.rows == n_blocks && b.columns == k_blocks;
+    if (!(outer || block) || !is_or_one(a.batch, params->batch) || !is_or_one(b.batch, params->batch))
+        return km_fail(
+            KMINT_ERROR_INVALID,
+            "gemm: a_scale is %s and b_scale is %s; each must be [] or [1] per tensor, or [%d] or "
+            "[%d, 1] per row of a and [%d] or [1, %d] per column of b; or they must be [%d, %" PRId64
+            "] and [%" PRId64 ", %" PRId64
+            "] per block. Two-dimensional scales may have a batch of %d in front",
+            km_shape_text(&args->a_scale).text, km_shape_text(&args->b_scale).text, params->m, params->m,
+            params->n, params->n, params->m, k_blocks, n_blocks, k_blocks, params->batch);
+    *scaling = outer || k_blocks == 1 ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
+    params->b_scale_shift = outer ? 0 : __builtin_ctz(KM_FP8_BLOCK);
+    params->a_scale = a.view;
+    params->b_scale = outer ? transposed(b).view : b.view;
+    return KMINT_OK;
+}
+
+kmint_status km_gemm_describe(const void *call_args, km_call *call) {
+    const kmint_gemm_args *args = call_args;
+    KM_TRY(km_tensor_check("gemm", "a", &args->a, 2, 3));
+    KM_TRY(km_tensor_check("gemm", "b", &args->b, 2, 3));
+    KM_TRY(km_tensor_check("gemm", "out", &args->out, 2, 3));
+    KM_TRY(km_gemm_check_dtypes(args->a.dtype, args->b.dtype, args->out.dtype));
+    const matrices a = as_matrices(&args->a);
+    const matrices b = transposed(as_matrices(&args->b));
+    const matrices out = as_matrices(&args->out);
+    KM_TRY(check_sizes(args, a, b, out));
+    KM_TRY(km_tensor_check_distinct("gemm", "out", &args->out));
+    KM_TRY(km_tensor_check_apart("gemm", "out", &args->out, "a", &args->a));
+    KM_TRY(km_tensor_check_apart("gemm", "out", &args->out, "b", &args->b));
+
+    km_gemm_params *params = km_gemm_params_of(call);
+    params->a = a.view;
+    params->b = b.view;
+    params->out = out.view;
+    params->batch = (int)out.batch;
+    params->m = (int)out.rows;
+    params->n = (int)out.columns;
+    params->k = (int)a.columns;
+    params->out_aligned = rows_aligned(out, km_dtype_bytes(args->out.dtype));
+    int scaling = KM_SCALING_NONE;
+    KM_TRY(describe_bias(args, params));
+    KM_TRY(describe_scales(args, params, &scaling));
+
+    const int bytes = km_dtype_bytes(args->a.dtype);
+    /* A size of 1 hides which layout an open shape has, so it gets the kernel that all layouts share. */
+    const bool ambiguous = args->open_shape && (out.columns == 1 || a.columns == 1);
+    call->empty = out.batch == 0 || out.rows == 0 || out.columns == 0;
+    call->problem = km_gemm_problem(&(km_gemm_shape){
+        .batch = out.batch,
+        .m = out.rows,
+        .n = out.columns,
+        .k = a.columns,
+        .a = args->a.dtype,
+        .b = args->b.dtype,
+        .out = args->out.dtype,
+        .scaling = scaling,
+        .a_k_major = is_k_major(a),
+        .b_k_major = is_k_major(b),
+        .open = args->open_shape != 0,
+        .unaligned = ambiguous || !operand_aligned(a, bytes) || !operand_aligned(b, bytes),
+    });
+    return KMINT_OK;
+}

@@ -1,0 +1,91 @@
+/* A GEMM's canonical problem: its dtypes and its buckets. */
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/gemm/gemm.h"
+
+enum { LARGEST_BATCH = 128, LARGEST_OPEN_SIZE = 4096 };
+
+kmint_dtype km_gemm_default_out(kmint_dtype a) {
+    return km_dtype_is_fp8(a) ? KMINT_BF16 : a;
+}
+
+kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out) {
+    const bool fp8 = km_dtype_is_fp8(a) && km_dtype_is_fp8(b) && km_dtype_is_fnuz(a) == km_dtype_is_fnuz(b);
+    if (!fp8 && (a != b || !km_dtype_is_float(a)))
+        return km_fail(
+            KMINT_ERROR_UNSUPPORTED,
+            "gemm: a is %s and b is %s; they must be both bf16, both f16, both f32, both OCP FP8 or "
+            "both fnuz FP8",
+            km_dtype_name(a), km_dtype_name(b));
+    if (fp8 && !km_dtype_is_float(out))
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: out is %s; for FP8 inputs it must be bf16, f16 or f32",
+                       km_dtype_name(out));
+    if (!fp8 && out != a && out != KMINT_F32)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: out is %s but the inputs are %s; it must be %s",
+                       km_dtype_name(out), km_dtype_name(a), a == KMINT_F32 ? "f32" : "the same or f32");
+    return KMINT_OK;
+}
+
+static int64_t open_bucket(int64_t size) {
+    return km_min(km_max(km_ceil_pow2(size), 16), LARGEST_OPEN_SIZE);
+}
+
+/* Buckets are much finer than a layer's kernels are many, because which kernel is best turns on how the last
+ * wave of tiles falls. */
+int64_t km_gemm_m_bucket(int64_t m, bool open) {
+    if (open)
+        return open_bucket(m);
+    if (m > KM_GEMM_LARGEST_M / 2)
+        return KM_GEMM_LARGEST_M;
+    const int64_t octave = km_ceil_pow2(m);
+    const int64_t step = m <= 8 ? 8 : km_max(octave / (m <= 1024 ? 16 : m <= 4096 ? 32 : 16), 16);
+    return (m + step - 1) & -step;
+}
+
+static int64_t batch_bucket(int64_t batch, bool open) {
+    if (open)
+        return batch == 1 ? 1 : batch <= 16 ? 16 : LARGEST_BATCH;
+    return km_min(km_ceil_pow2(batch), LARGEST_BATCH);
+}
+
+km_problem km_gemm_problem(const km_gemm_shape *shape) {
+    const bool open = shape->open || shape->k == 0;
+    const int64_t batch = batch_bucket(shape->batch, open);
+    return (km_problem){
+        .op = km_dtype_is_fp8(shape->a) ? KM_OP_BMM_FP8 : KM_OP_GEMM,
+        .field = {
+            [KM_GEMM_BATCH] = batch == 1 ? 0 : (int32_t)batch,
+            [KM_GEMM_N] = (int32_t)(open ? open_bucket(shape->n) : shape->n),
+            [KM_GEMM_K] = open ? 0 : (int32_t)shape->k,
+            [KM_GEMM_DTYPE] = (int32_t)shape->a,
+            [KM_GEMM_B_DTYPE] = shape->b == shape->a ? 0 : (int32_t)shape->b,
+            [KM_GEMM_OUT_DTYPE] = shape->out == km_gemm_default_out(shape->a) ? 0 : (int32_t)shape->out,
+            [KM_GEMM_A_LAYOUT] = !shape->a_k_major,
+            [KM_GEMM_B_LAYOUT] = !shape->b_k_major,
+            [KM_GEMM_SCALES] = shape->scaling == KM_SCALING_BLOCK ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
+            [KM_GEMM_OPEN_SHAPE] = open,
+            [KM_GEMM_M] = shape->unaligned ? 0 : (int32_t)km_gemm_m_bucket(shape->m, open),
+            [KM_GEMM_UNALIGNED] = shape->unaligned,
+        }};
+}
+
+km_gemm_shape km_gemm_shape_of(const km_problem *problem) {
+    const int32_t *field = problem->field;
+    const kmint_dtype a = (kmint_dtype)field[KM_GEMM_DTYPE];
+    const int fp8_scaling = field[KM_GEMM_SCALES] == KM_SCALES_BLOCK ? KM_SCALING_BLOCK : KM_SCALING_OUTER;
+    return (km_gemm_shape){
+        .batch = km_max(field[KM_GEMM_BATCH], 1),
+        .m = field[KM_GEMM_M],
+        .n = field[KM_GEMM_N],
+        .k = field[KM_GEMM_K],
+        .a = a,
+        .b = field[KM_GEMM_B_DTYPE] ? (kmint_dtype)field[KM_GEMM_B_DTYPE] : a,
+        .out = field[KM_GEMM_OUT_DTYPE] ? (kmint_dtype)field[KM_GEMM_OUT_DTYPE] : km_gemm_default_out(a),
+        .scaling = km_dtype_is_fp8(a) ? fp8_scaling : KM_SCALING_NONE,
+        .a_k_major = !field[KM_GEMM_A_LAYOUT],
+        .b_k_major = !field[KM_GEMM_B_LAYOUT],
+        .open = field[KM_GEMM_OPEN_SHAPE],
+        .unaligned = field[KM_GEMM_UNALIGNED],
+    };
+}

@@ -1,0 +1,142 @@
+/* The tables of the ops on whole rows: their manifest entries, and the problems that each one covers. */
+#include "ops/rows/select.h"
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/tensor.h"
+
+/* The five ops have one layout, in which each names the fields that it uses. */
+#define FIELDS(k, out_dtype, open_shape)                                                                     \
+    {                                                                                                        \
+        [KM_SELECT_COLUMNS] = {"columns", KM_FIELD_SIZE, .largest = KM_SELECT_MOST_COLUMNS},                 \
+        [KM_SELECT_K] = {k, KM_FIELD_SIZE, .largest = KM_SELECT_MOST_K},                                     \
+        [KM_SELECT_DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},                                       \
+        [KM_SELECT_OUT_DTYPE] = {.name = (out_dtype), .kind = KM_FIELD_DTYPE},                               \
+        [KM_SELECT_OPEN_SHAPE] = {.name = (open_shape), .kind = KM_FIELD_FLAG},                              \
+        [KM_SELECT_MAX_ROWS] = {"max_rows", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},                      \
+        [KM_SELECT_ROWS] = {"rows", KM_FIELD_SIZE, .derived = true}, {0},                                    \
+    }
+
+static const km_field argmax_fields[] = FIELDS("", "", "");
+static const km_field topk_fields[] = FIELDS("k", "", "");
+static const km_field row_fields[] = FIELDS("", "out_dtype", "open_shape");
+
+static int32_t rows_bucket(int64_t rows) {
+    return (int32_t)km_min(km_max(km_ceil_pow2(rows), 4), KM_SELECT_MANY_ROWS);
+}
+
+static int32_t k_bucket(int32_t k, int32_t columns) {
+    return (int32_t)km_min(k <= 1 ? k : k <= 16 ? 16 : k <= 64 ? 64 : KM_SELECT_MOST_K, columns);
+}
+
+static int32_t open_columns_bucket(int32_t columns) {
+    return (int32_t)km_max(km_ceil_pow2(columns), 512);
+}
+
+void km_select_bucket(km_problem *problem) {
+    int32_t *field = problem->field;
+    field[KM_SELECT_ROWS] = rows_bucket(field[KM_SELECT_ROWS]);
+    field[KM_SELECT_K] = k_bucket(field[KM_SELECT_K], field[KM_SELECT_COLUMNS]);
+    if (field[KM_SELECT_OPEN_SHAPE])
+        field[KM_SELECT_COLUMNS] = open_columns_bucket(field[KM_SELECT_COLUMNS]);
+}
+
+static km_problem entry_of(const km_problem *problem) {
+    km_problem entry = *problem;
+    entry.field[KM_SELECT_ROWS] = 0;
+    if (entry.field[KM_SELECT_OPEN_SHAPE])
+        entry.field[KM_SELECT_COLUMNS] = 0;
+    return entry;
+}
+
+static kmint_status complete(km_problem *entry) {
+    const km_op *op = km_op_at((km_op_id)entry->op);
+    int32_t *field = entry->field;
+    if (field[KM_SELECT_OPEN_SHAPE] && field[KM_SELECT_COLUMNS])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: open_shape covers every column count; columns must be left out", op->name);
+    if (!field[KM_SELECT_OPEN_SHAPE] && !field[KM_SELECT_COLUMNS])
+        return km_fail(KMINT_ERROR_INVALID, "%s: columns is missing; it must be from 1 to %d", op->name,
+                       KM_SELECT_MOST_COLUMNS);
+    if (op->fields == topk_fields && !field[KM_SELECT_K])
+        return km_fail(KMINT_ERROR_INVALID, "%s: k is missing; it must be from 1 to %d", op->name,
+                       KM_SELECT_MOST_K);
+    if (field[KM_SELECT_K] > field[KM_SELECT_COLUMNS])
+        return km_fail(KMINT_ERROR_INVALID, "%s: k is %d; it must not exceed columns, which is %d", op->name,
+                       field[KM_SELECT_K], field[KM_SELECT_COLUMNS]);
+
+    if (!field[KM_SELECT_DTYPE])
+        field[KM_SELECT_DTYPE] = KMINT_F32;
+    const kmint_dtype dtype = (kmint_dtype)field[KM_SELECT_DTYPE];
+    const kmint_dtype out = (kmint_dtype)field[KM_SELECT_OUT_DTYPE];
+    if (!km_dtype_is_float(dtype))
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: dtype is %s; it must be f32, bf16 or f16", op->name,
+                       km_dtype_name(dtype));
+    if (out == dtype)
+        field[KM_SELECT_OUT_DTYPE] = 0;
+    else if (out && out != KMINT_F32)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: out_dtype is %s; it must be f32 or the input's, %s",
+                       op->name, km_dtype_name(out), km_dtype_name(dtype));
+    return KMINT_OK;
+}
+
+/* Visits each bucket of the row count. */
+static kmint_status expand_rows(km_problem problem, km_problem_visitor visit, void *user) {
+    int32_t *field = problem.field;
+    const int32_t last = rows_bucket(field[KM_SELECT_MAX_ROWS] ? field[KM_SELECT_MAX_ROWS] : KM_LARGEST_SIZE);
+    field[KM_SELECT_MAX_ROWS] = 0;
+    while (field[KM_SELECT_ROWS] < last) {
+        field[KM_SELECT_ROWS] = rows_bucket(field[KM_SELECT_ROWS] + 1);
+        KM_TRY(visit(&problem, user));
+    }
+    return KMINT_OK;
+}
+
+static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
+    km_problem problem = *entry;
+    int32_t *field = problem.field;
+    if (field[KM_SELECT_OPEN_SHAPE]) {
+        while (field[KM_SELECT_COLUMNS] < KM_SELECT_MOST_COLUMNS) {
+            field[KM_SELECT_COLUMNS] = open_columns_bucket(field[KM_SELECT_COLUMNS] + 1);
+            KM_TRY(expand_rows(problem, visit, user));
+        }
+        return KMINT_OK;
+    }
+    if (!field[KM_SELECT_K])
+        return expand_rows(problem, visit, user);
+    for (field[KM_SELECT_K] = 0; field[KM_SELECT_K] < entry->field[KM_SELECT_K];) {
+        field[KM_SELECT_K] = k_bucket(field[KM_SELECT_K] + 1, field[KM_SELECT_COLUMNS]);
+        KM_TRY(expand_rows(problem, visit, user));
+    }
+    return KMINT_OK;
+}
+
+static kmint_status describe_argmax(const void *args, km_call *call) {
+    return km_select_describe(KM_OP_ARGMAX, args, call);
+}
+
+static kmint_status describe_topk(const void *args, km_call *call) {
+    return km_select_describe(KM_OP_TOPK, args, call);
+}
+
+static kmint_status describe_softmax_topk(const void *args, km_call *call) {
+    return km_select_describe(KM_OP_SOFTMAX_TOPK, args, call);
+}
+
+static kmint_status describe_log_softmax(const void *args, km_call *call) {
+    return km_select_describe_rows(KM_OP_LOG_SOFTMAX, args, call);
+}
+
+static kmint_status describe_row_mean(const void *args, km_call *call) {
+    return km_select_describe_rows(KM_OP_ROW_MEAN, args, call);
+}
+
+#define ROW_OP(name, fields)                                                                                 \
+    { #name, fields, complete, expand, entry_of, describe_##name, km_select_choose, km_select_pack }
+
+const km_op km_op_argmax = ROW_OP(argmax, argmax_fields);
+const km_op km_op_topk = ROW_OP(topk, topk_fields);
+const km_op km_op_softmax_topk = ROW_OP(softmax_topk, topk_fields);
+const km_op km_op_log_softmax = ROW_OP(log_softmax, row_fields);
+const km_op km_op_row_mean = ROW_OP(row_mean, row_fields);

@@ -1,0 +1,48 @@
+/* What the ops on whole rows share: argmax, topk, softmax_topk, log_softmax and row_mean. */
+#pragma once
+
+#include "ops/op.h"
+#include "rows/params.h"
+
+enum {
+    KM_SELECT_COLUMNS, /* in an open-shape problem, a bucket */
+    KM_SELECT_K,       /* an entry covers every k up to it; in a problem, a bucket */
+    KM_SELECT_DTYPE,
+    KM_SELECT_OUT_DTYPE, /* zero for the same as the input's */
+    KM_SELECT_OPEN_SHAPE,
+    KM_SELECT_MAX_ROWS,
+    KM_SELECT_ROWS /* the largest of its bucket */
+};
+
+enum { KM_SELECT_MOST_COLUMNS = 1 << 24, KM_SELECT_MOST_K = 256 };
+
+/* The last bucket, which also holds every larger row count. */
+enum { KM_SELECT_MANY_ROWS = 512 };
+
+extern const km_op km_op_argmax;
+extern const km_op km_op_topk;
+extern const km_op km_op_softmax_topk;
+extern const km_op km_op_log_softmax;
+extern const km_op km_op_row_mean;
+
+/* A problem whose sizes are exact becomes one of buckets. */
+void km_select_bucket(km_problem *problem);
+
+kmint_status km_select_describe(km_op_id op, const kmint_select_args *args, km_call *call);
+kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km_call *call);
+
+/* How a launch deals out each row. No result depends on it, and no kernel's key. */
+typedef struct km_select_geometry {
+    int blocks;        /* more than 1 only as a cluster */
+    int waves;         /* in each block */
+    int kept_steps;    /* the most tiles of each wave that log_softmax keeps in shared memory */
+    int early_steps;   /* the tiles of each wave that are prefetched while the previous kernel still runs */
+    bool row_per_wave; /* for row_mean, where no row is longer than a tile */
+} km_select_geometry;
+
+/* `choose` with a given geometry, for tests. */
+void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_geometry geometry,
+                      km_recipe *recipe);
+
+kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
+void km_select_pack(const km_recipe *recipe, int sms, km_call *call);

@@ -1,0 +1,259 @@
+// The GEMM of every instruction family but wgmma. A block computes one tile of the output. Slices of TILE_K
+// pass through a ring of STAGES buffers in shared memory, and from there, a step ahead of their use, into two
+// sets of registers. WAVES_M by WAVES_N waves multiply. They also copy, unless the block has LOADER_WAVES for
+// that: a narrow tile is one long chain of dependent instructions, which copying would hold up.
+//
+// Constants: those of every GEMM; TILE_M, TILE_N, TILE_K, STEP_K, STAGES, WAVES_M, WAVES_N and LOADER_WAVES;
+// ASYNC_COPY where there is cp.async for the operands; STAGED_PITCH, the row length of the sums on their way
+// out.
+//
+// A family is a struct that describes its instruction:
+//   N, M, K              the fragment of the product that it computes for a wave
+//   SUMS                 how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
+//   B_WORDS, A_WORDS     the registers that a lane holds of each operand
+//   b_offset, a_offset   where in a tile a lane starts to read, for a wave whose rows start at `first`
+//   B::read, A::read     fill the registers of a wave's fragments, at `k` in a stage
+//   multiply             adds the product, divided by the power of two GAIN, to the sums
+#pragma once
+
+#include "gemm/portable/operand.cuh"
+#include "gemm/portable/store.cuh"
+#include "gemm/schedule.cuh"
+
+constexpr int MATH_THREADS = WAVES_M * WAVES_N * KM_WAVE;
+constexpr int THREADS = MATH_THREADS + LOADER_WAVES * KM_WAVE;
+constexpr int LOADER_THREADS = LOADER_WAVES ? LOADER_WAVES * KM_WAVE : MATH_THREADS;
+constexpr int WAVE_M = TILE_M / WAVES_M;
+constexpr int WAVE_N = TILE_N / WAVES_N;
+constexpr int STEPS = TILE_K / STEP_K;
+constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
+static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
+static_assert(!IS_FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
+
+// How much of K goes into each partial sum of FP8. Ada's accumulator is as short as Hopper's.
+constexpr int PARTIAL_K = KM_ARCH == 89 ? KM_FP8_BLOCK / 2 : KM_FP8_BLOCK;
+
+template <int I> struct Index { static constexpr int VALUE = I; };
+
+// NVRTC 12 ignores `#pragma unroll` on a long body, and would then keep the registers' arrays in memory.
+template <int COUNT, typename Body> KM_DEVICE void unrolled(Body body) {
+    if constexpr (COUNT > 0) {
+        unrolled<COUNT - 1>(body);
+        body(Index<COUNT - 1>{});
+    }
+}
+
+// Offsets in shared memory.
+KM_DEVICE u32 b_stage(int slot) {
+    return slot * (BTile::BYTES + ATile::BYTES);
+}
+
+KM_DEVICE u32 a_stage(int slot) {
+    return b_stage(slot) + BTile::BYTES;
+}
+
+// A thread's share of both operands' copies.
+struct Copier {
+    Loader<BTile, LOADER_THREADS> b;
+    Loader<ATile, LOADER_THREADS> a;
+
+    KM_METHOD Copier(const km_gemm_params &p, Corner corner, u32 thread)
+        : b(p.b, corner.batch, corner.n, size_n(p), size_k(p), thread),
+          a(p.a, corner.batch, corner.m, p.m, size_k(p), thread) {}
+
+    KM_METHOD void start(int slot, int part = 0, int parts = 1) {
+        b.start(b_stage(slot), part, parts);
+        a.start(a_stage(slot), part, parts);
+    }
+
+    KM_METHOD void finish(int slot) {
+        b.finish(b_stage(slot));
+        a.finish(a_stage(slot));
+#if ASYNC_COPY
+        group_copies();
+#endif
+    }
+
+    // Waits for this thread's part of every stage but the newest PENDING.
+    template <int PENDING> KM_METHOD void wait() {
+#if ASYNC_COPY
+        wait_for_copies<PENDING>();
+#endif
+    }
+};
+
+// One wave's WAVE_M by WAVE_N of the tile.
+template <typename Family> struct WaveProduct {
+    static constexpr int DOWN = WAVE_N / Family::N;
+    static constexpr int ACROSS = WAVE_M / Family::M;
+    static constexpr int DEEP = STEP_K / Family::K;
+
+    int first_m, first_n, lane;
+    u32 b_offset, a_offset;
+    u32 b[2][DEEP][DOWN * Family::B_WORDS];
+    u32 a[2][DEEP][ACROSS * Family::A_WORDS];
+    float sums[DOWN][ACROSS][Family::SUMS] = {};
+    float partials[DOWN][ACROSS][Family::SUMS] = {}; // of the current block of FP8
+    float b_scales[DOWN] = {};
+    float a_scales[ACROSS][Family::SUMS] = {};
+
+    KM_METHOD explicit WaveProduct(u32 thread)
+        : first_m(thread / KM_WAVE / WAVES_N * WAVE_M), first_n(thread / KM_WAVE % WAVES_N * WAVE_N),
+          lane(thread % KM_WAVE), b_offset(Family::b_offset(first_n, lane)),
+          a_offset(Family::a_offset(first_m, lane)) {}
+
+    KM_METHOD void read(int slot, int step) {
+#pragma unroll
+        for (int d = 0; d < DEEP; d++) {
+            const int k = step * STEP_K + d * Family::K;
+            Family::B::template read<WAVE_N>(b[step % 2][d], b_stage(slot) + b_offset, k);
+            Family::A::template read<WAVE_M>(a[step % 2][d], a_stage(slot) + a_offset, k);
+        }
+    }
+
+    // No fragment straddles two blocks of b's scales.
+    KM_METHOD void load_block_scales(const km_gemm_params &p, Corner corner, int block) {
+        const bool inside = block < (size_k(p) + KM_FP8_BLOCK - 1) / KM_FP8_BLOCK;
+#pragma unroll
+        for (int i = 0; i < DOWN; i++) {
+            const int n = corner.n + first_n + i * Family::N;
+            b_scales[i] = inside && n < size_n(p)
+                              ? *address<const float>(p.b_scale, corner.batch, n / KM_FP8_BLOCK, block)
+                              : 0.0f;
+        }
+#pragma unroll
+        for (int j = 0; j < ACROSS; j++) {
+#pragma unroll
+            for (int s = 0; s < Family::SUMS; s++) {
+                const int m = corner.m + first_m + j * Family::M + Family::sum_m(lane, s);
+                a_scales[j][s] =
+                    inside && m < p.m ? *address<const float>(p.a_scale, corner.batch, m, block) : 0.0f;
+            }
+        }
+    }
+
+    template <typename Visit> KM_METHOD void for_each_sum(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < DOWN; i++)
+#pragma unroll
+            for (int j = 0; j < ACROSS; j++)
+#pragma unroll
+                for (int s = 0; s < Family::SUMS; s++)
+                    visit(i, j, s);
+    }
+
+    KM_METHOD void add_partials() {
+        for_each_sum([&](int i, int j, int s) {
+            const float partial =
+                Family::GAIN == 1 ? partials[i][j][s] : mul_rn(partials[i][j][s], Family::GAIN);
+            sums[i][j][s] = add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scales[i]));
+            partials[i][j][s] = 0.0f;
+        });
+    }
+
+    KM_METHOD void multiply(const km_gemm_params &p, Corner corner, int stage, int step) {
+#pragma unroll
+        for (int d = 0; d < DEEP; d++) {
+            const int k = step * STEP_K + d * Family::K;
+            if (SCALING == KM_SCALING_BLOCK && k % KM_FP8_BLOCK == 0)
+                load_block_scales(p, corner, stage * (TILE_K / KM_FP8_BLOCK) + k / KM_FP8_BLOCK);
+#pragma unroll
+            for (int i = 0; i < DOWN; i++)
+#pragma unroll
+                for (int j = 0; j < ACROSS; j++)
+                    Family::multiply(IS_FP8 ? partials[i][j] : sums[i][j],
+                                     &b[step % 2][d][i * Family::B_WORDS],
+                                     &a[step % 2][d][j * Family::A_WORDS]);
+            if (IS_FP8 && (k + Family::K) % PARTIAL_K == 0)
+                add_partials();
+        }
+    }
+
+    KM_METHOD void stage_sums() {
+        for_each_sum([&](int i, int j, int s) {
+            *staged_sum(first_m + j * Family::M + Family::sum_m(lane, s),
+                        first_n + i * Family::N + Family::sum_n(lane, s)) = sums[i][j][s];
+        });
+    }
+};
+
+// Waves with different jobs wait at different places in the code, which sync_block does not allow.
+KM_DEVICE void sync_jobs() {
+#if LOADER_WAVES
+    sync_threads_anywhere<THREADS>();
+#else
+    sync_block();
+#endif
+}
+
+// The main loop of a wave that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
+template <typename Family, bool MULTIPLIES, bool COPIES>
+KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
+    Copier copier(p, corner, thread);
+    WaveProduct<Family> product(thread);
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if constexpr (COPIES) {
+#pragma unroll 1
+        for (int slot = 0; slot < STAGES - 1; slot++) {
+            copier.start(slot);
+            copier.finish(slot);
+        }
+        copier.wait<STAGES - 2>();
+    }
+    sync_jobs();
+    if constexpr (MULTIPLIES)
+        product.read(0, 0);
+
+    // The barrier comes before a stage's last step, whose operands are in registers by then. So it both
+    // publishes the next stage and frees this one's slot, and the last step hides the reads that follow it.
+    constexpr int PARTS = MULTIPLIES && ASYNC_COPY ? STEPS - 1 : 1;
+    const int stages = (size_k(p) + TILE_K - 1) / TILE_K;
+    int slot = 0, free_slot = STAGES - 1;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage++) {
+        unrolled<STEPS - 1>([&](auto index) {
+            constexpr int step = decltype(index)::VALUE;
+            if constexpr (MULTIPLIES)
+                product.read(slot, step + 1);
+            if (COPIES && step < PARTS)
+                copier.start(free_slot, step, PARTS);
+            if constexpr (MULTIPLIES)
+                product.multiply(p, corner, stage, step);
+        });
+        if constexpr (COPIES) {
+            copier.finish(free_slot);
+            copier.wait<STAGES - 2>();
+        }
+        sync_jobs();
+        free_slot = slot;
+        slot = slot == STAGES - 1 ? 0 : slot + 1;
+        if constexpr (MULTIPLIES) {
+            product.read(slot, 0);
+            product.multiply(p, corner, stage, STEPS - 1);
+        }
+    }
+
+    // The sums take the place of the ring, where zeros from beyond the end of K may still be arriving.
+    if constexpr (COPIES)
+        copier.wait<0>();
+    sync_jobs();
+    if constexpr (MULTIPLIES)
+        product.stage_sums();
+}
+
+template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
+    const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
+    if (index >= p.tiles)
+        return;
+    const Tile tile = tile_at(p, index);
+    const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
+    if constexpr (!LOADER_WAVES)
+        walk_k<Family, true, true>(p, corner, threadIdx.x);
+    else if (threadIdx.x < MATH_THREADS)
+        walk_k<Family, true, false>(p, corner, threadIdx.x);
+    else
+        walk_k<Family, false, true>(p, corner, threadIdx.x - MATH_THREADS);
+    sync_block();
+    store_staged_sums<THREADS>(p, corner);
+}

@@ -1,0 +1,61 @@
+// BF16, FP16 and FP8 GEMM on AMD's MFMA.
+//
+// A lane reads a whole packet, and feeds one half of it to each of two instructions. That fixes the order
+// within every 64 bytes of K, which is the same in all kernels of this family.
+#include "gemm/portable/kernel.cuh"
+#include "primitives/mfma.cuh"
+
+struct Mfma {
+    static constexpr int N = 16, M = 16, K = 4 * PER_PACKET;
+    static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 4, GAIN = 1;
+    using B = PacketReader<BTile, N>;
+    using A = PacketReader<ATile, M>;
+    static constexpr bool IS_FNUZ = A_DTYPE == E4M3FNUZ || A_DTYPE == E5M2FNUZ;
+    static constexpr bool WIDENS = IS_FP8 && KM_ARCH != (IS_FNUZ ? 0x942 : 0x950);
+
+    KM_DEVICE int sum_n(int lane, int i) {
+        return lane / 16 * 4 + i;
+    }
+
+    KM_DEVICE int sum_m(int lane, int) {
+        return lane % 16;
+    }
+
+    KM_DEVICE u32 b_offset(int first, int lane) {
+        return BTile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
+    }
+
+    KM_DEVICE u32 a_offset(int first, int lane) {
+        return ATile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
+    }
+
+    // A word of FP8 as four BF16, exactly. F16 would not do: gfx90a's MFMA flushes its subnormals to zero.
+    template <int DTYPE> KM_DEVICE u64 widen_word(u32 word) {
+        constexpr int MANTISSA = DTYPE == E4M3 || DTYPE == E4M3FNUZ ? 3 : 2;
+        constexpr int BIAS = (MANTISSA == 3 ? 7 : 15) + IS_FNUZ;
+        u64 widened = 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const u32 byte = word >> 8 * i & 0xff, magnitude = byte & 0x7f;
+            const u32 placed = (byte & 0x80) << 24 | magnitude << (23 - MANTISSA);
+            const u32 finite = float_bits(mul_rn(bits_float(placed), bits_float((254 - BIAS) << 23)));
+            const bool special = IS_FNUZ ? byte == 0x80 : magnitude >= (DTYPE == E4M3 ? 0x7f : 0x7c);
+            widened |= u64((special ? placed | (IS_FNUZ ? 0x7fc00000 : 0x7f800000) : finite) >> 16) << 16 * i;
+        }
+        return widened;
+    }
+
+    KM_DEVICE void multiply(float *sums, const u32 *b, const u32 *a) {
+#pragma unroll
+        for (int i = 0; i < 4; i += WIDENS ? 1 : 2) {
+            if constexpr (WIDENS)
+                mfma<BF16, BF16>(sums, widen_word<B_DTYPE>(b[i]), widen_word<A_DTYPE>(a[i]));
+            else
+                mfma<B_DTYPE, A_DTYPE>(sums, b[i] | u64(b[i + 1]) << 32, a[i] | u64(a[i + 1]) << 32);
+        }
+    }
+};
+
+KM_KERNEL(THREADS, 1) gemm_mfma(KM_PARAMS(km_gemm_params) p) {
+    compute_tile<Mfma>(p);
+}

@@ -1,0 +1,183 @@
+// How the waves that share a row read it: each takes every so many parts, a tile at a time, and loads the
+// next tile while it works on one.
+//
+// Constants: IN_DTYPE, and COLUMNS, which is 0 in an open-shape kernel.
+#pragma once
+
+#include "rows/order.cuh"
+#include "rows/params.h"
+
+// A lane's values are runs of adjacent columns, a whole wave's runs apart. All dtypes and alignments have
+// this one layout, and so the same sums.
+constexpr int RUN = KM_LANE_RUN;
+constexpr int RUNS = KM_LANE_VALUES / RUN;
+constexpr u32 TILE_COLUMNS = KM_WAVE * KM_LANE_VALUES;
+
+constexpr u32 MINUS_INFINITY = IN_DTYPE == F32 ? 0xff800000u : IN_DTYPE == BF16 ? 0xff80u : 0xfc00u;
+
+// From a lane's first column to that of its i-th value.
+KM_DEVICE u32 column_offset(int i) {
+    return i / RUN * RUN * KM_WAVE + i % RUN;
+}
+
+KM_DEVICE u32 lane_index() {
+    return threadIdx.x % KM_WAVE;
+}
+
+KM_DEVICE u32 wave_index() {
+    return uniform(threadIdx.x / KM_WAVE);
+}
+
+// The grid may overshoot the last row.
+KM_DEVICE u32 row_index() {
+    return blockIdx.z * gridDim.y + blockIdx.y;
+}
+
+template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>)) Run { u32 word[sizeof(element<TYPE>)]; };
+
+KM_DEVICE float run_value(const Run<IN_DTYPE> &run, int i) {
+    return widen<IN_DTYPE>(element<IN_DTYPE>(IN_DTYPE == F32 ? run.word[i] : run.word[i / 2] >> i % 2 * 16));
+}
+
+// A lane's share of a tile, as it lies in memory.
+struct Stored {
+    Run<IN_DTYPE> run[RUNS];
+};
+
+// A lane's share of a tile.
+struct Values {
+    float at[KM_LANE_VALUES];
+
+    KM_METHOD explicit Values(const Stored &stored) {
+#pragma unroll
+        for (int i = 0; i < KM_LANE_VALUES; i++)
+            at[i] = run_value(stored.run[i / RUN], i % RUN);
+    }
+
+    // Combines the values pairwise.
+    template <int FIRST = 0, int COUNT = KM_LANE_VALUES, typename Join>
+    KM_METHOD float fold(Join join) const {
+        if constexpr (COUNT == 1)
+            return at[FIRST];
+        else
+            return join(fold<FIRST, COUNT / 2>(join), fold<FIRST + COUNT / 2, COUNT / 2>(join));
+    }
+
+    KM_METHOD u32 top_grade() const {
+        return grade_of(fold([](float a, float b) { return max_nan(a, b); }));
+    }
+
+    KM_METHOD float sum() const {
+        return fold([](float a, float b) { return add_rn(a, b); });
+    }
+};
+
+// A row as one wave sees it. Columns past its end read as PADDING.
+template <u32 PADDING> struct RowOf {
+    const km_select_params &params;
+    u32 index;
+    const element<IN_DTYPE> *data;
+    u32 columns;
+    u32 part_shift;
+    u32 wave, waves; // among all that share the row
+    Stored next;
+
+    KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_wave, u32 all_waves)
+        : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
+          columns(COLUMNS ? COLUMNS : p.columns),
+          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift), wave(own_wave),
+          waves(all_waves) {
+#pragma unroll 1
+        for (u32 step = 0; step < p.early_steps; step++)
+            prefetch(step);
+    }
+
+    // The block's row, which all of its waves share with those of the other blocks along x.
+    KM_METHOD explicit RowOf(const km_select_params &p)
+        : RowOf(p, row_index(), blockIdx.x * p.waves + wave_index(), gridDim.x * p.waves) {}
+
+    template <typename T> KM_METHOD T *output(const km_select_output &to, u32 column) const {
+        return static_cast<T *>(to.data) + index * to.row_stride + column * to.column_stride;
+    }
+
+    KM_METHOD u32 parts() const {
+        return ((columns - 1) / TILE_COLUMNS >> part_shift) + 1;
+    }
+
+    KM_METHOD u32 part(u32 step) const {
+        return (step >> part_shift) * waves + wave;
+    }
+
+    KM_METHOD u32 place_in_part(u32 step) const {
+        return step & ((1u << part_shift) - 1);
+    }
+
+    KM_METHOD bool ends_part(u32 step) const {
+        return place_in_part(step + 1) == 0;
+    }
+
+    KM_METHOD u32 tile_column(u32 step) const {
+        return ((part(step) << part_shift) + place_in_part(step)) * TILE_COLUMNS;
+    }
+
+    KM_METHOD u32 lane_column(u32 step) const {
+        return tile_column(step) + lane_index() * RUN;
+    }
+
+    KM_METHOD void prefetch(u32 step) const {
+        const u32 first = tile_column(step);
+        if (lane_index() != 0 || first >= columns)
+            return;
+        const u64 begin = (u64(data + first) + 15) / 16 * 16;
+        const u64 end = u64(data + smaller(first + TILE_COLUMNS, columns)) / 16 * 16;
+        if (begin < end)
+            prefetch_range(reinterpret_cast<const void *>(begin), u32(end - begin));
+    }
+
+    // Starts to load a step's tile into `next`.
+    KM_METHOD void load(u32 step) {
+        const u32 first = lane_column(step);
+        const element<IN_DTYPE> *from = data + first;
+        if (u64(data) % sizeof(Run<IN_DTYPE>) == 0 && tile_column(step) + TILE_COLUMNS <= columns) {
+#pragma unroll
+            for (int r = 0; r < RUNS; r++)
+                next.run[r] = *reinterpret_cast<const Run<IN_DTYPE> *>(from + column_offset(r * RUN));
+            return;
+        }
+        const int left = int(columns - first);
+#pragma unroll
+        for (int i = 0; i < KM_LANE_VALUES; i++) {
+            const u32 bits = int(column_offset(i)) < left ? from[column_offset(i)] : PADDING;
+            u32 &word = next.run[i / RUN].word[IN_DTYPE == F32 ? i % RUN : i % RUN / 2];
+            word = IN_DTYPE == F32 || i % 2 == 0 ? bits : word | bits << 16;
+        }
+    }
+
+    KM_METHOD void start() {
+        wait_for_previous_kernel();
+        load(0);
+        if (params.steps == 1)
+            release_next_kernel();
+    }
+
+    // Takes the steps in order, after start.
+    KM_METHOD Stored take(u32 step) {
+        const Stored taken = next;
+        if (step + 1 < params.steps)
+            load(step + 1);
+        else // any sooner, and the next kernel's blocks crowd onto the few SMs that have room
+            release_next_kernel();
+        return taken;
+    }
+};
+
+// The padding ranks after every column, even -inf, and adds nothing to a softmax.
+using Row = RowOf<MINUS_INFINITY>;
+
+// Every lane gets the same bits.
+KM_DEVICE float wave_sum(float value) {
+#pragma unroll
+    for (int distance = 1; distance < KM_WAVE; distance *= 2)
+        value = add_rn(value, bits_float(shuffle_xor(float_bits(value), distance)));
+    return value;
+}

@@ -1,0 +1,61 @@
+// Argmax, and top-1 with or without its probability. Each wave keeps its best column, and one wave picks
+// among those.
+#include "rows/result.cuh"
+
+// The offset of the lane's first value with the tile's highest grade, or one beyond any.
+KM_DEVICE u32 find_top(const Values &values, u32 top) {
+    const float sought = value_of(top);
+    u32 offset = TILE_COLUMNS;
+#pragma unroll
+    for (int i = KM_LANE_VALUES - 1; i >= 0; i--)
+        offset = values.at[i] == sought ? column_offset(i) : offset;
+    if (top == NAN_GRADE) {
+#pragma unroll
+        for (int i = KM_LANE_VALUES - 1; i >= 0; i--)
+            offset = values.at[i] != values.at[i] ? column_offset(i) : offset;
+    }
+    return offset;
+}
+
+KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_select_params) p) {
+    if (row_index() >= p.rows)
+        return;
+    Row row(p);
+    expect_mail(row.waves + (SOFTMAX ? row.parts() : 0));
+    row.start();
+    Softmax softmax;
+    if (SOFTMAX)
+        softmax.read_temperature(p);
+
+    u32 best = 0;
+    u32 column = 0;
+#pragma unroll 1
+    for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
+        const Values values(row.take(step));
+        const u32 top = wave_max(values.top_grade());
+        if (SOFTMAX)
+            softmax.add(row, step, values, top, 1);
+        if (top > best) { // a wave's columns only rise, so an equal one loses
+            best = top;
+            column = row.lane_column(step) + find_top(values, top);
+        }
+    }
+    u64 *inbox = shared_at<u64>(p.inbox_at);
+    const u64 key = key_of(best, ~wave_max(~column));
+    if (lane_index() == 0)
+        send_mail(0, inbox + row.wave, key);
+    if (blockIdx.x != 0)
+        return;
+
+    receive_mail();
+    if (wave_index() != 0)
+        return;
+    u64 winner = 0;
+#pragma unroll 4
+    for (u32 i = lane_index(); i < row.waves; i += KM_WAVE)
+        winner = larger(winner, inbox[i]);
+    winner = wave_max_key(winner);
+    const Mass all = SOFTMAX ? softmax.total(row) : Mass{};
+    if (lane_index() == 0)
+        write_result(row, 0, winner, softmax, all);
+}
