@@ -18,7 +18,7 @@ typedef struct km_arch {
     int version; /* 90 for sm_90a, 0x942 for gfx942 */
     km_matrix_unit matrix_unit;
     int sms;               /* nominal: the real count only sizes the grid */
-    int wave;              /* threads that run in lockstep */
+    int warp;              /* threads that run in lockstep */
     int shared_bytes;      /* the most that one block may use */
     bool clusters;         /* thread block clusters and their distributed shared memory */
     bool dependent_launch; /* a kernel may start before the one ahead of it has finished */

@@ -26,7 +26,6 @@ typedef struct km_compiler_info {
 typedef struct km_compiler {
     const char *name;
     const char *const *options; /* what every unit starts from; NULL ends */
-    bool threads_serialise;     /* parallel compiles need processes */
     /* Finds the library, once per process, without initialising the driver. */
     kmint_status (*open)(const km_compiler_info **info);
     /* Thread-safe. `log` gets the compiler's messages and its report of registers and spills. */
@@ -53,8 +52,8 @@ typedef struct km_function {
     void *handle;
 } km_function;
 
-/* A view for Hopper's tensor copy engine. Dimension 0 is contiguous; reads past the ends give zeros. */
-typedef struct km_tile_map {
+/* A view for TMA. Dimension 0 is contiguous; reads past the ends give zeros. */
+typedef struct km_tensor_map {
     const void *base;
     uint32_t element_bytes;
     uint32_t rank;
@@ -62,9 +61,9 @@ typedef struct km_tile_map {
     uint64_t strides[3]; /* in bytes, of dimensions 1 and up */
     uint32_t box[4];
     uint32_t swizzle_bytes; /* 0, 32, 64 or 128 */
-} km_tile_map;
+} km_tensor_map;
 
-enum { KM_TILE_MAP_BYTES = 128 };
+enum { KM_TENSOR_MAP_BYTES = 128 };
 
 typedef struct km_driver {
     const char *name;
@@ -82,10 +81,10 @@ typedef struct km_driver {
     void (*unload)(km_function *function);
     /* Optional: as km_kernel_parameters. */
     int (*parameters)(const km_function *function, uint32_t *bytes, int most);
-    /* Writes KM_TILE_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no such engine. */
-    kmint_status (*encode_tile_map)(const km_tile_map *map, void *encoded);
+    /* Writes KM_TENSOR_MAP_BYTES to `encoded`, which is 64-byte aligned. NULL where there is no TMA. */
+    kmint_status (*encode_tensor_map)(const km_tensor_map *map, void *encoded);
     /* Points an encoded map at another base. It takes a fraction of the time of encoding. */
-    kmint_status (*move_tile_map)(void *encoded, const void *base);
+    kmint_status (*move_tensor_map)(void *encoded, const void *base);
     kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,
                            void **arguments, void *stream);
 } km_driver;

@@ -200,7 +200,7 @@ static int parameters(const km_function *function, uint32_t *bytes, int most) {
     return count;
 }
 
-static kmint_status encode_tile_map(const km_tile_map *map, void *encoded) {
+static kmint_status encode_tensor_map(const km_tensor_map *map, void *encoded) {
     enum { NO_INTERLEAVE = 0, PROMOTE_256_BYTES = 3, FILL_WITH_ZEROS = 0 };
     static const uint32_t steps[] = {1, 1, 1, 1};
     /* Types 0 to 2 are the unsigned integers of 1, 2 and 4 bytes; swizzles 1 to 3 are 32, 64 and 128 bytes.
@@ -212,7 +212,7 @@ static kmint_status encode_tile_map(const km_tile_map *map, void *encoded) {
                  KMINT_ERROR_DRIVER, "encode a tensor map");
 }
 
-static kmint_status move_tile_map(void *encoded, const void *base) {
+static kmint_status move_tensor_map(void *encoded, const void *base) {
     return check(cu.move_tiled(encoded, base), KMINT_ERROR_DRIVER, "move a tensor map");
 }
 
@@ -243,7 +243,7 @@ const km_driver km_cuda = {
     .load = load,
     .unload = unload,
     .parameters = parameters,
-    .encode_tile_map = encode_tile_map,
-    .move_tile_map = move_tile_map,
+    .encode_tensor_map = encode_tensor_map,
+    .move_tensor_map = move_tensor_map,
     .launch = launch,
 };

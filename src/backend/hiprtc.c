@@ -137,7 +137,6 @@ const km_compiler km_hiprtc = {
     .name = "hipRTC",
     /* Without -fuse-cuid=none, every compile names its symbols differently. */
     .options = (const char *const[]){"-std=c++17", "-O3", "-fuse-cuid=none", NULL},
-    .threads_serialise = true,
     .open = open_hiprtc,
     .compile = compile,
 };

@@ -99,7 +99,7 @@ kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, k
     start_unit(unit, arch, recipe->entry);
     km_buffer *source = &unit->source;
     define(source, "KM_ARCH", arch->version);
-    define(source, "KM_WAVE", arch->wave);
+    define(source, "KM_WARP", arch->warp);
     define(source, "KM_CLUSTERS", arch->clusters);
     define(source, "KM_DEPENDENT_LAUNCH", arch->dependent_launch);
     for (size_t i = 0; i < KM_MAX_CONSTANTS && recipe->constants[i].name; i++)

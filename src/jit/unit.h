@@ -4,7 +4,7 @@
 #include "base/key.h"
 #include "jit/recipe.h"
 
-/* The unit is a stub and the embedded files that it reaches. The stub defines KM_ARCH (the version), KM_WAVE,
+/* The unit is a stub and the embedded files that it reaches. The stub defines KM_ARCH (the version), KM_WARP,
  * KM_CLUSTERS and KM_DEPENDENT_LAUNCH, then the recipe's constants, then includes the vendor's
  * primitives/nvidia.cuh or primitives/amd.cuh, then holds the prelude, then includes the template. */
 kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, km_unit *unit);

@@ -18,7 +18,7 @@ typedef enum km_op_id {
     KM_OP_COUNT
 } km_op_id;
 
-enum { KM_MAX_FIELDS = 15, KM_MAX_PARAMS_BYTES = 768, KM_MAX_TILE_MAPS = 3 };
+enum { KM_MAX_FIELDS = 15, KM_MAX_PARAMS_BYTES = 768, KM_MAX_TENSOR_MAPS = 3 };
 
 /* Free of padding, with unused fields zero, so it is hashed and compared as bytes. */
 typedef struct km_problem {
@@ -39,13 +39,13 @@ typedef struct km_field {
 
 /* One call on its way to a launch. It lives on the stack, and is not zeroed first. */
 typedef struct km_call {
-    /* The kernel's one argument. The runtime encodes tile_maps[i] into its i-th KM_TILE_MAP_BYTES. */
+    /* The kernel's one argument. The runtime encodes tensor_maps[i] into its i-th KM_TENSOR_MAP_BYTES. */
     _Alignas(128) unsigned char params[KM_MAX_PARAMS_BYTES];
     km_problem problem;
     bool empty; /* there is nothing to compute, and nothing else here is set */
     uint32_t grid[3];
-    int tile_map_count;
-    km_tile_map tile_maps[KM_MAX_TILE_MAPS];
+    int tensor_map_count;
+    km_tensor_map tensor_maps[KM_MAX_TENSOR_MAPS];
 } km_call;
 
 typedef kmint_status (*km_problem_visitor)(const km_problem *problem, void *user);
@@ -66,7 +66,7 @@ typedef struct km_op {
     kmint_status (*describe)(const void *args, km_call *call);
     /* `recipe` arrives zeroed. */
     kmint_status (*choose)(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
-    /* Sets the rest of `params`, the grid and the tile maps for a device with `sms` multiprocessors. */
+    /* Sets the rest of `params`, the grid and the tensor maps for a device with `sms` multiprocessors. */
     void (*pack)(const km_recipe *recipe, int sms, km_call *call);
 } km_op;
 

@@ -20,12 +20,12 @@ struct kmint_kernel {
 
 typedef enum km_plan_use { KM_PLAN_UNUSED, KM_PLAN_USED, KM_PLAN_RECORDED } km_plan_use;
 
-/* The tile maps of a plan's first launch. Later ones mostly differ from them only in their addresses. */
+/* The tensor maps of a plan's first launch. Later ones mostly differ from them only in their addresses. */
 typedef struct km_first_maps {
     atomic_bool claimed; /* by the one thread that fills in the rest */
     atomic_int count;    /* zero until it has */
-    km_tile_map maps[KM_MAX_TILE_MAPS];
-    unsigned char encoded[KM_MAX_TILE_MAPS][KM_TILE_MAP_BYTES];
+    km_tensor_map maps[KM_MAX_TENSOR_MAPS];
+    unsigned char encoded[KM_MAX_TENSOR_MAPS][KM_TENSOR_MAP_BYTES];
 } km_first_maps;
 
 struct km_plan {

@@ -97,39 +97,39 @@ kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *probl
     return KMINT_OK;
 }
 
-static bool same_but_for_base(const km_tile_map *x, const km_tile_map *y) {
-    enum { START = offsetof(km_tile_map, element_bytes), END = offsetof(km_tile_map, swizzle_bytes) };
+static bool same_but_for_base(const km_tensor_map *x, const km_tensor_map *y) {
+    enum { START = offsetof(km_tensor_map, element_bytes), END = offsetof(km_tensor_map, swizzle_bytes) };
     return memcmp((const char *)x + START, (const char *)y + START, END - START) == 0 &&
            x->swizzle_bytes == y->swizzle_bytes;
 }
 
-static kmint_status encode_tile_maps(const km_driver *driver, km_first_maps *first, km_call *call) {
+static kmint_status encode_tensor_maps(const km_driver *driver, km_first_maps *first, km_call *call) {
     const int known = atomic_load_explicit(&first->count, memory_order_acquire);
-    for (int i = 0; i < call->tile_map_count; i++) {
-        const km_tile_map *map = &call->tile_maps[i];
-        unsigned char *encoded = call->params + (size_t)i * KM_TILE_MAP_BYTES;
+    for (int i = 0; i < call->tensor_map_count; i++) {
+        const km_tensor_map *map = &call->tensor_maps[i];
+        unsigned char *encoded = call->params + (size_t)i * KM_TENSOR_MAP_BYTES;
         if (i < known && same_but_for_base(map, &first->maps[i])) {
-            memcpy(encoded, first->encoded[i], KM_TILE_MAP_BYTES);
-            KM_TRY(driver->move_tile_map(encoded, map->base));
+            memcpy(encoded, first->encoded[i], KM_TENSOR_MAP_BYTES);
+            KM_TRY(driver->move_tensor_map(encoded, map->base));
         } else {
-            KM_TRY(driver->encode_tile_map(map, encoded));
+            KM_TRY(driver->encode_tensor_map(map, encoded));
         }
     }
     if (known == 0 && !atomic_exchange(&first->claimed, true)) {
-        memcpy(first->maps, call->tile_maps, sizeof first->maps);
+        memcpy(first->maps, call->tensor_maps, sizeof first->maps);
         memcpy(first->encoded, call->params, sizeof first->encoded);
-        atomic_store_explicit(&first->count, call->tile_map_count, memory_order_release);
+        atomic_store_explicit(&first->count, call->tensor_map_count, memory_order_release);
     }
     return KMINT_OK;
 }
 
 kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream) {
     const kmint_kernel *kernel = plan->kernel;
-    call->tile_map_count = 0;
+    call->tensor_map_count = 0;
     plan->op->pack(&plan->recipe, kernel->device.sms, call);
     /* Callers hold plans as constant: the first maps change no launch, only its cost. */
-    if (call->tile_map_count > 0)
-        KM_TRY(encode_tile_maps(kernel->driver, (km_first_maps *)&plan->first, call));
+    if (call->tensor_map_count > 0)
+        KM_TRY(encode_tensor_maps(kernel->driver, (km_first_maps *)&plan->first, call));
     void *arguments[] = {call->params};
     return kernel->driver->launch(&kernel->function, call->grid, &plan->recipe.block, arguments, stream);
 }

@@ -27,13 +27,13 @@ typedef struct km_divisor {
 } km_divisor;
 
 typedef struct km_gemm_params {
-    unsigned char tile_maps[3][128]; /* Hopper's descriptors of a, b and out */
-    km_gemm_view a;                  /* [M, K] */
-    km_gemm_view b;                  /* [N, K] */
-    km_gemm_view out;                /* [M, N] */
-    km_gemm_view a_scale;            /* outer: [M, 1]; block: [M, K / 128] */
-    km_gemm_view b_scale;            /* outer: [N, 1]; block: [N / 128, K / 128] */
-    const void *bias;                /* [N], or null */
+    unsigned char tensor_maps[3][128]; /* Hopper's descriptors of a, b and out */
+    km_gemm_view a;                    /* [M, K] */
+    km_gemm_view b;                    /* [N, K] */
+    km_gemm_view out;                  /* [M, N] */
+    km_gemm_view a_scale;              /* outer: [M, 1]; block: [M, K / 128] */
+    km_gemm_view b_scale;              /* outer: [N, 1]; block: [N / 128, K / 128] */
+    const void *bias;                  /* [N], or null */
     long long bias_stride;
     int bias_dtype;
     int b_scale_shift; /* outer: column n has the scale at n >> b_scale_shift */
@@ -41,7 +41,7 @@ typedef struct km_gemm_params {
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
     unsigned tiles_m, tiles_n, tiles;
     km_divisor per_batch, per_group, group_m, last_group_m; /* see gemm/schedule.cuh */
-    /* Hopper's own. The copy engine is slow at rows past the end, so a tile asks for none: it loads only
+    /* Hopper's own. TMA is slow at rows past the end, so a tile asks for none: it loads only
      * a_rows of a, and starts no later than last_tile_m, even if it then repeats some rows. */
     int a_rows, last_tile_m;
     /* Of these three, only a flexible kernel's are not compiled in. */

@@ -25,13 +25,6 @@ KM_DEVICE u32 count_block(bool vote) {
     return __syncthreads_count(vote);
 }
 
-// A wave runs in lockstep, so only the order of its memory accesses needs keeping.
-KM_DEVICE void sync_wave() {
-    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
-    __builtin_amdgcn_wave_barrier();
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
-}
-
 KM_DEVICE u32 shuffle(u32 value, int lane) {
     return __shfl(value, lane);
 }
@@ -49,9 +42,9 @@ KM_DEVICE u32 fresh(u32 value) {
     return value;
 }
 
-KM_DEVICE u32 wave_max(u32 value) {
+KM_DEVICE u32 warp_max(u32 value) {
 #pragma unroll
-    for (int distance = 1; distance < KM_WAVE; distance *= 2) {
+    for (int distance = 1; distance < KM_WARP; distance *= 2) {
         const u32 other = shuffle_xor(value, distance);
         value = other > value ? other : value;
     }

@@ -17,7 +17,7 @@ KM_DEVICE u32 remote_address(const void *shared, u32 block) {
 KM_DEVICE void cluster_expect(u64 *counter, u32 bytes) {
     if (threadIdx.x == 0)
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local_address(counter)) : "memory");
-    __syncwarp(); // the hardware does the above as a wave, and racecheck sees it so
+    __syncwarp(); // the hardware does the above as a warp, and racecheck sees it so
     if (threadIdx.x == 0)
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
                      "fence.mbarrier_init.release.cluster;" ::"r"(local_address(counter)),

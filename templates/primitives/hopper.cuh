@@ -30,7 +30,7 @@ template <int REGISTERS> KM_DEVICE void raise_register_limit() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's stores to shared memory visible to TMA and the tensor cores.
 KM_DEVICE void publish_shared() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -89,7 +89,7 @@ KM_DEVICE void wait_for_words() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// A box of a four-dimensional tile map, by its first element.
+// A box of a four-dimensional tensor map, by its first element.
 struct Box {
     const void *map;
     int x, y, z, w;
@@ -166,7 +166,7 @@ template <bool TRANSPOSE> KM_DEVICE void store_matrices(u32 to, const u32 *pairs
                      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
 }
 
-// Where the copy engine and wgmma put a byte of a buffer with swizzled rows of 128 bytes.
+// Where TMA and wgmma put a byte of a buffer with swizzled rows of 128 bytes.
 KM_DEVICE u32 swizzled(u32 offset) {
     return offset ^ (offset >> 3 & 0x70);
 }

@@ -1,4 +1,4 @@
-// AMD's wave-wide matrix instructions.
+// AMD's warp-wide matrix instructions.
 #pragma once
 
 // sums[16][16] += x[16][K] * y[16][K], where K fills 32 bytes. Lane 16c + r holds bytes 8c to 8c + 7 of row r

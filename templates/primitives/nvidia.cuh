@@ -23,10 +23,6 @@ KM_DEVICE u32 count_block(bool vote) {
     return __syncthreads_count(vote);
 }
 
-KM_DEVICE void sync_wave() {
-    __syncwarp();
-}
-
 KM_DEVICE u32 shuffle(u32 value, int lane) {
     return __shfl_sync(~0u, value, lane);
 }
@@ -46,7 +42,7 @@ KM_DEVICE u32 fresh(u32 value) {
     return value;
 }
 
-KM_DEVICE u32 wave_max(u32 value) {
+KM_DEVICE u32 warp_max(u32 value) {
     return __reduce_max_sync(~0u, value);
 }
 

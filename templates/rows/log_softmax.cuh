@@ -5,7 +5,7 @@
 #include "rows/softmax.cuh"
 
 KM_DEVICE Run<IN_DTYPE> &kept_run(const km_select_params &p, u32 step, int run) {
-    return shared_at<Run<IN_DTYPE>>(p.runs_at)[(step * RUNS + run) * p.waves * KM_WAVE + threadIdx.x];
+    return shared_at<Run<IN_DTYPE>>(p.runs_at)[(step * RUNS + run) * p.warps * KM_WARP + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -51,10 +51,10 @@ KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
                 kept_run(p, step, r) = stored.run[r];
         }
         const Values values(stored);
-        softmax.add(row, step, values, wave_max(values.top_grade()), row_blocks());
+        softmax.add(row, step, values, warp_max(values.top_grade()), row_blocks());
     }
     receive_mail();
-    if (wave_index() == 0)
+    if (warp_index() == 0)
         softmax.share_total(row);
     sync_block();
     const Mass all = shared_total();

@@ -1,4 +1,4 @@
-// Shared memory's header, and how the waves that share a row pass on their 8-byte results. A row has several
+// Shared memory's header, and how the warps that share a row pass on their 8-byte results. A row has several
 // blocks only where there are clusters.
 #pragma once
 

@@ -7,7 +7,7 @@
 using Addends = RowOf<0>;
 
 KM_DEVICE void write_mean(const Addends &row, float lane_sum) {
-    const float sum = wave_sum(lane_sum);
+    const float sum = warp_sum(lane_sum);
     if (lane_index() == 0)
         *row.output<element<OUT_DTYPE>>(row.params.values, 0) =
             narrow<OUT_DTYPE>(div_rn(sum, float(row.columns)));
@@ -15,7 +15,7 @@ KM_DEVICE void write_mean(const Addends &row, float lane_sum) {
 
 // A norm over each attention head has many short rows, and a block for each would take longer to start than
 // to run. The sum is the one that a block makes, less its additions of zero.
-KM_DEVICE void mean_by_one_wave(const km_select_params &p, u32 index) {
+KM_DEVICE void mean_by_one_warp(const km_select_params &p, u32 index) {
     if (index >= p.rows)
         return;
     Addends row(p, index, 0, 1);
@@ -24,8 +24,8 @@ KM_DEVICE void mean_by_one_wave(const km_select_params &p, u32 index) {
 }
 
 KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
-    if (p.row_per_wave)
-        return mean_by_one_wave(p, row_index() * p.waves + wave_index());
+    if (p.row_per_warp)
+        return mean_by_one_warp(p, row_index() * p.warps + warp_index());
     if (row_index() >= p.rows)
         return;
     Addends row(p);
@@ -36,7 +36,7 @@ KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
         sum = add_rn(sum, Values(row.take(step)).sum());
         if (row.ends_part(step)) {
-            sum = wave_sum(sum);
+            sum = warp_sum(sum);
             if (lane_index() == 0)
                 send_mail(0, part_slots() + row.part(step), float_bits(sum));
             sum = 0.0f;
@@ -46,9 +46,9 @@ KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
         return;
 
     receive_mail();
-    if (wave_index() != 0)
+    if (warp_index() != 0)
         return;
-    for (u32 part = lane_index(); part < row.parts(); part += KM_WAVE)
+    for (u32 part = lane_index(); part < row.parts(); part += KM_WARP)
         sum = add_rn(sum, bits_float(u32(part_slots()[part])));
     write_mean(row, sum);
 }

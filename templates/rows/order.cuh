@@ -34,7 +34,7 @@ template <typename T> KM_DEVICE T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-KM_DEVICE u64 wave_max_key(u64 key) {
-    const u32 grade = wave_max(key_grade(key));
-    return u64(grade) << 32 | wave_max(key_grade(key) == grade ? u32(key) : 0);
+KM_DEVICE u64 warp_max_key(u64 key) {
+    const u32 grade = warp_max(key_grade(key));
+    return u64(grade) << 32 | warp_max(key_grade(key) == grade ? u32(key) : 0);
 }

@@ -1,8 +1,8 @@
 /* The argument of the selection and row kernels. Both the host and the templates include this file.
  *
- * A row is cut into *tiles* of KM_LANE_VALUES columns for each lane of a wave, and its tiles into at most
- * KM_MOST_PARTS *parts* of equal length. One wave sums a part, and one wave sums the parts, each in a fixed
- * order. Both cuts depend on the column count alone, so any number of waves and blocks gives the same bits.
+ * A row is cut into *tiles* of KM_LANE_VALUES columns for each lane of a warp, and its tiles into at most
+ * KM_MOST_PARTS *parts* of equal length. One warp sums a part, and one warp sums the parts, each in a fixed
+ * order. Both cuts depend on the column count alone, so any number of warps and blocks gives the same bits.
  */
 #pragma once
 
@@ -27,12 +27,12 @@ typedef struct km_select_params {
     unsigned rows, columns, k;
     unsigned log_probabilities;
 
-    unsigned waves;       /* in a block; the grid's x counts the blocks that share a row */
+    unsigned warps;       /* in a block; the grid's x counts the blocks that share a row */
     unsigned part_shift;  /* a part is 1 << part_shift tiles */
-    unsigned steps;       /* the tiles that each wave takes, counting those past the row's end */
+    unsigned steps;       /* the tiles that each warp takes, counting those past the row's end */
     unsigned early_steps; /* those whose tiles are prefetched while the previous kernel still runs */
 
-    unsigned row_per_wave; /* row_mean: no row is longer than a tile, and each wave has its own */
+    unsigned row_per_warp; /* row_mean: no row is longer than a tile, and each warp has its own */
     unsigned kept_steps;   /* log_softmax: those whose tiles stay in shared memory for the second pass */
 
     /* Top-k: see rows/pool.cuh and rows/topk.cuh. */

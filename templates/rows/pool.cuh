@@ -25,7 +25,7 @@ struct Pool {
     u64 bar;
 
     KM_METHOD u32 threads() const {
-        return params.waves * KM_WAVE;
+        return params.warps * KM_WARP;
     }
 
     // Calls visit(place, key) once for each key, with the number of better ones. It compares every pair.
@@ -33,8 +33,8 @@ struct Pool {
         constexpr u32 TEAM = 4; // lanes that share one key's comparisons
         const u32 thread = fresh(threadIdx.x);
 #pragma unroll 1
-        for (u32 first = thread / KM_WAVE * (KM_WAVE / TEAM); first < count; first += threads() / TEAM) {
-            const u32 own = first + thread % KM_WAVE / TEAM;
+        for (u32 first = thread / KM_WARP * (KM_WARP / TEAM); first < count; first += threads() / TEAM) {
+            const u32 own = first + thread % KM_WARP / TEAM;
             const u64 key = list[smaller(own, count - 1)];
             u32 place = 0;
             u32 batch = thread % TEAM;

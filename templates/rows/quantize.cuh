@@ -2,7 +2,7 @@
 //     scale = max(largest magnitude / the format's largest value, 2^-126)    out = input / scale
 //
 // Constants: IN_DTYPE and OUT_DTYPE; SEGMENTS in a row, of SEGMENT columns; THREADS in a block, and in a
-// TEAM; the RUNS that a thread holds at once. A team that is wider than a wave is a whole block.
+// TEAM; the RUNS that a thread holds at once. A team that is wider than a warp is a whole block.
 #include "rows/fp8.cuh"
 #include "rows/quantize_params.h"
 
@@ -50,24 +50,24 @@ KM_DEVICE float run_value(const Packet &run, int i) {
 
 // Magnitudes compare as their bits do, with NaN above infinity.
 KM_DEVICE u32 team_max(u32 magnitude) {
-    if constexpr (TEAM < KM_WAVE) {
+    if constexpr (TEAM < KM_WARP) {
 #pragma unroll
         for (int distance = 1; distance < TEAM; distance *= 2) {
             const u32 other = shuffle_xor(magnitude, distance);
             magnitude = other > magnitude ? other : magnitude;
         }
         return magnitude;
-    } else if constexpr (TEAM == KM_WAVE) {
-        return wave_max(magnitude);
+    } else if constexpr (TEAM == KM_WARP) {
+        return warp_max(magnitude);
     } else {
-        u32 *of_wave = reinterpret_cast<u32 *>(shared_memory());
-        const u32 lane = threadIdx.x % KM_WAVE;
-        magnitude = wave_max(magnitude);
+        u32 *of_warp = reinterpret_cast<u32 *>(shared_memory());
+        const u32 lane = threadIdx.x % KM_WARP;
+        magnitude = warp_max(magnitude);
         sync_block(); // the block's previous segment has been read
         if (lane == 0)
-            of_wave[threadIdx.x / KM_WAVE] = magnitude;
+            of_warp[threadIdx.x / KM_WARP] = magnitude;
         sync_block();
-        return wave_max(lane * KM_WAVE < TEAM ? of_wave[lane] : 0);
+        return warp_max(lane * KM_WARP < TEAM ? of_warp[lane] : 0);
     }
 }
 
@@ -96,7 +96,7 @@ struct Divider {
 KM_DEVICE void quantize_segment(const km_quantize_params &p, u32 batch, u64 index) {
     const u64 row = index / SEGMENTS;
     const u32 first = u32(index % SEGMENTS) * SEGMENT;
-    // Teams past the last row still take part in their wave's shuffles.
+    // Teams past the last row still take part in their warp's shuffles.
     const u32 length = row >= p.rows ? 0 : p.columns - first < SEGMENT ? p.columns - first : SEGMENT;
     const u16 *input = element_at<const u16>(p.input, batch, row, first);
     Packet runs[RUNS];

@@ -1,4 +1,4 @@
-// How the waves that share a row read it: each takes every so many parts, a tile at a time, and loads the
+// How the warps that share a row read it: each takes every so many parts, a tile at a time, and loads the
 // next tile while it works on one.
 //
 // Constants: IN_DTYPE, and COLUMNS, which is 0 in an open-shape kernel.
@@ -7,25 +7,25 @@
 #include "rows/order.cuh"
 #include "rows/params.h"
 
-// A lane's values are runs of adjacent columns, a whole wave's runs apart. All dtypes and alignments have
+// A lane's values are runs of adjacent columns, a whole warp's runs apart. All dtypes and alignments have
 // this one layout, and so the same sums.
 constexpr int RUN = KM_LANE_RUN;
 constexpr int RUNS = KM_LANE_VALUES / RUN;
-constexpr u32 TILE_COLUMNS = KM_WAVE * KM_LANE_VALUES;
+constexpr u32 TILE_COLUMNS = KM_WARP * KM_LANE_VALUES;
 
 constexpr u32 MINUS_INFINITY = IN_DTYPE == F32 ? 0xff800000u : IN_DTYPE == BF16 ? 0xff80u : 0xfc00u;
 
 // From a lane's first column to that of its i-th value.
 KM_DEVICE u32 column_offset(int i) {
-    return i / RUN * RUN * KM_WAVE + i % RUN;
+    return i / RUN * RUN * KM_WARP + i % RUN;
 }
 
 KM_DEVICE u32 lane_index() {
-    return threadIdx.x % KM_WAVE;
+    return threadIdx.x % KM_WARP;
 }
 
-KM_DEVICE u32 wave_index() {
-    return uniform(threadIdx.x / KM_WAVE);
+KM_DEVICE u32 warp_index() {
+    return uniform(threadIdx.x / KM_WARP);
 }
 
 // The grid may overshoot the last row.
@@ -72,29 +72,29 @@ struct Values {
     }
 };
 
-// A row as one wave sees it. Columns past its end read as PADDING.
+// A row as one warp sees it. Columns past its end read as PADDING.
 template <u32 PADDING> struct RowOf {
     const km_select_params &params;
     u32 index;
     const element<IN_DTYPE> *data;
     u32 columns;
     u32 part_shift;
-    u32 wave, waves; // among all that share the row
+    u32 warp, warps; // among all that share the row
     Stored next;
 
-    KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_wave, u32 all_waves)
+    KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_warp, u32 all_warps)
         : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
           columns(COLUMNS ? COLUMNS : p.columns),
-          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift), wave(own_wave),
-          waves(all_waves) {
+          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift), warp(own_warp),
+          warps(all_warps) {
 #pragma unroll 1
         for (u32 step = 0; step < p.early_steps; step++)
             prefetch(step);
     }
 
-    // The block's row, which all of its waves share with those of the other blocks along x.
+    // The block's row, which all of its warps share with those of the other blocks along x.
     KM_METHOD explicit RowOf(const km_select_params &p)
-        : RowOf(p, row_index(), blockIdx.x * p.waves + wave_index(), gridDim.x * p.waves) {}
+        : RowOf(p, row_index(), blockIdx.x * p.warps + warp_index(), gridDim.x * p.warps) {}
 
     template <typename T> KM_METHOD T *output(const km_select_output &to, u32 column) const {
         return static_cast<T *>(to.data) + index * to.row_stride + column * to.column_stride;
@@ -105,7 +105,7 @@ template <u32 PADDING> struct RowOf {
     }
 
     KM_METHOD u32 part(u32 step) const {
-        return (step >> part_shift) * waves + wave;
+        return (step >> part_shift) * warps + warp;
     }
 
     KM_METHOD u32 place_in_part(u32 step) const {
@@ -175,9 +175,9 @@ template <u32 PADDING> struct RowOf {
 using Row = RowOf<MINUS_INFINITY>;
 
 // Every lane gets the same bits.
-KM_DEVICE float wave_sum(float value) {
+KM_DEVICE float warp_sum(float value) {
 #pragma unroll
-    for (int distance = 1; distance < KM_WAVE; distance *= 2)
+    for (int distance = 1; distance < KM_WARP; distance *= 2)
         value = add_rn(value, bits_float(shuffle_xor(float_bits(value), distance)));
     return value;
 }

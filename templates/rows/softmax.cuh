@@ -64,37 +64,37 @@ struct Softmax {
 #pragma unroll
         for (float &value : values.at)
             value = weight(value, mass.peak);
-        mass.sum = wave_sum(values.sum());
+        mass.sum = warp_sum(values.sum());
         if (row.part_shift) {
             if (lane_index() == row.place_in_part(step))
                 waiting = mass;
             if (!row.ends_part(step))
                 return;
-            mass.peak = value_of(wave_max(grade_of(waiting.peak)));
-            mass.sum = wave_sum(mul_rn(waiting.sum, weight(waiting.peak, mass.peak)));
+            mass.peak = value_of(warp_max(grade_of(waiting.peak)));
+            mass.sum = warp_sum(mul_rn(waiting.sum, weight(waiting.peak, mass.peak)));
         }
         if (lane_index() < receivers)
             send_mail(lane_index(), part_slots() + row.part(step), mass_message(mass));
     }
 
-    // The whole row's mass, from one wave of a block that has received every part's.
+    // The whole row's mass, from one warp of a block that has received every part's.
     KM_METHOD Mass total(const Row &row) const {
-        constexpr u32 MOST_TURNS = KM_MOST_PARTS / KM_WAVE;
-        constexpr u32 TURNS = COLUMNS ? (COLUMNS - 1) / TILE_COLUMNS / KM_WAVE + 1 : MOST_TURNS;
-        const u32 turns = COLUMNS && TURNS <= MOST_TURNS ? TURNS : (row.parts() - 1) / KM_WAVE + 1;
+        constexpr u32 MOST_TURNS = KM_MOST_PARTS / KM_WARP;
+        constexpr u32 TURNS = COLUMNS ? (COLUMNS - 1) / TILE_COLUMNS / KM_WARP + 1 : MOST_TURNS;
+        const u32 turns = COLUMNS && TURNS <= MOST_TURNS ? TURNS : (row.parts() - 1) / KM_WARP + 1;
         const auto own = [&](u32 turn) {
-            const u32 part = turn * KM_WAVE + lane_index();
+            const u32 part = turn * KM_WARP + lane_index();
             return part < row.parts() ? message_mass(part_slots()[part]) : Mass{-LARGEST_FLOAT, 0.0f};
         };
         Mass all = {-LARGEST_FLOAT, 0.0f};
 #pragma unroll 16
         for (u32 turn = 0; turn < turns; turn++)
             all.peak = max_nan(all.peak, own(turn).peak);
-        all.peak = value_of(wave_max(grade_of(all.peak)));
+        all.peak = value_of(warp_max(grade_of(all.peak)));
 #pragma unroll 16
         for (u32 turn = 0; turn < turns; turn++)
             all.sum = fma_rn(own(turn).sum, weight(own(turn).peak, all.peak), all.sum);
-        all.sum = wave_sum(all.sum);
+        all.sum = warp_sum(all.sum);
         return all;
     }
 

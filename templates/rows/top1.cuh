@@ -1,4 +1,4 @@
-// Argmax, and top-1 with or without its probability. Each wave keeps its best column, and one wave picks
+// Argmax, and top-1 with or without its probability. Each warp keeps its best column, and one warp picks
 // among those.
 #include "rows/result.cuh"
 
@@ -21,7 +21,7 @@ KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
-    expect_mail(row.waves + (SOFTMAX ? row.parts() : 0));
+    expect_mail(row.warps + (SOFTMAX ? row.parts() : 0));
     row.start();
     Softmax softmax;
     if (SOFTMAX)
@@ -32,29 +32,29 @@ KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_select_params) p) {
 #pragma unroll 1
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
         const Values values(row.take(step));
-        const u32 top = wave_max(values.top_grade());
+        const u32 top = warp_max(values.top_grade());
         if (SOFTMAX)
             softmax.add(row, step, values, top, 1);
-        if (top > best) { // a wave's columns only rise, so an equal one loses
+        if (top > best) { // a warp's columns only rise, so an equal one loses
             best = top;
             column = row.lane_column(step) + find_top(values, top);
         }
     }
     u64 *inbox = shared_at<u64>(p.inbox_at);
-    const u64 key = key_of(best, ~wave_max(~column));
+    const u64 key = key_of(best, ~warp_max(~column));
     if (lane_index() == 0)
-        send_mail(0, inbox + row.wave, key);
+        send_mail(0, inbox + row.warp, key);
     if (blockIdx.x != 0)
         return;
 
     receive_mail();
-    if (wave_index() != 0)
+    if (warp_index() != 0)
         return;
     u64 winner = 0;
 #pragma unroll 4
-    for (u32 i = lane_index(); i < row.waves; i += KM_WAVE)
+    for (u32 i = lane_index(); i < row.warps; i += KM_WARP)
         winner = larger(winner, inbox[i]);
-    winner = wave_max_key(winner);
+    winner = warp_max_key(winner);
     const Mass all = SOFTMAX ? softmax.total(row) : Mass{};
     if (lane_index() == 0)
         write_result(row, 0, winner, softmax, all);

@@ -102,7 +102,7 @@ KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
         const Values values(stored);
         const u32 grade = values.top_grade();
         if (SOFTMAX && row.part(step) < row.parts())
-            softmax.add(row, step, values, wave_max(grade), 1);
+            softmax.add(row, step, values, warp_max(grade), 1);
         shelf.offer(pool, row, step, stored, grade);
         if (shelf.size > p.shelf_slack || step + 1 == p.steps) // beyond its slack, it holds one whole step
             shelf.empty_into(pool, row);
@@ -117,7 +117,7 @@ KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
         pool.size = row_blocks() * p.k;
         pool.shrink();
     }
-    if (SOFTMAX && wave_index() == p.waves - 1) // the wave with the least to rank
+    if (SOFTMAX && warp_index() == p.warps - 1) // the warp with the least to rank
         softmax.share_total(row);
     u64 *sorted = shared_at<u64>(p.maxima_at);
     pool.rank(pool.keys, pool.size, [&](u32 place, u64 key) {

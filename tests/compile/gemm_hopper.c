@@ -52,7 +52,7 @@ static void assert_compiles(variant v) {
     km_compiled compiled = km_compile_recipe(&recipe, arch);
     km_buffer listing = km_disassemble(&compiled);
     const char *text = km_buffer_text(&listing);
-    cr_expect(v.unaligned || strstr(text, "UTMALDG"), "%s does not use the copy engine", compiled.name);
+    cr_expect(v.unaligned || strstr(text, "UTMALDG"), "%s does not use TMA", compiled.name);
 
     /* ptxas 13.0 can mistake one wgmma's results for the next one's. It then drops the first, and leaves an
      * empty one in its place. */

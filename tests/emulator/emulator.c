@@ -95,7 +95,7 @@ static void run_grid(const km_emulated_block *block, const uint32_t grid[3], siz
         const uint32_t index = block->reversed ? blocks - 1 - i : i;
         km_block_index = (km_index){index % grid[0], index / grid[0] % grid[1], index / grid[0] / grid[1]};
         km_block_memory = km_emulated_memory(shared_bytes);
-        cr_assert(km_run_block(block), "only some lanes of a wave in block %u reached a wave's instruction",
+        cr_assert(km_run_block(block), "only some lanes of a warp in block %u reached a warp's instruction",
                   index);
         free(km_block_memory);
     }
@@ -118,6 +118,6 @@ void km_emulate(km_op_id op, const void *args, km_emulation emulation) {
     described->pack(&recipe, arch->sms, &call);
 
     const km_emulated_block block = {load(&recipe, arch, emulation.mutation), call.params,
-                                     (int)recipe.block.threads[0], arch->wave, emulation.reversed};
+                                     (int)recipe.block.threads[0], arch->warp, emulation.reversed};
     run_grid(&block, call.grid, recipe.block.shared_bytes);
 }

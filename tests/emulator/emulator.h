@@ -12,7 +12,7 @@ typedef struct km_mutation {
 
 typedef struct km_emulation {
     const char *target;
-    bool reversed; /* the order of blocks, waves and lanes */
+    bool reversed; /* the order of blocks, warps and lanes */
     /* Optional: changes the problem's buckets before the recipe is chosen, which no result may depend on. */
     void (*rebucket)(km_problem *problem, int how);
     int how;

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, WIDEST_WAVE = 64, STACK_BYTES = 256 << 10, MOST_COPIES = 256, COPY_BYTES = 16 };
+enum { MOST_THREADS = 1024, WIDEST_WARP = 64, STACK_BYTES = 256 << 10, MOST_COPIES = 256, COPY_BYTES = 16 };
 
-typedef enum state { RUNNABLE, AT_WAVE_STEP, AT_BARRIER, RETURNED } state;
+typedef enum state { RUNNABLE, AT_WARP_STEP, AT_BARRIER, RETURNED } state;
 
 typedef struct copy {
     void *to;
@@ -73,18 +73,18 @@ __attribute__((noinline)) static void resume(int thread) {
 }
 
 /* Returns when every lane is at a barrier or has returned; false if only some are. */
-static bool run_wave(int first) {
-    const int count = running->wave;
+static bool run_warp(int first) {
+    const int count = running->warp;
     fiber *lanes = &fibers[first];
     for (;;) {
-        void *operands[WIDEST_WAVE];
+        void *operands[WIDEST_WARP];
         int stepping = 0;
         for (int i = 0; i < count; i++) {
             const int lane = running->reversed ? count - 1 - i : i;
             if (lanes[lane].state == RUNNABLE)
                 resume(first + lane);
             operands[lane] = lanes[lane].operands;
-            stepping += lanes[lane].state == AT_WAVE_STEP;
+            stepping += lanes[lane].state == AT_WARP_STEP;
         }
         if (stepping < count)
             return stepping == 0;
@@ -99,7 +99,7 @@ static bool run_wave(int first) {
 }
 
 bool km_run_block(const km_emulated_block *block) {
-    assert(block->threads <= MOST_THREADS && block->threads % block->wave == 0);
+    assert(block->threads <= MOST_THREADS && block->threads % block->warp == 0);
     running = block;
     for (fiber *thread = fibers; thread < fibers + block->threads; thread++) {
         thread->made &= thread->state == RETURNED; /* a deadlock leaves fibers in the middle of a kernel */
@@ -107,8 +107,8 @@ bool km_run_block(const km_emulated_block *block) {
         thread->copies_landed = thread->copies_started;
     }
     for (int waiting = block->threads; waiting > 0;) {
-        for (int first = 0; first < block->threads; first += block->wave)
-            if (!run_wave(block->reversed ? block->threads - block->wave - first : first))
+        for (int first = 0; first < block->threads; first += block->warp)
+            if (!run_warp(block->reversed ? block->threads - block->warp - first : first))
                 return false;
         waiting = 0;
         votes = 0;
@@ -129,10 +129,10 @@ uint32_t km_block_barrier(bool vote) {
     return votes;
 }
 
-void km_wave_step(void *operands, void (*combine)(void *const *lanes, int count)) {
+void km_warp_step(void *operands, void (*combine)(void *const *lanes, int count)) {
     self()->operands = operands;
     self()->combine = combine;
-    suspend(AT_WAVE_STEP);
+    suspend(AT_WARP_STEP);
 }
 
 void km_copy_start(void *to, const void *bytes) {

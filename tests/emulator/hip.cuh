@@ -18,10 +18,8 @@
 #define __syncthreads() km_block_barrier(false)
 #define __syncthreads_count km_block_barrier
 #define __shfl km_shuffle
-#define __shfl_xor(value, mask) km_shuffle(value, threadIdx.x % KM_WAVE ^ (mask))
+#define __shfl_xor(value, mask) km_shuffle(value, threadIdx.x % KM_WARP ^ (mask))
 #define __builtin_amdgcn_readfirstlane(value) (value)
-#define __builtin_amdgcn_fence(order, scope)
-#define __builtin_amdgcn_wave_barrier() km_wave_step(nullptr, nullptr)
 #define atomicAdd(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED)
 
 static inline float __builtin_amdgcn_exp2f(float x) {

@@ -22,7 +22,7 @@ static void shuffle(void *const *lanes, int count) {
 
 uint32_t km_shuffle(uint32_t value, int lane) {
     shuffle_lane own = {.offered = value, .source = lane};
-    km_wave_step(&own, shuffle);
+    km_warp_step(&own, shuffle);
     return own.taken;
 }
 
@@ -48,7 +48,7 @@ static void ldmatrix(void *const *lanes, int count) {
 void km_ldmatrix(uint32_t *words, const void *row, int count, bool transpose) {
     ldmatrix_lane own = {.transpose = transpose};
     memcpy(own.row, row, sizeof own.row);
-    km_wave_step(&own, ldmatrix);
+    km_warp_step(&own, ldmatrix);
     memcpy(words, own.taken, (size_t)count * sizeof *words);
 }
 
@@ -106,7 +106,7 @@ static void mma_sync(void *const *lanes, int count) {
 
 // NOLINTNEXTLINE(readability-non-const-parameter): written through the lane
 void km_mma_sync(float *sums, const uint32_t *x, int x_dtype, const uint32_t *y, int y_dtype) {
-    km_wave_step(&(matrix_lane){sums, x, y, (kmint_dtype)x_dtype, (kmint_dtype)y_dtype, false}, mma_sync);
+    km_warp_step(&(matrix_lane){sums, x, y, (kmint_dtype)x_dtype, (kmint_dtype)y_dtype, false}, mma_sync);
 }
 
 /* 16x16x4, 16x16x16 and 16x16x32. */
@@ -128,6 +128,6 @@ static void mfma(void *const *lanes, int count) {
 
 // NOLINTNEXTLINE(readability-non-const-parameter): written through the lane
 void km_mfma(float *sums, uint64_t x, int x_dtype, uint64_t y, int y_dtype, bool flush_subnormals) {
-    km_wave_step(&(matrix_lane){sums, &x, &y, (kmint_dtype)x_dtype, (kmint_dtype)y_dtype, flush_subnormals},
+    km_warp_step(&(matrix_lane){sums, &x, &y, (kmint_dtype)x_dtype, (kmint_dtype)y_dtype, flush_subnormals},
                  mfma);
 }

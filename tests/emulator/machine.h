@@ -21,19 +21,19 @@ extern unsigned char (*km_block_memory)[] __attribute__((aligned(16)));
 typedef struct km_emulated_block {
     void (*kernel)(const void *params);
     const void *params;
-    int threads, wave;
-    bool reversed; /* the order in which waves, and the lanes of each, get to run */
+    int threads, warp;
+    bool reversed; /* the order in which warps, and the lanes of each, get to run */
 } km_emulated_block;
 
-/* Runs each wave as far as it can go before the next, which is when a missing barrier does most harm. False
+/* Runs each warp as far as it can go before the next, which is when a missing barrier does most harm. False
  * if the block deadlocks. */
 bool km_run_block(const km_emulated_block *block);
 
 /* A barrier for the threads that have not returned. It gives the number that voted yes. */
 uint32_t km_block_barrier(bool vote);
 
-/* Waits for every lane of the wave, and has one of them call `combine` with each lane's `operands`. */
-void km_wave_step(void *operands, void (*combine)(void *const *lanes, int count));
+/* Waits for every lane of the warp, and has one of them call `combine` with each lane's `operands`. */
+void km_warp_step(void *operands, void (*combine)(void *const *lanes, int count));
 
 /* cp.async at its worst: the 16 bytes at `to` turn to NaN at once, and take their value only in the wait. */
 void km_copy_start(void *to, const void *bytes);

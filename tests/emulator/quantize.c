@@ -58,12 +58,12 @@ static void check(const char *target, kmint_dtype in, kmint_dtype out, size_t co
     free(input);
 }
 
-Test(emulated_quantizer, wave_32) {
+Test(emulated_quantizer, warp_32) {
     check("sm_80", KMINT_BF16, KMINT_E4M3, 7168, 7168);
     check("sm_80", KMINT_F16, KMINT_E5M2, 301, 128);
 }
 
-Test(emulated_quantizer, wave_64) {
+Test(emulated_quantizer, warp_64) {
     check("gfx942", KMINT_F16, KMINT_E5M2FNUZ, 5003, 5003);
     check("gfx942", KMINT_BF16, KMINT_E4M3FNUZ, 328, 128);
 }

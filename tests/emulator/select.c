@@ -1,4 +1,4 @@
-/* The selection family on the emulator, at both widths of wave, against a stable sort and FP64. */
+/* The selection family on the emulator, at both widths of warp, against a stable sort and FP64. */
 #include "emulator.h"
 
 #include "base/dtype.h"
@@ -11,7 +11,7 @@
 
 enum { PLAIN, TIED, RISING, MASKED, WITH_NAN, ALL_MASKED, ROWS };
 
-/* Odd, so that rows are misaligned, and long enough that each wave takes several tiles. */
+/* Odd, so that rows are misaligned, and long enough that each warp takes several tiles. */
 enum { COLUMNS = 20011 };
 
 static double logit(int row, int column, uint64_t *state) {
@@ -140,10 +140,10 @@ static void check_family(const char *target, kmint_dtype dtype) {
     }
 }
 
-Test(emulated_selection, wave_32) {
+Test(emulated_selection, warp_32) {
     check_family("sm_86", KMINT_F32);
 }
 
-Test(emulated_selection, wave_64) {
+Test(emulated_selection, warp_64) {
     check_family("gfx942", KMINT_BF16);
 }

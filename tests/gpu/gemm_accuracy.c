@@ -119,7 +119,7 @@ Test(gemm_accuracy, sizes_of_zero_and_one) {
                                       .a_layout = PADDED, .b_layout = PADDED, .values = REF_INTEGERS});
 }
 
-/* Hopper's copy engine stores 16 bytes at a time, whatever the width of the output. */
+/* TMA stores 16 bytes at a time, whatever the width of the output. */
 Test(gemm_accuracy, a_slice_of_a_padded_buffer_leaves_the_padding_alone) {
     rig_start();
     for (int64_t n = 1025; n <= 1032; n++)

@@ -126,5 +126,5 @@ km_select_geometry logits_geometry(size_t index) {
     static const int shapes[][2] = {{1, 1}, {1, 3}, {1, 16}, {2, 8}, {4, 5}, {8, 1}, {16, 16}};
     if (index >= KM_COUNT(shapes) || (shapes[index][0] > 1 && !km_gpu_device()->arch->clusters))
         return (km_select_geometry){0};
-    return (km_select_geometry){.blocks = shapes[index][0], .waves = shapes[index][1], .kept_steps = 2};
+    return (km_select_geometry){.blocks = shapes[index][0], .warps = shapes[index][1], .kept_steps = 2};
 }

@@ -13,12 +13,12 @@ typedef enum logits_pattern {
     LOGITS_CONSTANT,
     LOGITS_THREE_LEVELS,
     LOGITS_ALL_MASKED,
-    LOGITS_TIES_AT_EDGES, /* on both sides of where a thread's, wave's or block's columns end */
+    LOGITS_TIES_AT_EDGES, /* on both sides of where a thread's, warp's or block's columns end */
     LOGITS_FEW_FINITE,
     LOGITS_SOME_NAN,
     LOGITS_SOME_INFINITY,
     LOGITS_ZEROS,    /* of both signs, and one value barely above them */
-    LOGITS_ONE_LANE, /* the best values all go to the same thread of each wave */
+    LOGITS_ONE_LANE, /* the best values all go to the same thread of each warp */
     LOGITS_EXTREME,
     LOGITS_LOWEST,
     LOGITS_PEAKED,
@@ -62,5 +62,5 @@ void logits_assert_golden(const void *results, size_t bytes, uint64_t hash);
 /* Runs an op as its public function does, but deals out its rows by the given geometry. */
 void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry);
 
-/* The geometries that the device allows, from one wave for a whole row to the most blocks; then no blocks. */
+/* The geometries that the device allows, from one warp for a whole row to the most blocks; then no blocks. */
 km_select_geometry logits_geometry(size_t index);

@@ -92,19 +92,19 @@ Test(runtime, a_moved_tensor_map_equals_one_encoded_afresh) {
     char *const buffers[] = {km_gpu_alloc(1 << 12), km_gpu_alloc(1 << 20), km_gpu_alloc(64 << 20)};
     uint64_t seed = 1;
     for (int trial = 0; trial < 2000; trial++) {
-        km_tile_map map = {.element_bytes = 2,
-                           .rank = 4,
-                           .sizes = {64, UINT64_C(1) << km_random_between(&seed, 0, 14), 4, 1},
-                           .strides = {16 * (uint64_t)km_random_between(&seed, 32, 48), 128, 16},
-                           .box = {64, 8, 2, 1},
-                           .swizzle_bytes = 128};
-        _Alignas(64) unsigned char moved[KM_TILE_MAP_BYTES] = {0}, fresh[KM_TILE_MAP_BYTES] = {0};
+        km_tensor_map map = {.element_bytes = 2,
+                             .rank = 4,
+                             .sizes = {64, UINT64_C(1) << km_random_between(&seed, 0, 14), 4, 1},
+                             .strides = {16 * (uint64_t)km_random_between(&seed, 32, 48), 128, 16},
+                             .box = {64, 8, 2, 1},
+                             .swizzle_bytes = 128};
+        _Alignas(64) unsigned char moved[KM_TENSOR_MAP_BYTES] = {0}, fresh[KM_TENSOR_MAP_BYTES] = {0};
         map.base = buffers[trial % 3] + 16 * km_random_between(&seed, 0, 255);
-        KM_ASSERT_OK(km_cuda.encode_tile_map(&map, moved));
+        KM_ASSERT_OK(km_cuda.encode_tensor_map(&map, moved));
         map.base = buffers[trial / 3 % 3] + 16 * km_random_between(&seed, 0, 255);
-        KM_ASSERT_OK(km_cuda.move_tile_map(moved, map.base));
-        KM_ASSERT_OK(km_cuda.encode_tile_map(&map, fresh));
-        for (int i = 0; i < KM_TILE_MAP_BYTES; i++)
+        KM_ASSERT_OK(km_cuda.move_tensor_map(moved, map.base));
+        KM_ASSERT_OK(km_cuda.encode_tensor_map(&map, fresh));
+        for (int i = 0; i < KM_TENSOR_MAP_BYTES; i++)
             if (moved[i] != fresh[i])
                 cr_assert_fail("trial %d: byte %d is %#x, not %#x", trial, i, moved[i], fresh[i]);
     }

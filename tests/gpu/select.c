@@ -183,8 +183,8 @@ static void check_same(kmint_context *context, kmint_tensor input, int64_t first
         const int64_t from = (row + first_row) % LOGITS_PATTERNS * KM_SELECT_MOST_K;
         if (memcmp(got.indices + row * ask.k, best.indices + from, (size_t)ask.k * 8) != 0 ||
             memcmp(got.values + row * ask.k * 4, best.values + from * 4, (size_t)ask.k * 4) != 0)
-            cr_assert_fail("row %ld of [%ld, %ld], k = %ld, %d blocks of %d waves: the bits changed", row,
-                           input.shape[0], input.shape[1], ask.k, ask.geometry.blocks, ask.geometry.waves);
+            cr_assert_fail("row %ld of [%ld, %ld], k = %ld, %d blocks of %d warps: the bits changed", row,
+                           input.shape[0], input.shape[1], ask.k, ask.geometry.blocks, ask.geometry.warps);
     }
     answer_free(got);
 }

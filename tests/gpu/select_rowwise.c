@@ -89,8 +89,8 @@ static void check_same(kmint_context *context, const logits *source, logits_layo
     for (int64_t row = 0; row < layout.rows; row++)
         if (memcmp(out + row * bytes, first + (row + layout.first_row) % source->distinct_rows * bytes,
                    (size_t)bytes) != 0)
-            cr_assert_fail("row %ld of [%ld, %ld], %d blocks of %d waves: the bits changed", row, layout.rows,
-                           source->columns, ask.geometry.blocks, ask.geometry.waves);
+            cr_assert_fail("row %ld of [%ld, %ld], %d blocks of %d warps: the bits changed", row, layout.rows,
+                           source->columns, ask.geometry.blocks, ask.geometry.warps);
     logits_release(input, layout);
     free(out);
 }

@@ -49,8 +49,8 @@ Test(runtime, a_first_call_compiles_and_a_new_context_hits) {
     KM_ASSERT_OK(kmint_gemm(context, &args, stream));
 }
 
-static km_fake_tile_map map_of_a(const kmint_gemm_args *args) {
-    km_fake_tile_map map;
+static km_fake_tensor_map map_of_a(const kmint_gemm_args *args) {
+    km_fake_tensor_map map;
     fake->argument_bytes = sizeof map;
     KM_ASSERT_OK(kmint_gemm(context, args, NULL));
     memcpy(&map, fake->last_launch()->argument, sizeof map);
@@ -60,17 +60,17 @@ static km_fake_tile_map map_of_a(const kmint_gemm_args *args) {
 Test(runtime, tensor_maps_follow_each_calls_address_sizes_and_strides) {
     kmint_gemm_args args = km_small_gemm(4);
     cr_assert_eq(map_of_a(&args).base, args.a.data);
-    const int encoded = fake->tile_maps;
+    const int encoded = fake->tensor_maps;
     args.a.data = km_fake_address(7);
     cr_assert_eq(map_of_a(&args).base, args.a.data);
-    cr_assert_eq(fake->tile_maps, encoded, "a new address alone needs no encoding");
+    cr_assert_eq(fake->tensor_maps, encoded, "a new address alone needs no encoding");
 
     args.a.strides[0] = 256;
     cr_assert_eq(map_of_a(&args).strides[0], 512);
     args = km_small_gemm(3);
     cr_assert_eq(map_of_a(&args).sizes[1], 3);
     args = km_small_gemm(4);
-    const km_fake_tile_map again = map_of_a(&args);
+    const km_fake_tensor_map again = map_of_a(&args);
     cr_assert(again.base == args.a.data && again.sizes[1] == 4 && again.strides[0] == 256);
 }
 

@@ -153,7 +153,7 @@ static void check_launch(km_call *call, const km_arch *arch) {
     const uint64_t covered =
         (uint64_t)params->steps * call->grid[0] * recipe.block.threads[0] * KM_LANE_VALUES;
     const uint64_t rows =
-        (uint64_t)call->grid[1] * call->grid[2] * (params->row_per_wave ? params->waves : 1);
+        (uint64_t)call->grid[1] * call->grid[2] * (params->row_per_warp ? params->warps : 1);
     cr_assert(covered >= params->columns && rows >= params->rows && call->grid[1] <= UINT16_MAX &&
                   call->grid[2] <= UINT16_MAX && recipe.block.threads[0] <= 1024 &&
                   recipe.block.shared_bytes <= (uint32_t)arch->shared_bytes &&

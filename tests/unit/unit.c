@@ -115,7 +115,7 @@ Test(unit, a_recipe_holds_only_the_files_that_it_reaches) {
     const km_recipe recipe = {.template_name = "gemm/params.h", .entry = "run", .constants = {{"DEPTH", -3}}};
     km_unit unit;
     KM_ASSERT_OK(km_unit_from_recipe(&recipe, arch_named("mi300x"), &unit));
-    cr_assert(strstr(unit.source.data, "#define KM_WAVE 64\n") && strstr(unit.source.data, "DEPTH (-3)\n"));
+    cr_assert(strstr(unit.source.data, "#define KM_WARP 64\n") && strstr(unit.source.data, "DEPTH (-3)\n"));
 
     km_buffer names = {0};
     for (size_t i = 0; i < unit.header_count; i++)

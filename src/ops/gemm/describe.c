@@ -42,7 +42,7 @@ static bool is_or_one(int64_t size, int64_t wanted) {
     return size == wanted || size == 1;
 }
 
-/* Whether every row is contiguous and starts at a multiple of 16 bytes, as a copy engine needs. */
+/* Whether every row is contiguous and starts at a multiple of 16 bytes, as TMA needs. */
 static bool rows_aligned(matrices x, int element_bytes) {
     const uint64_t strides = (uint64_t)(x.view.batch_stride | x.view.row_stride) * (uint64_t)element_bytes;
     return (x.columns == 1 || x.view.column_stride == 1) && (x.rows == 1 || x.view.row_stride != 0) &&

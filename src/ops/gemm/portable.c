@@ -8,8 +8,8 @@
 
 typedef struct tiling {
     int tile_m, tile_n;
-    int waves_m, waves_n; /* the waves that multiply */
-    int loader_waves;     /* the waves that only copy; 0 where all do both */
+    int warps_m, warps_n; /* the warps that multiply */
+    int loader_warps;     /* the warps that only copy; 0 where all do both */
     int stage_bytes;      /* of K in a stage */
     int stages;
 } tiling;
@@ -38,7 +38,7 @@ static const tiling fma_tilings[] = {{4, 8, 1, 1, 4, 1024, 6},   {4, 16, 1, 2, 4
                                      {32, 64, 2, 2, 4, 256, 4},  {64, 64, 2, 2, 4, 128, 4},
                                      {64, 128, 2, 4, 0, 128, 3}, {0}};
 
-/* Operands are read an element at a time, so many waves share a small tile. */
+/* Operands are read an element at a time, so many warps share a small tile. */
 static const tiling unaligned_tiling = {64, 64, 2, 4, 0, 128, 2};
 
 typedef struct family {
@@ -75,7 +75,7 @@ static int shared_bytes(const tiling *t, const km_arch *arch) {
 }
 
 static int sums_per_lane(const tiling *t, const km_arch *arch) {
-    return t->tile_m * t->tile_n / (t->waves_m * t->waves_n * arch->wave);
+    return t->tile_m * t->tile_n / (t->warps_m * t->warps_n * arch->warp);
 }
 
 /* What the registers can hold. FP8 has partial sums too, and perhaps scales or widened or gathered operands.
@@ -118,7 +118,7 @@ static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
         t->stages = (int)km_min(t->stages, km_ceil_div(k_bytes, t->stage_bytes) + 1);
     }
     if (!copies_async(shape, arch)) {
-        t->loader_waves = 0;
+        t->loader_warps = 0;
         t->stages = 2;
     }
     while (ring_bytes(t) > arch->shared_bytes && t->stage_bytes > SHORTEST_STAGE)
@@ -171,7 +171,7 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
     return cheapest(menu, KM_GEMM_MENU, shape, arch);
 }
 
-/* The bytes of K that a wave holds in each set of registers. A wave with few sums reads further ahead, as it
+/* The bytes of K that a warp holds in each set of registers. A warp with few sums reads further ahead, as it
  * has little else to do while it waits for shared memory. */
 static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     const int fragment = family_of(shape, arch)->fragment_bytes, sums = sums_per_lane(t, arch);
@@ -181,7 +181,7 @@ static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch
                                            : (sums <= 8    ? 4
                                               : sums <= 16 ? 2
                                                            : 1);
-    const bool reads_ahead = t->loader_waves && shape->a_k_major && shape->b_k_major;
+    const bool reads_ahead = t->loader_warps && shape->a_k_major && shape->b_k_major;
     return reads_ahead ? (int)km_min((int64_t)deep * fragment, t->stage_bytes / 2) : fragment;
 }
 
@@ -201,7 +201,7 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->grid[0] = (uint32_t)km_min(params->tiles, WIDEST_GRID);
     call->grid[1] = (uint32_t)km_ceil_div(params->tiles, WIDEST_GRID);
     call->grid[2] = 1;
-    call->tile_map_count = 0;
+    call->tensor_map_count = 0;
 }
 
 kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
@@ -215,13 +215,13 @@ kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *
     km_gemm_define(recipe, "TILE_K", t.stage_bytes / bytes);
     km_gemm_define(recipe, "STEP_K", step_bytes(&t, shape, arch) / bytes);
     km_gemm_define(recipe, "STAGES", t.stages);
-    km_gemm_define(recipe, "WAVES_M", t.waves_m);
-    km_gemm_define(recipe, "WAVES_N", t.waves_n);
-    km_gemm_define(recipe, "LOADER_WAVES", t.loader_waves);
+    km_gemm_define(recipe, "WARPS_M", t.warps_m);
+    km_gemm_define(recipe, "WARPS_N", t.warps_n);
+    km_gemm_define(recipe, "LOADER_WARPS", t.loader_warps);
     km_gemm_define(recipe, "ASYNC_COPY", copies_async(shape, arch));
     km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(&t, arch));
     recipe->block = (km_block){
-        .threads = {(uint32_t)((t.waves_m * t.waves_n + t.loader_waves) * arch->wave), 1, 1},
+        .threads = {(uint32_t)((t.warps_m * t.warps_n + t.loader_warps) * arch->warp), 1, 1},
         .shared_bytes = (uint32_t)shared_bytes(&t, arch),
         .dependent_launch = arch->dependent_launch,
     };

@@ -136,8 +136,8 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     const int64_t all_runs = km_ceil_div(segment, KM_QUANTIZE_RUN);
     const int64_t wanted = km_ceil_div(all_runs, 2);
     const int64_t team =
-        wanted <= arch->wave ? km_ceil_pow2(wanted) : km_min(km_round_up(wanted, arch->wave), MOST_THREADS);
-    const int64_t threads = team > arch->wave ? team : SMALL_TEAMS_THREADS;
+        wanted <= arch->warp ? km_ceil_pow2(wanted) : km_min(km_round_up(wanted, arch->warp), MOST_THREADS);
+    const int64_t threads = team > arch->warp ? team : SMALL_TEAMS_THREADS;
     const dealing deal = {km_ceil_div(field[KM_QUANTIZE_COLUMNS], segment), threads / team};
     *recipe = (km_recipe){.template_name = "rows/quantize.cuh",
                           .entry = "kmint_quantize_fp8_kernel",
@@ -149,7 +149,7 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
                                         {"TEAM", team},
                                         {"RUNS", km_min(km_ceil_div(all_runs, team), MOST_RUNS)}},
                           .block = {.threads = {(uint32_t)threads, 1, 1},
-                                    .shared_bytes = (uint32_t)(threads / arch->wave) * sizeof(uint32_t),
+                                    .shared_bytes = (uint32_t)(threads / arch->warp) * sizeof(uint32_t),
                                     .dependent_launch = arch->dependent_launch}};
     memcpy(recipe->state, &deal, sizeof deal);
     return KMINT_OK;

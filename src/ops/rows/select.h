@@ -34,10 +34,10 @@ kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km
 /* How a launch deals out each row. No result depends on it, and no kernel's key. */
 typedef struct km_select_geometry {
     int blocks;        /* more than 1 only as a cluster */
-    int waves;         /* in each block */
-    int kept_steps;    /* the most tiles of each wave that log_softmax keeps in shared memory */
-    int early_steps;   /* the tiles of each wave that are prefetched while the previous kernel still runs */
-    bool row_per_wave; /* for row_mean, where no row is longer than a tile */
+    int warps;         /* in each block */
+    int kept_steps;    /* the most tiles of each warp that log_softmax keeps in shared memory */
+    int early_steps;   /* the tiles of each warp that are prefetched while the previous kernel still runs */
+    bool row_per_warp; /* for row_mean, where no row is longer than a tile */
 } km_select_geometry;
 
 /* `choose` with a given geometry, for tests. */

@@ -32,9 +32,9 @@ static unsigned part_shift(int64_t tiles) {
     return (unsigned)__builtin_ctzll((uint64_t)km_ceil_pow2(km_ceil_div(tiles, KM_MOST_PARTS)));
 }
 
-static unsigned count_steps(int64_t tiles, int64_t waves) {
+static unsigned count_steps(int64_t tiles, int64_t warps) {
     const unsigned shift = part_shift(tiles);
-    return (unsigned)km_ceil_div(tiles, waves << shift) << shift;
+    return (unsigned)km_ceil_div(tiles, warps << shift) << shift;
 }
 
 /* Sets the sizes at which top-k thins out its candidates. None falls as k rises. */
@@ -46,7 +46,7 @@ static void size_pool(km_select_params *params, int64_t k, int64_t threads) {
 }
 
 static int64_t count_tiles(const km_problem *problem, const km_arch *arch) {
-    return km_ceil_div(problem->field[KM_SELECT_COLUMNS], (int64_t)arch->wave * KM_LANE_VALUES);
+    return km_ceil_div(problem->field[KM_SELECT_COLUMNS], (int64_t)arch->warp * KM_LANE_VALUES);
 }
 
 /* Returns the offset of `bytes` more of shared memory. */
@@ -62,7 +62,7 @@ static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *
     const int64_t tiles = count_tiles(problem, arch);
     km_select_geometry *geometry = &plan->geometry;
     const int64_t blocks = geometry->blocks;
-    const int64_t threads = (int64_t)geometry->waves * arch->wave;
+    const int64_t threads = (int64_t)geometry->warps * arch->warp;
     const int64_t lane_bytes =
         KM_LANE_VALUES * (int64_t)km_dtype_bytes((kmint_dtype)problem->field[KM_SELECT_DTYPE]);
     unsigned used = KM_SELECT_HEADER_BYTES;
@@ -70,7 +70,7 @@ static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *
     if (problem->op == KM_OP_LOG_SOFTMAX) {
         /* The last step's tiles are still in registers. */
         geometry->kept_steps =
-            (int)km_min(geometry->kept_steps, count_steps(tiles, blocks * geometry->waves) - 1);
+            (int)km_min(geometry->kept_steps, count_steps(tiles, blocks * geometry->warps) - 1);
         plan->runs_at = take(&used, geometry->kept_steps * threads * lane_bytes);
     } else if (k > 1) {
         km_select_params sizes;
@@ -81,7 +81,7 @@ static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *
         plan->columns_at = take(&used, (sizes.shelf_slack + threads) * (int64_t)sizeof(uint32_t));
         plan->runs_at = take(&used, (sizes.shelf_slack + threads) * lane_bytes);
     } else if (problem->op != KM_OP_ROW_MEAN) {
-        plan->inbox_at = take(&used, KEY_BYTES * blocks * geometry->waves);
+        plan->inbox_at = take(&used, KEY_BYTES * blocks * geometry->warps);
     }
     return used;
 }
@@ -109,9 +109,9 @@ static void name_kernel(const km_problem *problem, km_recipe *recipe) {
 
 void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_geometry geometry,
                       km_recipe *recipe) {
-    layout plan = {.tile_columns = (unsigned)arch->wave * KM_LANE_VALUES, .geometry = geometry};
+    layout plan = {.tile_columns = (unsigned)arch->warp * KM_LANE_VALUES, .geometry = geometry};
     name_kernel(problem, recipe);
-    recipe->block = (km_block){.threads = {(uint32_t)(geometry.waves * arch->wave), 1, 1},
+    recipe->block = (km_block){.threads = {(uint32_t)(geometry.warps * arch->warp), 1, 1},
                                .shared_bytes = lay_out(problem, arch, &plan),
                                .cluster = (uint32_t)geometry.blocks,
                                .dependent_launch = arch->dependent_launch};
@@ -135,7 +135,7 @@ static int64_t choose_blocks(const km_problem *problem, const km_arch *arch) {
     return km_min(blocks, LARGEST_CLUSTER);
 }
 
-static int64_t choose_waves(const km_problem *problem, const km_arch *arch, int64_t blocks) {
+static int64_t choose_warps(const km_problem *problem, const km_arch *arch, int64_t blocks) {
     const int64_t rows = problem->field[KM_SELECT_ROWS];
     const int64_t k = problem->field[KM_SELECT_K];
     /* An SM has registers for MOST_THREADS, which up to four blocks share. Large clusters leave half of them
@@ -145,19 +145,19 @@ static int64_t choose_waves(const km_problem *problem, const km_arch *arch, int6
     const int64_t to_read = km_ceil_div(count_tiles(problem, arch), blocks);
     /* Top-k has its candidates to rank, however short the row. */
     const int64_t to_rank = k > 1 && rows < KM_SELECT_MANY_ROWS ? 8 * k : 2 * k;
-    return km_min(km_max(to_read, km_ceil_div(to_rank, arch->wave)),
-                  MOST_THREADS / km_min(sharing, 4) / arch->wave);
+    return km_min(km_max(to_read, km_ceil_div(to_rank, arch->warp)),
+                  MOST_THREADS / km_min(sharing, 4) / arch->warp);
 }
 
 static km_select_geometry choose_geometry(const km_problem *problem, const km_arch *arch) {
     if (problem->op == KM_OP_ROW_MEAN && count_tiles(problem, arch) == 1)
         return (km_select_geometry){
-            .blocks = 1, .waves = MOST_THREADS / 4 / arch->wave, .row_per_wave = true};
+            .blocks = 1, .warps = MOST_THREADS / 4 / arch->warp, .row_per_warp = true};
     const int64_t blocks = choose_blocks(problem, arch);
     /* A second early step pays only while the previous kernel leaves memory bandwidth unused. */
     const bool light = 2 * blocks * problem->field[KM_SELECT_ROWS] <= arch->sms;
     return (km_select_geometry){.blocks = (int)blocks,
-                                .waves = (int)choose_waves(problem, arch, blocks),
+                                .warps = (int)choose_warps(problem, arch, blocks),
                                 .kept_steps = KEPT_STEPS,
                                 .early_steps = light ? 2 : 1};
 }
@@ -166,7 +166,7 @@ kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km
     km_select_geometry geometry = choose_geometry(problem, arch);
     do {
         km_select_recipe(problem, arch, geometry, recipe);
-        geometry.waves /= 2;
+        geometry.warps /= 2;
     } while (recipe->block.shared_bytes + COMPILER_SHARED_BYTES > (uint32_t)arch->shared_bytes);
     return KMINT_OK;
 }
@@ -179,11 +179,11 @@ void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
     const km_select_geometry *geometry = &plan.geometry;
     const int64_t blocks =
         sms > SMALL_CARD_SMS ? geometry->blocks : km_min(geometry->blocks, PORTABLE_CLUSTER);
-    params->waves = (unsigned)geometry->waves;
+    params->warps = (unsigned)geometry->warps;
     params->part_shift = part_shift(tiles);
-    params->steps = count_steps(tiles, blocks * geometry->waves);
+    params->steps = count_steps(tiles, blocks * geometry->warps);
     params->early_steps = (unsigned)km_min(geometry->early_steps, params->steps);
-    params->row_per_wave = geometry->row_per_wave;
+    params->row_per_warp = geometry->row_per_warp;
     params->kept_steps = (unsigned)geometry->kept_steps;
     size_pool(params, params->k, recipe->block.threads[0]);
     params->inbox_at = plan.inbox_at;
@@ -193,7 +193,7 @@ void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
     params->runs_at = plan.runs_at;
 
     /* A cluster lies along x. Rows fill y, which ends at 65535, and then z. */
-    const int64_t height = km_ceil_div(params->rows, geometry->row_per_wave ? geometry->waves : 1);
+    const int64_t height = km_ceil_div(params->rows, geometry->row_per_warp ? geometry->warps : 1);
     call->grid[0] = (uint32_t)blocks;
     call->grid[2] = (uint32_t)km_ceil_div(height, UINT16_MAX);
     call->grid[1] = (uint32_t)km_ceil_div(height, call->grid[2]);

@@ -18,10 +18,10 @@ KM_DEVICE void set_up_ring(const km_gemm_params &p, int warp) {
         publish_barriers();
     }
     if (!UNALIGNED && warp == 3 && elect_one()) {
-        prefetch_map(p.tile_maps[1]);
-        prefetch_map(p.tile_maps[0]);
+        prefetch_map(p.tensor_maps[1]);
+        prefetch_map(p.tensor_maps[0]);
         if (SLAB_Q && p.out_aligned)
-            prefetch_map(p.tile_maps[2]);
+            prefetch_map(p.tensor_maps[2]);
     }
     sync_block();
     if constexpr (CLUSTER > 1)

@@ -1,4 +1,4 @@
-// Filling the ring: by the copy engine where it can address the operands, and by hand where it cannot.
+// Filling the ring: by TMA where it can address the operands, and by hand where it cannot.
 #pragma once
 
 #include "gemm/hopper/layout.cuh"
@@ -9,7 +9,7 @@
 // holds the stage. Otherwise it is [batch][1][row][K], so that the engine zero-fills the tail.
 template <typename X, typename Copy>
 KM_DEVICE void for_each_box(const km_gemm_params &p, const Corner &corner, int step, Copy copy) {
-    const void *map = p.tile_maps[X::MAP];
+    const void *map = p.tensor_maps[X::MAP];
     const int row = X::MAP ? corner.n : corner.m;
     const int batch = (X::MAP ? p.b : p.a).batch_stride ? corner.batch : 0;
     if constexpr (!X::K_MAJOR) {
@@ -74,7 +74,7 @@ KM_DEVICE void load_tiles(const km_gemm_params &p) {
 }
 
 // One thread's share of a tile's block scales. They have any strides and are only 4-byte aligned, which rules
-// out the copy engine. Threads 0 to 63 take rows of a, and those from 64 on take runs of b.
+// out TMA. Threads 0 to 63 take rows of a, and those from 64 on take runs of b.
 struct ScaleLoader {
     static constexpr int OF_A = TILE_M < 64 ? TILE_M : 64, OF_B = TILE_N / SCALE_RUN;
     const float *from;

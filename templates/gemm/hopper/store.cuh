@@ -97,7 +97,7 @@ struct Rounded {
     }
 };
 
-// For a slab that the copy engine cannot write.
+// For a slab that TMA cannot write.
 KM_DEVICE void scatter_slab(const km_gemm_params &p, const Corner &at, int rows, const u8 *slab) {
 #pragma unroll 1
     for (u32 i = threadIdx.x % 128; i < rows * SLAB_N; i += 128) {
@@ -142,7 +142,7 @@ KM_DEVICE void store_slab(const km_gemm_params &p, const Corner &corner, Place p
         for (int m = FLEXIBLE ? place.warp * box_rows : 0; m < rows; m += 4 * box_rows)
 #pragma unroll
             for (int n = 0; n < SLAB_N; n += BOX_N)
-                store_box({p.tile_maps[2], at.n + n, at.m + m, 0, at.batch},
+                store_box({p.tensor_maps[2], at.n + n, at.m + m, 0, at.batch},
                           shared_address(slab) + slab_offset(0, n) + m * BOX_N * sizeof(Output));
     }
     // Even an empty group counts. A second election here would make ptxas doubt that the warp stays

@@ -3,7 +3,7 @@
 
 // A lane holds one sum of the fragment, and one packet of each of the two rows that meet in it.
 struct Fma {
-    static constexpr int N = 8, M = KM_WAVE / N, K = PER_PACKET;
+    static constexpr int N = 8, M = KM_WARP / N, K = PER_PACKET;
     static constexpr int SUMS = 1, B_WORDS = 4, A_WORDS = 4, GAIN = 1;
     using B = PacketReader<BTile, N>;
     using A = PacketReader<ATile, M>;

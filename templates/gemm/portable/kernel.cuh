@@ -1,18 +1,18 @@
 // The GEMM of every instruction family but wgmma. A block computes one tile of the output. Slices of TILE_K
 // pass through a ring of STAGES buffers in shared memory, and from there, a step ahead of their use, into two
-// sets of registers. WAVES_M by WAVES_N waves multiply. They also copy, unless the block has LOADER_WAVES for
+// sets of registers. WARPS_M by WARPS_N warps multiply. They also copy, unless the block has LOADER_WARPS for
 // that: a narrow tile is one long chain of dependent instructions, which copying would hold up.
 //
-// Constants: those of every GEMM; TILE_M, TILE_N, TILE_K, STEP_K, STAGES, WAVES_M, WAVES_N and LOADER_WAVES;
+// Constants: those of every GEMM; TILE_M, TILE_N, TILE_K, STEP_K, STAGES, WARPS_M, WARPS_N and LOADER_WARPS;
 // ASYNC_COPY where there is cp.async for the operands; STAGED_PITCH, the row length of the sums on their way
 // out.
 //
 // A family is a struct that describes its instruction:
-//   N, M, K              the fragment of the product that it computes for a wave
+//   N, M, K              the fragment of the product that it computes for a warp
 //   SUMS                 how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
 //   B_WORDS, A_WORDS     the registers that a lane holds of each operand
-//   b_offset, a_offset   where in a tile a lane starts to read, for a wave whose rows start at `first`
-//   B::read, A::read     fill the registers of a wave's fragments, at `k` in a stage
+//   b_offset, a_offset   where in a tile a lane starts to read, for a warp whose rows start at `first`
+//   B::read, A::read     fill the registers of a warp's fragments, at `k` in a stage
 //   multiply             adds the product, divided by the power of two GAIN, to the sums
 #pragma once
 
@@ -20,11 +20,11 @@
 #include "gemm/portable/store.cuh"
 #include "gemm/schedule.cuh"
 
-constexpr int MATH_THREADS = WAVES_M * WAVES_N * KM_WAVE;
-constexpr int THREADS = MATH_THREADS + LOADER_WAVES * KM_WAVE;
-constexpr int LOADER_THREADS = LOADER_WAVES ? LOADER_WAVES * KM_WAVE : MATH_THREADS;
-constexpr int WAVE_M = TILE_M / WAVES_M;
-constexpr int WAVE_N = TILE_N / WAVES_N;
+constexpr int MATH_THREADS = WARPS_M * WARPS_N * KM_WARP;
+constexpr int THREADS = MATH_THREADS + LOADER_WARPS * KM_WARP;
+constexpr int LOADER_THREADS = LOADER_WARPS ? LOADER_WARPS * KM_WARP : MATH_THREADS;
+constexpr int WARP_M = TILE_M / WARPS_M;
+constexpr int WARP_N = TILE_N / WARPS_N;
 constexpr int STEPS = TILE_K / STEP_K;
 constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
@@ -82,10 +82,10 @@ struct Copier {
     }
 };
 
-// One wave's WAVE_M by WAVE_N of the tile.
-template <typename Family> struct WaveProduct {
-    static constexpr int DOWN = WAVE_N / Family::N;
-    static constexpr int ACROSS = WAVE_M / Family::M;
+// One warp's WARP_M by WARP_N of the tile.
+template <typename Family> struct WarpProduct {
+    static constexpr int DOWN = WARP_N / Family::N;
+    static constexpr int ACROSS = WARP_M / Family::M;
     static constexpr int DEEP = STEP_K / Family::K;
 
     int first_m, first_n, lane;
@@ -97,17 +97,17 @@ template <typename Family> struct WaveProduct {
     float b_scales[DOWN] = {};
     float a_scales[ACROSS][Family::SUMS] = {};
 
-    KM_METHOD explicit WaveProduct(u32 thread)
-        : first_m(thread / KM_WAVE / WAVES_N * WAVE_M), first_n(thread / KM_WAVE % WAVES_N * WAVE_N),
-          lane(thread % KM_WAVE), b_offset(Family::b_offset(first_n, lane)),
+    KM_METHOD explicit WarpProduct(u32 thread)
+        : first_m(thread / KM_WARP / WARPS_N * WARP_M), first_n(thread / KM_WARP % WARPS_N * WARP_N),
+          lane(thread % KM_WARP), b_offset(Family::b_offset(first_n, lane)),
           a_offset(Family::a_offset(first_m, lane)) {}
 
     KM_METHOD void read(int slot, int step) {
 #pragma unroll
         for (int d = 0; d < DEEP; d++) {
             const int k = step * STEP_K + d * Family::K;
-            Family::B::template read<WAVE_N>(b[step % 2][d], b_stage(slot) + b_offset, k);
-            Family::A::template read<WAVE_M>(a[step % 2][d], a_stage(slot) + a_offset, k);
+            Family::B::template read<WARP_N>(b[step % 2][d], b_stage(slot) + b_offset, k);
+            Family::A::template read<WARP_M>(a[step % 2][d], a_stage(slot) + a_offset, k);
         }
     }
 
@@ -177,20 +177,20 @@ template <typename Family> struct WaveProduct {
     }
 };
 
-// Waves with different jobs wait at different places in the code, which sync_block does not allow.
+// Warps with different jobs wait at different places in the code, which sync_block does not allow.
 KM_DEVICE void sync_jobs() {
-#if LOADER_WAVES
+#if LOADER_WARPS
     sync_threads_anywhere<THREADS>();
 #else
     sync_block();
 #endif
 }
 
-// The main loop of a wave that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
+// The main loop of a warp that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
 template <typename Family, bool MULTIPLIES, bool COPIES>
 KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
     Copier copier(p, corner, thread);
-    WaveProduct<Family> product(thread);
+    WarpProduct<Family> product(thread);
     wait_for_previous_kernel();
     release_next_kernel();
     if constexpr (COPIES) {
@@ -248,7 +248,7 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
         return;
     const Tile tile = tile_at(p, index);
     const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
-    if constexpr (!LOADER_WAVES)
+    if constexpr (!LOADER_WARPS)
         walk_k<Family, true, true>(p, corner, threadIdx.x);
     else if (threadIdx.x < MATH_THREADS)
         walk_k<Family, true, false>(p, corner, threadIdx.x);

@@ -41,7 +41,7 @@ template <typename Shared, int COUNT, bool DOWN_FIRST> struct Matrices {
 
 struct MmaSync {
     using B = Matrices<BTile, 4, true>;
-    using A = Matrices<ATile, WAVE_M % 16 ? 2 : 4, false>;
+    using A = Matrices<ATile, WARP_M % 16 ? 2 : 4, false>;
     static constexpr int N = 16, M = 8, K = 2 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 2;
     static constexpr bool WIDENS = IS_FP8 && KM_ARCH < 89;

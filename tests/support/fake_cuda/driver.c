@@ -221,11 +221,11 @@ int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, const void *base,
     for (uint32_t i = 0; valid && i < rank; i++)
         valid = sizes[i] >= 1 && sizes[i] <= 1ULL << 32 && box[i] >= 1 && box[i] <= 256 && steps[i] == 1 &&
                 (i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ULL << 40));
-    km_fake_tile_map encoded = {.base = base};
+    km_fake_tensor_map encoded = {.base = base};
     memcpy(encoded.sizes, sizes, valid ? rank * sizeof *sizes : 0);
     memcpy(encoded.strides, strides, valid ? (rank - 1) * sizeof *strides : 0);
     memcpy(map, &encoded, sizeof encoded);
-    state->tile_maps++;
+    state->tensor_maps++;
     return valid ? 0 : INVALID_VALUE;
 }
 

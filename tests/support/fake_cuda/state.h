@@ -12,11 +12,11 @@
 enum { KM_FAKE_MOST_DEVICES = 4 };
 
 /* What an encoded tensor map holds. */
-typedef struct km_fake_tile_map {
+typedef struct km_fake_tensor_map {
     const void *base;
     uint64_t sizes[5];
     uint64_t strides[10];
-} km_fake_tile_map;
+} km_fake_tensor_map;
 
 typedef struct km_fake_launch {
     char entry[256];
@@ -40,7 +40,7 @@ typedef struct km_fake_cuda {
     size_t argument_bytes;
 
     /* Records. */
-    atomic_int inits, loads, unloads, launches, tile_maps;
+    atomic_int inits, loads, unloads, launches, tensor_maps;
     atomic_bool active[KM_FAKE_MOST_DEVICES]; /* the device's primary context has been retained */
 
     /* The calling thread's latest launch. */

@@ -71,9 +71,9 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
 }
 
 /* [batch][1][rows][columns], with contiguous columns. */
-static km_tile_map map_of(km_gemm_view view, int batch, int rows, int columns, int bytes) {
+static km_tensor_map map_of(km_gemm_view view, int batch, int rows, int columns, int bytes) {
     /* The stride of a dimension of size 1 is never used, but must be valid. */
-    return (km_tile_map){
+    return (km_tensor_map){
         .base = view.data,
         .element_bytes = (uint32_t)bytes,
         .rank = 4,
@@ -86,15 +86,15 @@ static km_tile_map map_of(km_gemm_view view, int batch, int rows, int columns, i
 }
 
 /* The maps that for_each_box in gemm/hopper/load.cuh describes. */
-static km_tile_map operand_map(const state *s, const km_gemm_params *params, km_gemm_view view, int rows,
-                               int tile_rows, bool k_major) {
+static km_tensor_map operand_map(const state *s, const km_gemm_params *params, km_gemm_view view, int rows,
+                                 int tile_rows, bool k_major) {
     if (!k_major) {
         view.row_stride = view.column_stride;
-        km_tile_map map = map_of(view, params->batch, params->k, rows, s->input_bytes);
+        km_tensor_map map = map_of(view, params->batch, params->k, rows, s->input_bytes);
         map.box[1] = (uint32_t)s->tiling.pieces * map.box[0];
         return map;
     }
-    km_tile_map map = map_of(view, params->batch, rows, params->k, s->input_bytes);
+    km_tensor_map map = map_of(view, params->batch, rows, params->k, s->input_bytes);
     map.box[1] = (uint32_t)tile_rows;
     if (s->folded) {
         map.sizes[0] = map.box[0];
@@ -112,11 +112,11 @@ static int store_rows(const km_tiling *tiling) {
     return tiling->most_q ? both & -both : tiling->slab_q;
 }
 
-static km_tile_map output_map(const state *s, const km_gemm_params *params) {
+static km_tensor_map output_map(const state *s, const km_gemm_params *params) {
     const uint32_t slab_p = (uint32_t)km_min(s->tiling.p, 64);
     const uint32_t slab_q = (uint32_t)s->tiling.slab_q;
     const uint32_t row_bytes = (s->tiling.swap ? slab_p : slab_q) * s->output_bytes;
-    km_tile_map map = map_of(params->out, params->batch, params->m, params->n, s->output_bytes);
+    km_tensor_map map = map_of(params->out, params->batch, params->m, params->n, s->output_bytes);
     if (row_bytes % 128) {
         map.swizzle_bytes = 0;
         map.box[0] = row_bytes / s->output_bytes;
@@ -169,16 +169,16 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     params->a_rows = (int)km_min(km_tile_m(tiling), trim ? params->m : INT32_MAX);
     params->last_tile_m = trim ? params->m - params->a_rows : INT32_MAX;
 
-    call->tile_map_count = 0;
+    call->tensor_map_count = 0;
     if (s.unaligned) {
         params->out_aligned = false;
         return;
     }
-    call->tile_maps[0] = operand_map(&s, params, params->a, params->m, params->a_rows, s.a_k_major);
-    call->tile_maps[1] = operand_map(&s, params, params->b, params->n, km_tile_n(tiling), s.b_k_major);
-    call->tile_map_count = 2;
+    call->tensor_maps[0] = operand_map(&s, params, params->a, params->m, params->a_rows, s.a_k_major);
+    call->tensor_maps[1] = operand_map(&s, params, params->b, params->n, km_tile_n(tiling), s.b_k_major);
+    call->tensor_map_count = 2;
     if (params->out_aligned && tiling->slab_q > 0)
-        call->tile_maps[call->tile_map_count++] = output_map(&s, params);
+        call->tensor_maps[call->tensor_map_count++] = output_map(&s, params);
 }
 
 void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe) {
