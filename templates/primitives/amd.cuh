@@ -88,6 +88,10 @@ KM_DEVICE float exp2_unit(float x) {
     return __builtin_amdgcn_exp2f(x);
 }
 
+KM_DEVICE float reciprocal_unit(float x) {
+    return __builtin_amdgcn_rcpf(x);
+}
+
 KM_DEVICE u32 float_bits(float value) {
     return __builtin_bit_cast(u32, value);
 }

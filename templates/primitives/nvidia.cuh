@@ -108,6 +108,13 @@ KM_DEVICE float exp2_unit(float x) {
     return power;
 }
 
+// The hardware's 1 / x, likewise: within 1 ulp, and 0 for results below 2^-126.
+KM_DEVICE float reciprocal_unit(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
+}
+
 KM_DEVICE u32 float_bits(float value) {
     return __float_as_uint(value);
 }

@@ -1,6 +1,9 @@
 // Integer and element types. Templates get no standard header.
 #pragma once
 
+// Declares a macro that the recipe must define. `#if` would silently read a missing one as 0.
+#define KM_CONSTANT(name) static_assert(sizeof(name) > 0)
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
