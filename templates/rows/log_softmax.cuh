@@ -1,11 +1,16 @@
-// Row-wise log_softmax. Every block of the row learns its mass, and then writes the tiles that it read. These
-// wait in shared memory as far as they fit, and are otherwise read again.
+// Row-wise log_softmax, in two passes. Every block of the row receives the softmax's denominator, and then
+// writes the tiles that it read. These wait in shared memory as far as they fit, and are otherwise read
+// again.
 //
-// Constants: OUT_DTYPE.
-#include "rows/softmax.cuh"
+// Constants:
+//   IN_DTYPE   the dtype of the input
+//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
+//   OUT_DTYPE  the dtype of the result
+#include "rows/common/softmax.cuh"
 
-KM_DEVICE Run<IN_DTYPE> &kept_run(const km_select_params &p, u32 step, int run) {
-    return shared_at<Run<IN_DTYPE>>(p.runs_at)[(step * RUNS + run) * p.warps * KM_WARP + threadIdx.x];
+KM_DEVICE Vector<IN_DTYPE> &kept_vector(const km_select_params &p, u32 step, int vector) {
+    return shared_at<Vector<IN_DTYPE>>(
+        p.runs_at)[(step * VECTORS + vector) * p.warps * KM_WARP + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -13,19 +18,19 @@ KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
     const km_select_output &out = row.params.values;
     const u32 first = row.lane_column(step);
     Out *to = row.output<Out>(out, first);
-    if (out.column_stride == 1 && u64(to) % sizeof(Run<OUT_DTYPE>) == 0 &&
+    if (out.column_stride == 1 && u64(to) % sizeof(Vector<OUT_DTYPE>) == 0 &&
         row.tile_column(step) + TILE_COLUMNS <= row.columns) {
 #pragma unroll
-        for (int r = 0; r < RUNS; r++) {
-            const float *from = values.at + r * RUN;
-            Run<OUT_DTYPE> run;
+        for (int r = 0; r < VECTORS; r++) {
+            const float *from = values.at + r * VECTOR_WIDTH;
+            Vector<OUT_DTYPE> vector;
 #pragma unroll
             for (u32 w = 0; w < sizeof(Out); w++)
                 if constexpr (sizeof(Out) == 4)
-                    run.word[w] = float_bits(from[w]);
+                    vector.word[w] = float_bits(from[w]);
                 else
-                    run.word[w] = narrow_pair<OUT_DTYPE>(from[2 * w], from[2 * w + 1]);
-            *reinterpret_cast<Run<OUT_DTYPE> *>(to + column_offset(r * RUN)) = run;
+                    vector.word[w] = narrow_pair<OUT_DTYPE>(from[2 * w], from[2 * w + 1]);
+            *reinterpret_cast<Vector<OUT_DTYPE> *>(to + column_offset(r * VECTOR_WIDTH)) = vector;
         }
         return;
     }
@@ -39,25 +44,25 @@ KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
-    expect_mail(row.parts());
+    reduction_begin(row.parts());
     row.start();
     Softmax softmax;
 #pragma unroll 1
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
-        const Stored stored = row.take(step);
+        const Fragment fragment = row.take(step);
         if (step < p.kept_steps) {
 #pragma unroll
-            for (int r = 0; r < RUNS; r++)
-                kept_run(p, step, r) = stored.run[r];
+            for (int r = 0; r < VECTORS; r++)
+                kept_vector(p, step, r) = fragment.vector[r];
         }
-        const Values values(stored);
-        softmax.add(row, step, values, warp_max(values.top_grade()), row_blocks());
+        const Values values(fragment);
+        softmax.add(row, step, values, warp_max(values.max_ordinal()), row_blocks());
     }
-    receive_mail();
+    reduction_wait();
     if (warp_index() == 0)
         softmax.share_total(row);
     sync_block();
-    const Mass all = shared_total();
+    const ExpSum all = shared_total();
     const float log_sum = logarithm(all.sum);
 
     // Backwards: the last tile is still in registers, and those before it are the likeliest to be in L2.
@@ -68,14 +73,14 @@ KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
             row.load(step - 1);
         } else if (step > 0) {
 #pragma unroll
-            for (int r = 0; r < RUNS; r++)
-                row.next.run[r] = kept_run(p, step - 1, r);
+            for (int r = 0; r < VECTORS; r++)
+                row.next.vector[r] = kept_vector(p, step - 1, r);
         }
         if (row.tile_column(step) >= row.columns)
             continue;
 #pragma unroll
         for (float &value : values.at)
-            value = softmax.log_probability(value, all.peak, log_sum);
+            value = softmax.log_probability(value, all.max, log_sum);
         write_tile(row, step, values);
     }
 }

@@ -1,8 +1,11 @@
 // The mean of each row, summed in FP32.
 //
-// Constants: OUT_DTYPE.
-#include "rows/mail.cuh"
-#include "rows/row.cuh"
+// Constants:
+//   IN_DTYPE   the dtype of the input
+//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
+//   OUT_DTYPE  the dtype of the result
+#include "rows/common/reduction.cuh"
+#include "rows/common/walk.cuh"
 
 using Addends = RowOf<0>;
 
@@ -14,7 +17,7 @@ KM_DEVICE void write_mean(const Addends &row, float lane_sum) {
 }
 
 // A norm over each attention head has many short rows, and a block for each would take longer to start than
-// to run. The sum is the one that a block makes, less its additions of zero.
+// to run. This has the bits of the general path, which would only add zeros to it.
 KM_DEVICE void mean_by_one_warp(const km_select_params &p, u32 index) {
     if (index >= p.rows)
         return;
@@ -29,7 +32,7 @@ KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Addends row(p);
-    expect_mail(row.parts());
+    reduction_begin(row.parts());
     row.start();
     float sum = 0.0f;
 #pragma unroll 1
@@ -38,14 +41,14 @@ KM_KERNEL(1024, 1) kmint_row_mean_kernel(KM_PARAMS(km_select_params) p) {
         if (row.ends_part(step)) {
             sum = warp_sum(sum);
             if (lane_index() == 0)
-                send_mail(0, part_slots() + row.part(step), float_bits(sum));
+                reduction_send(0, part_slots() + row.part(step), float_bits(sum));
             sum = 0.0f;
         }
     }
     if (blockIdx.x != 0)
         return;
 
-    receive_mail();
+    reduction_wait();
     if (warp_index() != 0)
         return;
     for (u32 part = lane_index(); part < row.parts(); part += KM_WARP)

@@ -35,7 +35,7 @@ typedef struct km_select_params {
     unsigned row_per_warp; /* row_mean: no row is longer than a tile, and each warp has its own */
     unsigned kept_steps;   /* log_softmax: those whose tiles stay in shared memory for the second pass */
 
-    /* Top-k: see rows/pool.cuh and rows/topk.cuh. */
+    /* Top-k: see rows/common/candidates.cuh and rows/topk.cuh. */
     unsigned groups;      /* a power of two, from 2k to 512 */
     unsigned most_ranked; /* at least `groups` */
     unsigned crowd;       /* at least k */
@@ -43,5 +43,5 @@ typedef struct km_select_params {
 
     /* Offsets into shared memory. */
     unsigned inbox_at, maxima_at, pool_at, columns_at;
-    unsigned runs_at; /* top-k's shelf, or log_softmax's kept tiles */
+    unsigned runs_at; /* top-k's staging buffer, or log_softmax's kept tiles */
 } km_select_params;

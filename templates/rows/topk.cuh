@@ -1,84 +1,95 @@
-// Top-k for any k from 2, with or without probabilities. Each block reads its tiles once, and pools only the
-// values that clear its bar. The row's first block then picks among every block's k best.
-#include "rows/pool.cuh"
-#include "rows/result.cuh"
+// Top-k for any k from 2, with or without probabilities. Each block reads its tiles once, and keeps as
+// candidates only the values that reach its running threshold. The row's first block then picks among every
+// block's k best.
+//
+// Constants:
+//   IN_DTYPE   the dtype of the input
+//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
+//   SOFTMAX    whether to write probabilities in place of the values themselves
+#include "rows/common/candidates.cuh"
+#include "rows/common/result.cuh"
 
-// Where lanes whose best value clears the bar leave all their values, unsorted. Few do at any step, and the
-// whole block would wait while they looked through them; later every thread can take one run.
-struct Shelf {
-    Run<IN_DTYPE> *runs;
-    u32 *columns; // each lane's first
-    u32 size;
+// A staging buffer in shared memory. A lane whose best value reaches the threshold copies its whole fragment
+// here. Few lanes do so in any step, and the block would wait for them if they filtered their own values.
+// Instead the buffer is filtered later, by all threads, a vector each.
+struct Staging {
+    Vector<IN_DTYPE> *vectors;
+    u32 *columns; // the first column of each staged fragment
+    u32 size;     // in fragments
 
-    // `grade` is the highest among the lane's values.
-    KM_METHOD void offer(Pool &pool, const Row &row, u32 step, const Stored &stored, u32 grade) {
+    // Stages the fragments that may hold a candidate. `ordinal` is the highest among the lane's values. Its
+    // column is not known here, so the lane's first and last columns give an upper and a lower bound on its
+    // key.
+    KM_METHOD void offer(Candidates &candidates, const Row &row, u32 step, const Fragment &fragment,
+                         u32 ordinal) {
         const u32 first = row.lane_column(step);
-        const u64 at_best = first < row.columns ? key_of(grade, first) : 0;
-        u32 hopeful = count_block(at_best >= pool.bar);
-        if (hopeful > row.params.crowd) {
-            // The first step, or a row that keeps rising: the lanes' maxima raise the bar first.
-            u64 *at_worst = pool.keys + pool.size;
-            at_worst[fresh(threadIdx.x)] = key_of(grade, first + column_offset(KM_LANE_VALUES - 1));
+        const u64 upper_bound = first < row.columns ? key_of(ordinal, first) : 0;
+        u32 passing = count_block(upper_bound >= candidates.threshold);
+        if (passing > row.params.crowd) {
+            // Too many pass in the first step, or in an ascending row. Tighten the threshold first.
+            u64 *lower_bounds = candidates.keys + candidates.size;
+            lower_bounds[fresh(threadIdx.x)] = key_of(ordinal, first + column_offset(KM_LANE_VALUES - 1));
             sync_block();
-            pool.raise_bar(at_worst, pool.threads(), pool.size);
-            hopeful = count_block(at_best >= pool.bar);
+            candidates.raise_threshold(lower_bounds, candidates.threads(), candidates.size);
+            passing = count_block(upper_bound >= candidates.threshold);
         }
-        size += hopeful;
-        if (at_best >= pool.bar) {
-            const u32 slot = fetch_add(&header().shelf_size, 1);
+        size += passing;
+        if (upper_bound >= candidates.threshold) {
+            const u32 slot = fetch_add(&header().staged_count, 1);
             columns[slot] = first;
 #pragma unroll
-            for (int r = 0; r < RUNS; r++)
-                runs[slot * RUNS + r] = stored.run[r];
+            for (int r = 0; r < VECTORS; r++)
+                vectors[slot * VECTORS + r] = fragment.vector[r];
         }
     }
 
-    KM_METHOD void pool_run(const Pool &pool, const Row &row, u32 index) const {
-        const Run<IN_DTYPE> run = runs[index];
-        const u32 first = columns[index / RUNS] + column_offset(index % RUNS * RUN);
-        u64 keys[RUN];
+    KM_METHOD void filter_vector(const Candidates &candidates, const Row &row, u32 index) const {
+        const Vector<IN_DTYPE> vector = vectors[index];
+        const u32 first = columns[index / VECTORS] + column_offset(index % VECTORS * VECTOR_WIDTH);
+        u64 keys[VECTOR_WIDTH];
         u32 count = 0;
 #pragma unroll
-        for (int i = 0; i < RUN; i++) {
-            keys[i] = first + i < row.columns ? key_of(grade_of(run_value(run, i)), first + i) : 0;
-            count += keys[i] >= pool.bar;
+        for (int i = 0; i < VECTOR_WIDTH; i++) {
+            keys[i] = first + i < row.columns ? key_of(ordinal_of(vector_value(vector, i)), first + i) : 0;
+            count += keys[i] >= candidates.threshold;
         }
         if (count == 0)
             return;
-        u64 *to = pool.reserve(count);
+        u64 *to = candidates.reserve(count);
 #pragma unroll
         for (const u64 key : keys)
-            if (key >= pool.bar)
+            if (key >= candidates.threshold)
                 *to++ = key;
     }
 
-    KM_METHOD void empty_into(Pool &pool, const Row &row) {
+    KM_METHOD void flush(Candidates &candidates, const Row &row) {
         sync_block();
         if (fresh(threadIdx.x) == 0)
-            header().shelf_size = 0;
+            header().staged_count = 0;
 #pragma unroll 1
-        for (u32 first = 0; first < size * RUNS; first += pool.threads()) {
+        for (u32 first = 0; first < size * VECTORS; first += candidates.threads()) {
             if (first > 0)
-                sync_block(); // every thread has learnt the pool's size
+                sync_block(); // every thread has read the candidate count
             const u32 index = first + fresh(threadIdx.x);
-            if (index < size * RUNS)
-                pool_run(pool, row, index);
-            pool.settle();
-            pool.shrink();
+            if (index < size * VECTORS)
+                filter_vector(candidates, row, index);
+            candidates.commit();
+            candidates.shrink();
         }
         size = 0;
     }
 };
 
-// Sends exactly k keys to the first block: the pool's best, and then distinct ones that are below all others.
-KM_DEVICE void send_best(const Pool &pool, u64 *inbox) {
-    const u32 k = pool.params.k;
+// Sends exactly k keys to the first block: the best candidates, padded with distinct keys below all real
+// ones.
+KM_DEVICE void send_best(const Candidates &candidates, u64 *gathered) {
+    const u32 k = candidates.params.k;
     const auto send = [&](u32 place, u64 key) {
         if (place < k)
-            send_mail(0, inbox + place * row_blocks() + blockIdx.x, key);
+            reduction_send(0, gathered + place * row_blocks() + blockIdx.x, key);
     };
-    pool.rank(pool.keys, pool.size, send);
-    for (u32 place = pool.size + threadIdx.x; place < k; place += pool.threads())
+    candidates.rank(candidates.keys, candidates.size, send);
+    for (u32 place = candidates.size + threadIdx.x; place < k; place += candidates.threads())
         send(place, key_of(0, place * row_blocks() + blockIdx.x));
 }
 
@@ -86,46 +97,47 @@ KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
-    expect_mail(row_blocks() * p.k + (SOFTMAX ? row.parts() : 0));
+    reduction_begin(row_blocks() * p.k + (SOFTMAX ? row.parts() : 0));
     row.start();
     Softmax softmax;
     if (SOFTMAX)
         softmax.read_temperature(p);
-    Pool pool = {p, shared_at<u64>(p.pool_at), 0, 1};
-    Shelf shelf = {shared_at<Run<IN_DTYPE>>(p.runs_at), shared_at<u32>(p.columns_at), 0};
+    Candidates candidates = {p, shared_at<u64>(p.pool_at), 0, 1};
+    Staging staging = {shared_at<Vector<IN_DTYPE>>(p.runs_at), shared_at<u32>(p.columns_at), 0};
     if (fresh(threadIdx.x) == 0)
-        header().pool_size = header().shelf_size = 0;
+        header().candidate_count = header().staged_count = 0;
 
 #pragma unroll 1
     for (u32 step = 0; step < p.steps; step++) {
-        const Stored stored = row.take(step);
-        const Values values(stored);
-        const u32 grade = values.top_grade();
+        const Fragment fragment = row.take(step);
+        const Values values(fragment);
+        const u32 ordinal = values.max_ordinal();
         if (SOFTMAX && row.part(step) < row.parts())
-            softmax.add(row, step, values, warp_max(grade), 1);
-        shelf.offer(pool, row, step, stored, grade);
-        if (shelf.size > p.shelf_slack || step + 1 == p.steps) // beyond its slack, it holds one whole step
-            shelf.empty_into(pool, row);
+            softmax.add(row, step, values, warp_max(ordinal), 1);
+        staging.offer(candidates, row, step, fragment, ordinal);
+        // The buffer has room for its slack plus one fragment for each thread.
+        if (staging.size > p.shelf_slack || step + 1 == p.steps)
+            staging.flush(candidates, row);
     }
 
     if (row_blocks() > 1) {
-        send_best(pool, shared_at<u64>(p.inbox_at));
+        send_best(candidates, shared_at<u64>(p.inbox_at));
         if (blockIdx.x != 0)
             return;
-        receive_mail();
-        pool.keys = shared_at<u64>(p.inbox_at);
-        pool.size = row_blocks() * p.k;
-        pool.shrink();
+        reduction_wait();
+        candidates.keys = shared_at<u64>(p.inbox_at);
+        candidates.size = row_blocks() * p.k;
+        candidates.shrink();
     }
     if (SOFTMAX && warp_index() == p.warps - 1) // the warp with the least to rank
         softmax.share_total(row);
     u64 *sorted = shared_at<u64>(p.maxima_at);
-    pool.rank(pool.keys, pool.size, [&](u32 place, u64 key) {
+    candidates.rank(candidates.keys, candidates.size, [&](u32 place, u64 key) {
         if (place < p.k)
             sorted[place] = key;
     });
     sync_block();
 #pragma unroll 1
-    for (u32 place = threadIdx.x; place < p.k; place += pool.threads())
-        write_result(row, place, sorted[place], softmax, SOFTMAX ? shared_total() : Mass{});
+    for (u32 place = threadIdx.x; place < p.k; place += candidates.threads())
+        write_result(row, place, sorted[place], softmax, SOFTMAX ? shared_total() : ExpSum{});
 }

@@ -1,31 +1,24 @@
-// How the warps that share a row read it: each takes every so many parts, a tile at a time, and loads the
-// next tile while it works on one.
+// The walk along a row. The warps that share the row take its parts (see rows/params.h) round-robin. In each
+// *step* a warp works on one tile in registers, while its next tile is being loaded.
 //
-// Constants: IN_DTYPE, and COLUMNS, which is 0 in an open-shape kernel.
+// Uses the constants IN_DTYPE and COLUMNS.
 #pragma once
 
-#include "rows/order.cuh"
+#include "rows/common/order.cuh"
 #include "rows/params.h"
 
-// A lane's values are runs of adjacent columns, a whole warp's runs apart. All dtypes and alignments have
-// this one layout, and so the same sums.
-constexpr int RUN = KM_LANE_RUN;
-constexpr int RUNS = KM_LANE_VALUES / RUN;
+// A lane holds VECTORS vectors of adjacent columns, and a warp's access to each vector is coalesced. Every
+// dtype and alignment has this same assignment of columns to lanes, and therefore the same order of
+// summation.
+constexpr int VECTOR_WIDTH = KM_LANE_RUN;
+constexpr int VECTORS = KM_LANE_VALUES / VECTOR_WIDTH;
 constexpr u32 TILE_COLUMNS = KM_WARP * KM_LANE_VALUES;
 
 constexpr u32 MINUS_INFINITY = IN_DTYPE == F32 ? 0xff800000u : IN_DTYPE == BF16 ? 0xff80u : 0xfc00u;
 
-// From a lane's first column to that of its i-th value.
+// The distance from a lane's first column in a tile to the column of its i-th value.
 KM_DEVICE u32 column_offset(int i) {
-    return i / RUN * RUN * KM_WARP + i % RUN;
-}
-
-KM_DEVICE u32 lane_index() {
-    return threadIdx.x % KM_WARP;
-}
-
-KM_DEVICE u32 warp_index() {
-    return uniform(threadIdx.x / KM_WARP);
+    return i / VECTOR_WIDTH * VECTOR_WIDTH * KM_WARP + i % VECTOR_WIDTH;
 }
 
 // The grid may overshoot the last row.
@@ -33,28 +26,31 @@ KM_DEVICE u32 row_index() {
     return blockIdx.z * gridDim.y + blockIdx.y;
 }
 
-template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>)) Run { u32 word[sizeof(element<TYPE>)]; };
+template <int TYPE> struct alignas(VECTOR_WIDTH * sizeof(element<TYPE>)) Vector {
+    u32 word[sizeof(element<TYPE>)];
+};
 
-KM_DEVICE float run_value(const Run<IN_DTYPE> &run, int i) {
-    return widen<IN_DTYPE>(element<IN_DTYPE>(IN_DTYPE == F32 ? run.word[i] : run.word[i / 2] >> i % 2 * 16));
+KM_DEVICE float vector_value(const Vector<IN_DTYPE> &vector, int i) {
+    return widen<IN_DTYPE>(
+        element<IN_DTYPE>(IN_DTYPE == F32 ? vector.word[i] : vector.word[i / 2] >> i % 2 * 16));
 }
 
 // A lane's share of a tile, as it lies in memory.
-struct Stored {
-    Run<IN_DTYPE> run[RUNS];
+struct Fragment {
+    Vector<IN_DTYPE> vector[VECTORS];
 };
 
-// A lane's share of a tile.
+// A lane's share of a tile, widened to FP32.
 struct Values {
     float at[KM_LANE_VALUES];
 
-    KM_METHOD explicit Values(const Stored &stored) {
+    KM_METHOD explicit Values(const Fragment &fragment) {
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++)
-            at[i] = run_value(stored.run[i / RUN], i % RUN);
+            at[i] = vector_value(fragment.vector[i / VECTOR_WIDTH], i % VECTOR_WIDTH);
     }
 
-    // Combines the values pairwise.
+    // A balanced tree reduction of the values.
     template <int FIRST = 0, int COUNT = KM_LANE_VALUES, typename Join>
     KM_METHOD float fold(Join join) const {
         if constexpr (COUNT == 1)
@@ -63,8 +59,8 @@ struct Values {
             return join(fold<FIRST, COUNT / 2>(join), fold<FIRST + COUNT / 2, COUNT / 2>(join));
     }
 
-    KM_METHOD u32 top_grade() const {
-        return grade_of(fold([](float a, float b) { return max_nan(a, b); }));
+    KM_METHOD u32 max_ordinal() const {
+        return ordinal_of(fold([](float a, float b) { return max_nan(a, b); }));
     }
 
     KM_METHOD float sum() const {
@@ -80,7 +76,7 @@ template <u32 PADDING> struct RowOf {
     u32 columns;
     u32 part_shift;
     u32 warp, warps; // among all that share the row
-    Stored next;
+    Fragment next;   // the tile of the next step
 
     KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_warp, u32 all_warps)
         : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
@@ -108,20 +104,20 @@ template <u32 PADDING> struct RowOf {
         return (step >> part_shift) * warps + warp;
     }
 
-    KM_METHOD u32 place_in_part(u32 step) const {
+    KM_METHOD u32 tile_in_part(u32 step) const {
         return step & ((1u << part_shift) - 1);
     }
 
     KM_METHOD bool ends_part(u32 step) const {
-        return place_in_part(step + 1) == 0;
+        return tile_in_part(step + 1) == 0;
     }
 
     KM_METHOD u32 tile_column(u32 step) const {
-        return ((part(step) << part_shift) + place_in_part(step)) * TILE_COLUMNS;
+        return ((part(step) << part_shift) + tile_in_part(step)) * TILE_COLUMNS;
     }
 
     KM_METHOD u32 lane_column(u32 step) const {
-        return tile_column(step) + lane_index() * RUN;
+        return tile_column(step) + lane_index() * VECTOR_WIDTH;
     }
 
     KM_METHOD void prefetch(u32 step) const {
@@ -138,17 +134,19 @@ template <u32 PADDING> struct RowOf {
     KM_METHOD void load(u32 step) {
         const u32 first = lane_column(step);
         const element<IN_DTYPE> *from = data + first;
-        if (u64(data) % sizeof(Run<IN_DTYPE>) == 0 && tile_column(step) + TILE_COLUMNS <= columns) {
+        if (u64(data) % sizeof(Vector<IN_DTYPE>) == 0 && tile_column(step) + TILE_COLUMNS <= columns) {
 #pragma unroll
-            for (int r = 0; r < RUNS; r++)
-                next.run[r] = *reinterpret_cast<const Run<IN_DTYPE> *>(from + column_offset(r * RUN));
+            for (int r = 0; r < VECTORS; r++)
+                next.vector[r] =
+                    *reinterpret_cast<const Vector<IN_DTYPE> *>(from + column_offset(r * VECTOR_WIDTH));
             return;
         }
         const int left = int(columns - first);
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
             const u32 bits = int(column_offset(i)) < left ? from[column_offset(i)] : PADDING;
-            u32 &word = next.run[i / RUN].word[IN_DTYPE == F32 ? i % RUN : i % RUN / 2];
+            u32 &word =
+                next.vector[i / VECTOR_WIDTH].word[IN_DTYPE == F32 ? i % VECTOR_WIDTH : i % VECTOR_WIDTH / 2];
             word = IN_DTYPE == F32 || i % 2 == 0 ? bits : word | bits << 16;
         }
     }
@@ -160,12 +158,12 @@ template <u32 PADDING> struct RowOf {
             release_next_kernel();
     }
 
-    // Takes the steps in order, after start.
-    KM_METHOD Stored take(u32 step) {
-        const Stored taken = next;
+    // Returns a step's tile and starts to load the next. Call it after `start`, for each step in order.
+    KM_METHOD Fragment take(u32 step) {
+        const Fragment taken = next;
         if (step + 1 < params.steps)
             load(step + 1);
-        else // any sooner, and the next kernel's blocks crowd onto the few SMs that have room
+        else // released earlier, the next kernel's blocks would all land on the few SMs that are idle
             release_next_kernel();
         return taken;
     }
@@ -173,11 +171,3 @@ template <u32 PADDING> struct RowOf {
 
 // The padding ranks after every column, even -inf, and adds nothing to a softmax.
 using Row = RowOf<MINUS_INFINITY>;
-
-// Every lane gets the same bits.
-KM_DEVICE float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 1; distance < KM_WARP; distance *= 2)
-        value = add_rn(value, bits_float(shuffle_xor(float_bits(value), distance)));
-    return value;
-}
