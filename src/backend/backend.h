@@ -13,6 +13,8 @@ typedef struct km_unit {
     km_buffer source;
     kmint_header *headers; /* sorted by name */
     size_t header_count;
+    /* For a built-in kernel, each header without its comments, which the key hashes. NULL for a user's. */
+    const char **bare_headers;
     const char *options[KM_MAX_OPTIONS + 1]; /* those that affect the code, architecture aside; NULL ends */
 } km_unit;
 

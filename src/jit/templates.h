@@ -1,7 +1,11 @@
 /* The device code under templates/, embedded at build time by embed.cmake. */
 #pragma once
 
-#include <kmint.h>
+typedef struct km_template {
+    const char *name; /* its path under templates/ */
+    const char *text;
+    _Atomic(char *) bare_code; /* the text without comments or layout, made at its first use */
+} km_template;
 
-/* Named by their paths under templates/, in that order. A NULL name ends them. */
-extern const kmint_header km_templates[];
+/* In the order of their names. A NULL name ends them. */
+extern km_template km_templates[];

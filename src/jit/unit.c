@@ -1,9 +1,10 @@
 #include "jit/unit.h"
 
 #include "base/error.h"
-#include "jit/templates.h"
+#include "jit/lexer.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -75,27 +76,59 @@ static void define(km_buffer *source, const char *name, int64_t value) {
 
 /* ---- Recipes ---- */
 
-static const kmint_header *find_template(const char *name, size_t length) {
-    for (const kmint_header *file = km_templates; file->name; file++)
+static km_template *find_template(km_template *templates, const char *name, size_t length) {
+    for (km_template *file = templates; file->name; file++)
         if (strncmp(file->name, name, length) == 0 && file->name[length] == '\0')
             return file;
     return NULL;
 }
 
-/* Adds the embedded files that `text` names. A name that is not embedded is the compiler's to report, as it
- * may stand in a branch for the host. */
-static kmint_status add_included(km_unit *unit, const char *text) {
-    static const char directive[] = "#include \"";
+/* NULL when memory runs out. */
+static const char *bare_code_of(km_template *file) {
+    char *known = file->bare_code;
+    if (known)
+        return known;
+    km_buffer code = {0};
+    km_buffer_extend(&code, 0);
+    km_append_bare_code(file->text, &code);
+    if (!code.failed && atomic_compare_exchange_strong(&file->bare_code, &known, code.data))
+        return code.data;
+    km_buffer_free(&code);
+    return known;
+}
+
+/* Adds the templates that `text` includes, and those that they do. A name that is no template's is the
+ * compiler's to report, as it may stand in a branch for the host. */
+static kmint_status add_included(km_unit *unit, km_template *templates, const char *text) {
+    static const char directive[] = "#include";
     while ((text = strstr(text, directive))) {
         text += sizeof directive - 1;
-        const kmint_header *file = find_template(text, strcspn(text, "\""));
-        if (file && !has_header(unit, file->name))
-            KM_TRY(add_header(unit, file));
+        text += strspn(text, " \"");
+        km_template *file = find_template(templates, text, strcspn(text, "\""));
+        if (!file || has_header(unit, file->name))
+            continue;
+        KM_TRY(add_header(unit, &(kmint_header){file->name, file->text}));
+        const char *code = bare_code_of(file);
+        KM_TRY(code ? add_included(unit, templates, code) : km_out_of_memory());
     }
     return KMINT_OK;
 }
 
-kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, km_unit *unit) {
+static kmint_status list_bare_headers(km_unit *unit, km_template *templates) {
+    unit->bare_headers = calloc(unit->header_count + 1, sizeof *unit->bare_headers);
+    if (!unit->bare_headers) {
+        km_unit_free(unit);
+        return km_out_of_memory();
+    }
+    for (size_t i = 0; i < unit->header_count; i++) {
+        const char *name = unit->headers[i].name;
+        unit->bare_headers[i] = find_template(templates, name, strlen(name))->bare_code;
+    }
+    return KMINT_OK;
+}
+
+kmint_status km_unit_from_templates(const km_recipe *recipe, const km_arch *arch, km_template *templates,
+                                    km_unit *unit) {
     start_unit(unit, arch, recipe->entry);
     km_buffer *source = &unit->source;
     define(source, "KM_ARCH", arch->version);
@@ -109,10 +142,12 @@ kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, k
         recipe->write_prelude(recipe, source);
     km_buffer_printf(source, "\n#include \"%s\"\n", recipe->template_name);
 
-    kmint_status status = add_included(unit, km_buffer_text(source));
-    for (size_t i = 0; status == KMINT_OK && i < unit->header_count; i++)
-        status = add_included(unit, unit->headers[i].text);
-    return finish_unit(unit, status);
+    KM_TRY(finish_unit(unit, add_included(unit, templates, km_buffer_text(source))));
+    return list_bare_headers(unit, templates);
+}
+
+kmint_status km_unit_from_recipe(const km_recipe *recipe, const km_arch *arch, km_unit *unit) {
+    return km_unit_from_templates(recipe, arch, km_templates, unit);
 }
 
 /* ---- Users' source ---- */
@@ -227,6 +262,7 @@ void km_unit_free(km_unit *unit) {
         free((char *)unit->headers[i].text);
     }
     free(unit->headers);
+    free(unit->bare_headers);
     free(unit->entry);
     km_buffer_free(&unit->source);
     *unit = (km_unit){0};
@@ -254,7 +290,7 @@ km_key km_unit_key(const km_unit *unit) {
     hash_count(&state, unit->header_count);
     for (size_t i = 0; i < unit->header_count; i++) {
         hash_text(&state, unit->headers[i].name);
-        hash_text(&state, unit->headers[i].text);
+        hash_text(&state, unit->bare_headers ? unit->bare_headers[i] : unit->headers[i].text);
     }
     for (size_t i = 0; unit->options[i]; i++)
         hash_text(&state, unit->options[i]);

@@ -1,7 +1,7 @@
 /* Units and their keys: what reaches the compiler reaches the key, and nothing else does. */
 #include "jit/unit.h"
 
-#include "jit/templates.h"
+#include "jit/lexer.h"
 #include "manifest/json_file.h"
 #include "support/test.h"
 
@@ -39,6 +39,17 @@ Test(unit, the_key_of_a_source_never_changes) {
      */
     const km_key_text key = key_of(sample, "h100");
     cr_assert_str_eq(key.hex, "9060e07bd29f59423fe57a5ee70c2863");
+}
+
+Test(unit, a_users_comments_stay_in_the_key) {
+    /* What `kmint warm` of release 0.1.0 files this kernel under. */
+    const kmint_kernel_source commented = {
+        .name = "run",
+        .text = "// adds\n#include \"a.h\"\nextern \"C\" __global__ void run() { /* nothing */ }\n",
+        .headers = &(kmint_header){"a.h", "/* empty */\n"},
+        .header_count = 1};
+    const km_key_text key = key_of(commented, "h100");
+    cr_assert_str_eq(key.hex, "b0251c4457fa450cb188aece28f5dbea");
 }
 
 Test(unit, every_input_changes_the_key) {
@@ -127,7 +138,7 @@ Test(unit, a_recipe_holds_only_the_files_that_it_reaches) {
 
 Test(unit, templates_are_embedded_as_they_are_on_disk) {
     cr_assert_not_null(km_templates[0].name);
-    for (const kmint_header *embedded = km_templates; embedded->name; embedded++) {
+    for (const km_template *embedded = km_templates; embedded->name; embedded++) {
         char path[1024];
         snprintf(path, sizeof path, KM_SOURCE_DIR "/templates/%s", embedded->name);
         km_buffer text = {0};
@@ -135,4 +146,88 @@ Test(unit, templates_are_embedded_as_they_are_on_disk) {
         cr_assert(strcmp(text.data, embedded->text) == 0, "%s differs", embedded->name);
         km_buffer_free(&text);
     }
+}
+
+static const km_recipe made_up = {.template_name = "main.cuh", .entry = "run"};
+
+static km_key_text key_of_template(const char *text) {
+    km_template files[] = {{"main.cuh", text, NULL}, {"other.cuh", "int other;", NULL}, {0}};
+    km_unit unit;
+    KM_ASSERT_OK(km_unit_from_templates(&made_up, arch_named("h100"), files, &unit));
+    const km_key key = km_unit_key(&unit);
+    km_unit_free(&unit);
+    free(files[0].bare_code);
+    free(files[1].bare_code);
+    return km_key_format(key);
+}
+
+static void compare_templates(const char *const (*pairs)[2], bool same_key) {
+    for (; (*pairs)[0]; pairs++) {
+        const km_key_text first = key_of_template((*pairs)[0]), second = key_of_template((*pairs)[1]);
+        cr_assert_eq(strcmp(first.hex, second.hex) == 0, same_key, "%s\nand\n%s", (*pairs)[0], (*pairs)[1]);
+    }
+}
+
+Test(unit, a_templates_comments_do_not_change_the_key) {
+    static const char *const pairs[][2] = {
+        {"int a;\n", "/* Two\n * lines. */\nint a; // it's \"one\n\n// more\n"},
+        {"f(1, -x);", "f(/*count=*/1, // why\n  -/**/x);"},
+        {"#define F(x) x + 1\nint a;",
+         "#define F(x) /* one\n two */ \\\n    x + /* 3 */ \\\n 1 // 4\nint a;"},
+        {"int a;", "// #include \"other.cuh\"\nint a;"},
+        {"#include \"other.cuh\"\n", "/* a */ # /* b */ include /* c */ \"other.cuh\" // d\n"},
+        {"int a;", "// continued \\\nint b;\nint a;"},
+        {"a = 1'000; c = '\"';", "a = 1'000; /* ' */ c = '\"'; // \""},
+        {"asm(\"a;\" \"b;\");", "asm(\"a;\" // first\n    \"b;\");"},
+        {0}};
+    compare_templates(pairs, true);
+}
+
+Test(unit, a_templates_code_does) {
+    static const char *const pairs[][2] = {{"asm(\"a; // b\");", "asm(\"a; // c\");"},
+                                           {"s = \"\\\"/* a */\";", "s = \"\\\"/* b */\";"},
+                                           {"s = R\"x(\")\" /* a */)x\";", "s = R\"x(\")\" /* b */)x\";"},
+                                           {"s = \"a b\";", "s = \"a  b\";"},
+                                           {"#define F (x)\n", "#define F(x)\n"},
+                                           {"#define F a\nb\n", "#define F a b\n"},
+                                           {"a - -b", "a--b"},
+                                           {"int a", "inta"},
+                                           {0}};
+    compare_templates(pairs, false);
+}
+
+Test(unit, every_line_of_every_template_may_take_a_comment) {
+    for (const km_template *file = km_templates; file->name; file++) {
+        km_buffer commented = {0}, code = {0}, again = {0};
+        for (km_token token = km_next_token(file->text); token.kind != KM_TOKEN_END;
+             token = km_next_token(token.end)) {
+            const bool ends_line = token.kind == KM_TOKEN_NEWLINE;
+            km_buffer_printf(&commented, "%s%.*s",
+                             ends_line           ? " // it's new"
+                             : token.after_space ? " /*\n*/"
+                                                 : "",
+                             (int)(token.end - token.start), token.start);
+        }
+        km_append_bare_code(file->text, &code);
+        km_append_bare_code(commented.data, &again);
+        cr_assert(strcmp(code.data, again.data) == 0, "%s", file->name);
+        cr_assert(!strstr(code.data, "__LINE__"), "%s uses __LINE__, which the key does not see", file->name);
+        km_buffer_free(&commented);
+        km_buffer_free(&code);
+        km_buffer_free(&again);
+    }
+}
+
+Test(unit, an_error_in_a_template_names_its_line) {
+    km_template files[] = {{"main.cuh", "/* One,\n * two. */\n// Three.\nint a = absent;\n", NULL},
+                           {"primitives/nvidia.cuh", "", NULL},
+                           {0}};
+    km_unit unit;
+    km_buffer code = {0}, log = {0};
+    KM_ASSERT_OK(km_unit_from_templates(&made_up, arch_named("h100"), files, &unit));
+    KM_ASSERT_FAILS(km_nvrtc.compile(&unit, &code, &log), KMINT_ERROR_COMPILE, "main.cuh(4): error");
+    km_unit_free(&unit);
+    km_buffer_free(&log);
+    free(files[0].bare_code);
+    free(files[1].bare_code);
 }
