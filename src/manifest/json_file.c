@@ -45,111 +45,86 @@ static size_t line_of(const char *text, const char *at) {
     return line;
 }
 
-/* The last character of the string or comment that starts at `at`, or of the text if that ends first. */
-static const char *last_of_token(const char *at) {
-    if (at[0] == '/' && at[1] == '/')
-        return strchrnul(at, '\n') - 1;
-    if (at[0] == '/' && at[1] == '*') {
-        const char *close = strstr(at + 2, "*/");
-        return close ? close + 1 : at + strlen(at) - 1;
-    }
-    if (at[0] == '/')
-        return at;
-    const char quote = *at;
-    while (at[1] && *++at != quote)
-        at += at[0] == '\\' && at[1];
-    return at;
-}
-
-static bool holds_escaped_nul(const char *first, const char *last) {
-    for (const char *at = first; at < last; at++)
-        if (*at == '\\' && strncmp(++at, "u0000", 5) == 0)
-            return true;
-    return false;
-}
-
 /* No input within the other limits has more objects and lists: a problem is at most four. */
 enum { MAX_CONTAINERS = 4 * KM_MAX_PROBLEMS + 2 };
 
+/* A pass over the brackets, commas and colons, for what json-c does not report: it keeps the last of two
+ * equal names, cuts names at a NUL, and would spend gigabytes on a tree that is then refused for its size. */
 typedef struct survey {
-    struct {
-        size_t ordinal;
-        size_t items;
-    } open[KM_MAX_DEPTH + 1];
-    int depth;
+    json_tokener *tokener; /* reads the strings */
+    json_object *string;   /* the latest, which before a colon is a name */
+    km_key_set *names;     /* NULL if they may repeat */
     size_t containers;
-    bool in_item;
-    const char *string; /* the latest, which before a colon is a name */
-    size_t string_size;
-    km_key_set *names; /* NULL if they may repeat */
+    int depth;
+    struct {
+        size_t ordinal, commas;
+    } open[KM_MAX_DEPTH + 2];
 } survey;
 
-/* Takes in one character, string or comment, and leaves `*at` on its last character. */
-static kmint_status survey_token(survey *s, const char **at) {
-    const char *first = *at;
-    if (!s->in_item && !strchr(" \t\r\n/]},", *first)) {
-        s->in_item = true;
-        if (++s->open[s->depth].items > KM_MAX_PROBLEMS)
-            return km_fail(KMINT_ERROR_INVALID,
-                           "a list holds more than %d problems or items, which is the limit",
-                           KM_MAX_PROBLEMS);
-    }
-    bool added = true;
-    switch (*first) {
-    case '/': *at = last_of_token(first); break;
-    case '"':
-    case '\'':
-        *at = last_of_token(first);
-        s->string = first;
-        s->string_size = (size_t)(*at - first) + 1;
-        if (holds_escaped_nul(first, *at))
-            return km_fail(KMINT_ERROR_INVALID, "a string holds \\u0000, which no name or source may");
-        break;
-    case '[':
-    case '{':
-        if (s->depth == KM_MAX_DEPTH)
-            return km_fail(KMINT_ERROR_INVALID, "nests more than %d levels deep, which is the limit",
-                           KM_MAX_DEPTH);
-        if (++s->containers > MAX_CONTAINERS)
-            return km_fail(KMINT_ERROR_INVALID, "holds more than %d objects and lists, which is the limit",
-                           MAX_CONTAINERS);
-        s->depth++;
-        s->open[s->depth].ordinal = s->containers;
-        s->open[s->depth].items = 0;
-        s->in_item = false;
-        break;
-    case ']':
-    case '}':
-        s->depth -= s->depth > 0;
-        s->in_item = true;
-        break;
-    case ',': s->in_item = false; break;
-    case ':':
-        if (s->names && s->string)
-            KM_TRY(
-                km_key_set_add_bytes(s->names, s->string, s->string_size, s->open[s->depth].ordinal, &added));
-        if (!added)
-            return km_fail(KMINT_ERROR_INVALID, "%.*s is given twice in one object; keep one",
-                           (int)km_min((int64_t)s->string_size, 60), s->string);
-        s->string = NULL;
-        break;
-    default: break;
-    }
+static kmint_status survey_string(survey *s, const char **at, const char *end) {
+    json_object_put(s->string);
+    json_tokener_reset(s->tokener);
+    s->string = json_tokener_parse_ex(s->tokener, *at, (int)(end - *at));
+    *at = s->string ? *at + json_tokener_get_parse_end(s->tokener) : end;
+    if (s->string &&
+        strlen(json_object_get_string(s->string)) < (size_t)json_object_get_string_len(s->string))
+        return km_fail(KMINT_ERROR_INVALID, "a string holds \\u0000, which no name or source may");
     return KMINT_OK;
 }
 
-/* Finds what json-c would not report: it keeps the last of two equal names and cuts names at a NUL without
- * a word, and it would spend seconds and gigabytes on a tree that is then refused for its size. */
+static kmint_status survey_name(survey *s) {
+    const char *name = json_object_get_string(s->string);
+    bool added = true;
+    if (s->names && name)
+        KM_TRY(km_key_set_add_bytes(s->names, name, strlen(name), s->open[s->depth].ordinal, &added));
+    return added ? KMINT_OK
+                 : km_fail(KMINT_ERROR_INVALID, "\"%.60s\" is given twice in one object; keep one", name);
+}
+
+/* Takes in one string, comment or character, and moves `*at` past it. */
+static kmint_status survey_step(survey *s, const char **at, const char *end) {
+    const char *first = *at;
+    if (s->open[s->depth].commas >= KM_MAX_PROBLEMS && !strchr(" \t\r\n/]}", *first))
+        return km_fail(KMINT_ERROR_INVALID, "a list holds more than %d problems or items, which is the limit",
+                       KM_MAX_PROBLEMS);
+    if (*first == '"' || *first == '\'')
+        return survey_string(s, at, end);
+    ++*at;
+    if (*first == '/') {
+        const char *closer = first[1] == '*' ? "*/" : "\n",
+                   *close = first[1] ? strstr(first + 2, closer) : NULL;
+        *at = close ? close + strlen(closer) : end;
+    } else if (*first == '[' || *first == '{') {
+        s->open[++s->depth].ordinal = ++s->containers;
+        s->open[s->depth].commas = 0;
+    }
+    s->depth -= (*first == ']' || *first == '}') && s->depth > 0;
+    s->open[s->depth].commas += *first == ',';
+    if (s->depth > KM_MAX_DEPTH)
+        return km_fail(KMINT_ERROR_INVALID, "nests more than %d levels deep, which is the limit",
+                       KM_MAX_DEPTH);
+    if (s->containers > MAX_CONTAINERS)
+        return km_fail(KMINT_ERROR_INVALID, "holds more than %d objects and lists, which is the limit",
+                       MAX_CONTAINERS);
+    return *first == ':' ? survey_name(s) : KMINT_OK;
+}
+
+/* It stops without a word at a string that does not parse, which the real parse then reports. */
 static kmint_status survey_text(const char *name, const char *text, km_repeated_names repeats) {
     km_key_set names = {0};
-    survey s = {.names = repeats == KM_REFUSE_REPEATS ? &names : NULL};
-    kmint_status status = KMINT_OK;
-    const char *at = text;
-    while (*at && (status = survey_token(&s, &at)) == KMINT_OK)
-        at++;
+    survey s = {.tokener = json_tokener_new(), .names = repeats == KM_REFUSE_REPEATS ? &names : NULL};
+    kmint_status status = s.tokener ? KMINT_OK : km_out_of_memory();
+    const char *step = text;
+    for (const char *at = text, *end = text + strlen(text); at < end && status == KMINT_OK;) {
+        step = at;
+        status = survey_step(&s, &at, end);
+    }
     km_key_set_free(&names);
+    json_object_put(s.string);
+    if (s.tokener)
+        json_tokener_free(s.tokener);
     if (status != KMINT_OK)
-        return km_fail(status, "%s: line %zu: %s", name, line_of(text, at), kmint_last_error());
+        return km_fail(status, "%s: line %zu: %s", name, line_of(text, step), kmint_last_error());
     return KMINT_OK;
 }
 

@@ -92,6 +92,8 @@ Test(manifest, names_the_entry_the_value_and_the_rule) {
         {MANIFEST("{'op': 'gemm', 'n': 8}"), "k is missing"},
         {MANIFEST("{'op': 'gemm', 'n': 8, 'k': 8, 'm': 1}"), "covers every row count"},
         {MANIFEST("{'op': 'gemm', 'n': 8, 'k': 8, 'n': 16}"), "line 1: \"n\" is given twice"},
+        {MANIFEST("{'n' /* 'k': */ : 8, // '\n '\\u006e': 16}"), "line 2: \"n\" is given twice"},
+        {MANIFEST("{'op\\u0000x': 'gemm'}"), "\\u0000"},
         {MANIFEST("{'op': 'gemm', 'n': 8, 'k': 8, 'dtype': 'int4'}"), "it must be one of f32, f16, bf16"},
         {MANIFEST("{'op': 'gemm', 'n': 8, 'k': 8, 'b_layout': 't'}"), "it must be one of column, row"},
         {MANIFEST("{'op': 'gemm', 'open_shape': 1}"), "it must be true or false"},
