@@ -24,9 +24,9 @@ add_library(kmint_internal STATIC)
 target_link_libraries(kmint_internal PUBLIC kmint_objects)
 
 # Only the CLI reads models' configs.
-file(GLOB model_sources CONFIGURE_DEPENDS model/*.c)
+file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS model/*.c)
 add_library(kmint_model STATIC ${model_sources})
-target_link_libraries(kmint_model PUBLIC kmint_internal)
+target_link_libraries(kmint_model PUBLIC kmint_internal PRIVATE PkgConfig::CLI_DEPS)
 
 add_library(kmint SHARED)
 target_link_libraries(kmint PRIVATE kmint_objects)

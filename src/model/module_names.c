@@ -4,17 +4,28 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
-#include <regex.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Each pattern that names no layer is tried on every layer, and regcomp takes time that is exponential in the
- * number of nested repeats. */
-enum { LONGEST_PATTERN = 256, MOST_TRIALS = 500000, MOST_REPEATS = 8, NAME_BYTES = 160 };
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+/* A trial is one pattern on one layer. An expression that backtracks pays for a further trial with every
+ * STEPS_PER_TRIAL steps, and is given up after MOST_STEPS on one name. */
+enum {
+    LONGEST_PATTERN = 256,
+    MOST_TRIALS = 500000,
+    STEPS_PER_TRIAL = 400,
+    MOST_STEPS = 100000,
+    NAME_BYTES = 160
+};
 
 typedef struct matcher {
-    bool is_regex;
-    regex_t regex;
+    bool known;        /* false once the pattern has failed to compile or to finish */
+    pcre2_code *regex; /* NULL for a shell pattern */
+    pcre2_match_data *match;
+    pcre2_match_context *context;
+    int64_t steps, last_step;
     char glob[LONGEST_PATTERN + 8];
 } matcher;
 
@@ -42,42 +53,33 @@ static const naming *naming_of(const km_config *config) {
     return config->text == config->root ? &llama : &multimodal;
 }
 
-/* False for what POSIX expressions lack, such as look-ahead, and for counted, nested or very many repeats. */
-static bool compile_regex(const char *python, regex_t *regex) {
-    km_buffer posix = {0};
-    km_buffer_printf(&posix, "^(");
-    bool known = true;
-    int repeats = 0;
-    for (const char *at = python + (python[0] == '^'); *at && known; at++) {
-        if (strncmp(at, "\\d", 2) == 0) {
-            const char *open = memrchr(python, '[', (size_t)(at - python));
-            km_buffer_printf(&posix, open && !memchr(open, ']', (size_t)(at - open)) ? "0-9" : "[0-9]");
-            at++;
-        } else if (strncmp(at, "(?:", 3) == 0) {
-            km_buffer_printf(&posix, "(");
-            at += 2;
-        } else if (at[0] == '\\') {
-            known = at[1] == '.' || at[1] == 'w';
-            km_buffer_append(&posix, at++, 2);
-        } else {
-            const bool nested = strchr("*+", *at) && at > python && strchr(")*+?", at[-1]);
-            repeats += strchr("*+?^$", *at) != NULL;
-            known = !nested && *at != '{' && strncmp(at, "(?", 2) != 0 && repeats <= MOST_REPEATS;
-            km_buffer_append(&posix, at, 1);
-        }
-    }
-    km_buffer_printf(&posix, ")");
-    known = known && !posix.failed && regcomp(regex, posix.data, REG_EXTENDED | REG_NOSUB) == 0;
-    km_buffer_free(&posix);
-    return known;
+static int count_step(pcre2_callout_block *where, void *data) {
+    (void)where;
+    matcher *m = data;
+    return ++m->steps > m->last_step ? PCRE2_ERROR_MATCHLIMIT : 0;
+}
+
+/* Anchored at the start only, as Python's re.match is. */
+static bool compile_regex(const char *pattern, matcher *m) {
+    m->regex = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED | PCRE2_AUTO_CALLOUT,
+                             &(int){0}, &(PCRE2_SIZE){0}, NULL);
+    m->match = pcre2_match_data_create(1, NULL);
+    m->context = pcre2_match_context_create(NULL);
+    return m->regex && m->match && m->context && pcre2_set_callout(m->context, count_step, m) == 0;
+}
+
+static bool matches_regex(matcher *m, const char *name) {
+    m->last_step = m->steps + MOST_STEPS;
+    const int result = pcre2_match(m->regex, (PCRE2_SPTR)name, strlen(name), 0, 0, m->match, m->context);
+    m->known &= result >= PCRE2_ERROR_NOMATCH;
+    return result >= 0;
 }
 
 static bool compile(const char *pattern, matcher *m) {
     if (strlen(pattern) > LONGEST_PATTERN)
         return false;
-    m->is_regex = strncmp(pattern, "re:", 3) == 0;
-    if (m->is_regex)
-        return compile_regex(pattern + 3, &m->regex);
+    if (strncmp(pattern, "re:", 3) == 0)
+        return compile_regex(pattern + 3, m);
     /* Between dots, "mlp.gate" does not name "mlp.gate_proj". */
     pattern += strspn(pattern, ".");
     size_t length = strlen(pattern);
@@ -86,17 +88,17 @@ static bool compile(const char *pattern, matcher *m) {
     return true;
 }
 
-static bool matches_in(const matcher *m, const char *parent, const char *names) {
+static bool matches_in(matcher *m, const char *parent, const char *names) {
     for (size_t length; (length = strcspn(names, " ")); names += length + (names[length] == ' ')) {
         char name[NAME_BYTES];
-        snprintf(name, sizeof name, ".%s%.*s%s", parent, (int)length, names, m->is_regex ? "" : ".weight.");
-        if ((m->is_regex ? regexec(&m->regex, name + 1, 0, NULL, 0) : fnmatch(m->glob, name, 0)) == 0)
+        snprintf(name, sizeof name, ".%s%.*s%s", parent, (int)length, names, m->regex ? "" : ".weight.");
+        if (m->regex ? m->known && matches_regex(m, name + 1) : fnmatch(m->glob, name, 0) == 0)
             return true;
     }
     return false;
 }
 
-static bool matches_layer(const matcher *m, const naming *style, const km_module *module, int64_t layer) {
+static bool matches_layer(matcher *m, const naming *style, const km_module *module, int64_t layer) {
     if (module->group == KM_OUTSIDE_LAYERS)
         return matches_in(m, "", module->names) || matches_in(m, "model.", module->names);
     for (const char *const *prefix = style->prefixes; *prefix; prefix++) {
@@ -126,19 +128,24 @@ void km_match_pattern(km_config *config, const char *pattern, const km_module *m
     if (config->status != KMINT_OK)
         return;
     const naming *style = naming_of(config);
-    matcher m;
-    const bool known = compile(pattern, &m);
-    if (!known)
+    matcher m = {0};
+    m.known = compile(pattern, &m);
+    const int64_t only = m.known && !m.regex ? layer_named(pattern) : -1;
+    const int64_t end = only < 0 ? module->end_layer : km_min(only + 1, module->end_layer);
+    for (int64_t layer = km_max(only, module->first_layer); layer < end; layer++) {
+        if (matches[layer] != KM_MATCHED && m.known && matches_layer(&m, style, module, layer))
+            matches[layer] = KM_MATCHED;
+        if (matches[layer] != KM_MATCHED && !m.known)
+            matches[layer] = KM_PERHAPS_MATCHED;
+    }
+    if (!m.known)
         km_config_note(config, "assumed: \"%.*s\", which kmint cannot evaluate, may name any layer or none",
                        (int)km_min((int64_t)strcspn(pattern, "\n"), 80), pattern);
-    const int64_t only = known && !m.is_regex ? layer_named(pattern) : -1;
-    const int64_t end = only < 0 ? module->end_layer : km_min(only + 1, module->end_layer);
-    for (int64_t layer = km_max(only, module->first_layer); layer < end; layer++)
-        if (matches[layer] != KM_MATCHED && (!known || matches_layer(&m, style, module, layer)))
-            matches[layer] = known ? KM_MATCHED : KM_PERHAPS_MATCHED;
-    if (known && m.is_regex)
-        regfree(&m.regex);
+    pcre2_code_free(m.regex);
+    pcre2_match_data_free(m.match);
+    pcre2_match_context_free(m.context);
     config->pattern_trials += only < 0 ? module->end_layer - module->first_layer : 0;
+    config->pattern_trials += m.steps / STEPS_PER_TRIAL;
     if (config->pattern_trials > MOST_TRIALS)
         km_config_refuse(config,
                          "the quantisation config has too many patterns: trying each on every linear layer "

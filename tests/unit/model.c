@@ -232,12 +232,31 @@ Test(model, excluded_modules_are_found_by_name_or_pattern) {
     assert_shapes(EXCLUDING("'*mlp*'"), defaults, ATTENTION "2560x512 512x1280" HEAD);
     assert_shapes(EXCLUDING("'re:model\\\\.layers\\\\.\\\\d+\\\\.mlp\\\\.(?:gate|up)_proj'"), defaults,
                   ATTENTION "2560x512 512x1280:e4m3" HEAD);
+    assert_shapes(EXCLUDING("'re:(?!.*mlp).*'"), defaults,
+                  "768x512 512x512 2560x512:e4m3 512x1280:e4m3" HEAD);
+    assert_shapes(EXCLUDING("'re:.*layers[.][0-3]{1,2}[.]mlp', 're:layers'"), defaults,
+                  ATTENTION "2560x512 512x1280" HEAD);
+    cr_assert_str_empty(notes);
     assert_shapes(
-        EXCLUDING("'re:(?!.*mlp).*'"), defaults,
+        EXCLUDING("'re:(mlp'"), defaults,
         "768x512 768x512:e4m3 512x512 512x512:e4m3 2560x512 2560x512:e4m3 512x1280 512x1280:e4m3" HEAD);
     km_assert_contains(notes, "which kmint cannot evaluate");
-    assert_shapes(EXCLUDING("'re:((((((.*)+)+)+)+)+)+x', '*'"), defaults, PLAIN);
+    assert_shapes(EXCLUDING("'re:((((((.*)+)+)+)+)+)+[xz]', '*'"), defaults, PLAIN);
     km_assert_contains(notes, "which kmint cannot evaluate");
+}
+
+Test(model, patterns_that_backtrack_count_towards_the_limit) {
+    km_buffer config = {0}, noted = {0};
+    km_buffer_printf(&config, "{" SIZES ", 'quantization_config': {'quant_method': 'fp8', 'ignore': [");
+    for (int i = 0; i < 2000; i++)
+        km_buffer_printf(&config, "'re:(.*)+[#!]',");
+    km_buffer_printf(&config, "]}}");
+    write_json("config.json", config.data);
+    km_workload workload = {0};
+    KM_ASSERT_FAILS(km_model_read(".", &defaults, &workload, &noted), KMINT_ERROR_INVALID, "500000 trials");
+    km_workload_free(&workload);
+    km_buffer_free(&config);
+    km_buffer_free(&noted);
 }
 
 Test(model, faults_name_the_file_the_field_and_the_rule) {
