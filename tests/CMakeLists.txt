@@ -1,4 +1,4 @@
-pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
+pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion>=2.4)
 
 # Stands in for the NVIDIA driver. It has a folder of its own, for LD_LIBRARY_PATH.
 set(fake_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_cuda)
@@ -21,26 +21,29 @@ target_compile_definitions(test_settings INTERFACE
   KM_FAKE_CUDA_DIR="${fake_folder}" KM_FAKE_HIP="$<TARGET_FILE:fake_hip>")
 target_link_libraries(test_settings INTERFACE kmint_model)
 
-file(GLOB sources CONFIGURE_DEPENDS support/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS support/*.c)
+list(FILTER sources EXCLUDE REGEX "/support/fake_[a-z]+/")
 add_library(test_support OBJECT ${sources})
 target_link_libraries(test_support PUBLIC test_settings PkgConfig::CRITERION)
 
-# Each folder is one Criterion program, test_<folder>.
+# Each folder, with its subfolders, is one Criterion program, test_<folder>.
 foreach(folder unit compile cli gpu)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.c)
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE test_support)
 
   # KM_EMBED's files are found by the assembler, and are not in the compiler's list of dependencies.
-  file(GLOB embedded CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cuh)
+  file(GLOB_RECURSE embedded CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cuh)
   set_source_files_properties(${sources} PROPERTIES OBJECT_DEPENDS "${embedded}")
 endforeach()
 
 add_dependencies(test_unit fake_cuda fake_hip kmint_cli)
 add_dependencies(test_cli fake_cuda kmint_cli)
 
-foreach(name threads launch_only)
-  add_executable(promise_${name} promises/${name}.c)
+file(GLOB promises CONFIGURE_DEPENDS promises/*.c)
+foreach(source IN LISTS promises)
+  cmake_path(GET source STEM name)
+  add_executable(promise_${name} ${source})
   target_link_libraries(promise_${name} PRIVATE test_settings)
   add_dependencies(promise_${name} fake_cuda)
 endforeach()

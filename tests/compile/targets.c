@@ -1,15 +1,15 @@
-/* Every op compiles for every target beyond Hopper, with the real compilers, without spills or scratch
- * memory, and GEMM to its matrix instructions. */
+/* Every op compiles for every target, with the real compilers, without spills or scratch memory, and GEMM to
+ * its matrix instructions. An op joins by a manifest in entries/. */
 #include "base/dtype.h"
 #include "base/util.h"
 #include "jit/unit.h"
+#include "manifest/manifest.h"
 #include "ops/gemm/gemm.h"
-#include "ops/rows/quantize.h"
-#include "ops/rows/select.h"
 #include "support/calls.h"
 #include "support/compiled.h"
 #include "support/hiprtc.h"
 
+#include <glob.h>
 #include <string.h>
 
 typedef struct target {
@@ -75,6 +75,38 @@ static km_gemm_shape unaligned(kmint_dtype dtype) {
     return shape;
 }
 
+static km_workload read_entries(void) {
+    km_workload workload = {0};
+    glob_t files;
+    cr_assert_eq(glob(KM_SOURCE_DIR "/tests/compile/entries/*.json", 0, NULL, &files), 0);
+    for (size_t i = 0; i < files.gl_pathc; i++)
+        KM_ASSERT_OK(km_manifest_read(files.gl_pathv[i], &workload));
+    globfree(&files);
+    return workload;
+}
+
+static kmint_status collect(const km_problem *problem, void *problems) {
+    km_buffer_append(problems, problem, sizeof *problem);
+    return km_buffer_status(problems);
+}
+
+/* One problem of each entry. Each target takes another, so that between them they cover many. */
+static void check_entries(const km_arch *arch) {
+    size_t turn = 0;
+    while (km_arch_at(turn) != arch)
+        turn++;
+    km_workload workload = read_entries();
+    for (const km_problem *entry = workload.entries; entry < workload.entries + workload.entry_count;
+         entry++) {
+        km_buffer problems = {0};
+        KM_ASSERT_OK(km_op_at((km_op_id)entry->op)->expand(entry, collect, &problems));
+        const size_t count = problems.size / sizeof *entry;
+        check(arch->name, ((const km_problem *)problems.data)[turn * 7 % count], NULL);
+        km_buffer_free(&problems);
+    }
+    km_workload_free(&workload);
+}
+
 static void check_target(target t) {
     const km_arch *arch = need_compiler(t.name);
     const km_compiler_info *compiler;
@@ -88,27 +120,11 @@ static void check_target(target t) {
     if (arch->version != 89 || compiler->version >= 12040) /* older ones lack its instruction */
         check(t.name, km_gemm_problem(&shape), t.fp8_words);
     check(t.name, km_gemm_problem(&t.other), t.other_words);
+    check_entries(arch);
+}
 
-    check(t.name,
-          (km_problem){KM_OP_QUANTIZE_FP8,
-                       {[KM_QUANTIZE_COLUMNS] = 7168,
-                        [KM_QUANTIZE_DTYPE] = KMINT_BF16,
-                        [KM_QUANTIZE_OUT_DTYPE] = (int32_t)t.fp8}},
-          NULL);
-    static const int32_t selections[][2] = {{KM_OP_ARGMAX, 0},
-                                            {KM_OP_TOPK, 1},
-                                            {KM_OP_SOFTMAX_TOPK, 8},
-                                            {KM_OP_LOG_SOFTMAX, 0},
-                                            {KM_OP_ROW_MEAN, 0}};
-    for (size_t i = 0; i < KM_COUNT(selections); i++) {
-        km_problem problem = {selections[i][0],
-                              {[KM_SELECT_COLUMNS] = 129280,
-                               [KM_SELECT_K] = selections[i][1],
-                               [KM_SELECT_DTYPE] = arch->version % 2 ? KMINT_F16 : KMINT_F32,
-                               [KM_SELECT_ROWS] = 8}};
-        km_select_bucket(&problem);
-        check(t.name, problem, NULL);
-    }
+Test(targets, sm_90a) {
+    check_entries(need_compiler("sm_90a"));
 }
 
 #define BF16_MMA "HMMA.16816.F32.BF16 LDSM LDGSTS"
