@@ -7,7 +7,8 @@
  *
  * Ownership: kmint keeps no pointer that it is given, except the log callback and its argument.
  * Threads:   any number of threads may share a kmint_context; only kmint_destroy must run alone.
- * Structs:   set `size` to the struct's sizeof. Zero is the default of every other field.
+ * Structs:   set `size` to the struct's sizeof. Zero is the default of every other field. Structs grow only
+ *            at the end, and a program that was built with an older, shorter one keeps working.
  */
 #ifndef KMINT_H
 #define KMINT_H
@@ -119,7 +120,10 @@ typedef enum kmint_dtype {
     KMINT_E5M2,
     KMINT_E4M3FNUZ, /* gfx942's FP8 */
     KMINT_E5M2FNUZ,
-    KMINT_I64
+    KMINT_I64,
+    KMINT_I32,
+    KMINT_U8,
+    KMINT_BOOL /* one byte, 0 or 1 */
 } kmint_dtype;
 
 /* A view of device memory. Strides count elements and are not negative. An all-zero tensor stands for an
@@ -131,6 +135,15 @@ typedef struct kmint_tensor {
     int64_t shape[3];
     int64_t strides[3];
 } kmint_tensor;
+
+/* The same, with room for four dimensions. */
+typedef struct kmint_tensor4 {
+    void *data;
+    kmint_dtype dtype;
+    int32_t rank; /* 0 to 4 */
+    int64_t shape[4];
+    int64_t strides[4];
+} kmint_tensor4;
 
 static inline kmint_tensor kmint_vector(const void *data, kmint_dtype dtype, int64_t length) {
     kmint_tensor vector = {(void *)data, dtype, 1, {length, 0, 0}, {1, 0, 0}};

@@ -15,6 +15,9 @@ static const char *const names[][4] = {
     [KMINT_E4M3FNUZ] = {"e4m3fnuz", "float8_e4m3fnuz"},
     [KMINT_E5M2FNUZ] = {"e5m2fnuz", "float8_e5m2fnuz"},
     [KMINT_I64] = {"i64", "int64"},
+    [KMINT_I32] = {"i32", "int32"},
+    [KMINT_U8] = {"u8", "uint8"},
+    [KMINT_BOOL] = {"bool"},
 };
 
 const char *km_dtype_name(kmint_dtype dtype) {

@@ -14,9 +14,12 @@ kmint_dtype km_dtype_parse(const char *text);
 static inline int km_dtype_bytes(kmint_dtype dtype) {
     switch (dtype) {
     case KMINT_I64: return 8;
+    case KMINT_I32:
     case KMINT_F32: return 4;
     case KMINT_F16:
     case KMINT_BF16: return 2;
+    case KMINT_U8:
+    case KMINT_BOOL:
     case KMINT_E4M3:
     case KMINT_E5M2:
     case KMINT_E4M3FNUZ:
@@ -26,7 +29,7 @@ static inline int km_dtype_bytes(kmint_dtype dtype) {
 }
 
 static inline bool km_dtype_is_fp8(kmint_dtype dtype) {
-    return km_dtype_bytes(dtype) == 1;
+    return dtype >= KMINT_E4M3 && dtype <= KMINT_E5M2FNUZ;
 }
 
 static inline bool km_dtype_is_fnuz(kmint_dtype dtype) {

@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 
-enum { KM_MAX_CONSTANTS = 40, KM_RECIPE_STATE_BYTES = 128 };
+enum { KM_MAX_CONSTANTS = 64, KM_RECIPE_STATE_BYTES = 256 };
 
 typedef struct km_recipe km_recipe;
 

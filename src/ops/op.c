@@ -1,23 +1,20 @@
 #include "ops/op.h"
 
 #include "base/dtype.h"
-#include "ops/gemm/gemm.h"
-#include "ops/rows/quantize.h"
-#include "ops/rows/select.h"
 
-static const km_op *const ops[KM_OP_COUNT] = {
-    [KM_OP_GEMM] = &km_op_gemm,
-    [KM_OP_BMM_FP8] = &km_op_bmm_fp8,
-    [KM_OP_QUANTIZE_FP8] = &km_op_quantize_fp8,
-    [KM_OP_ARGMAX] = &km_op_argmax,
-    [KM_OP_TOPK] = &km_op_topk,
-    [KM_OP_SOFTMAX_TOPK] = &km_op_softmax_topk,
-    [KM_OP_LOG_SOFTMAX] = &km_op_log_softmax,
-    [KM_OP_ROW_MEAN] = &km_op_row_mean,
-};
+#define ADDRESS(id, name, args) &km_op_##name,
+static const km_op *const ops[KM_OP_COUNT] = {KM_OPS(ADDRESS, ADDRESS, ADDRESS)};
 
 const km_op *km_op_at(km_op_id id) {
     return ops[id];
+}
+
+kmint_status km_expand_as_is(const km_problem *entry, km_problem_visitor visit, void *user) {
+    return visit(entry, user);
+}
+
+km_problem km_entry_as_is(const km_problem *problem) {
+    return *problem;
 }
 
 void km_problem_print(const km_problem *problem, km_buffer *text) {

@@ -5,20 +5,19 @@
 #pragma once
 
 #include "jit/recipe.h"
+#include "ops/list.h"
+#include "ops/operand.h"
 
-typedef enum km_op_id {
-    KM_OP_GEMM,
-    KM_OP_BMM_FP8,
-    KM_OP_QUANTIZE_FP8,
-    KM_OP_ARGMAX,
-    KM_OP_TOPK,
-    KM_OP_SOFTMAX_TOPK,
-    KM_OP_LOG_SOFTMAX,
-    KM_OP_ROW_MEAN,
-    KM_OP_COUNT
-} km_op_id;
+#define KM_OP_ID(id, name, args) KM_OP_##id,
+typedef enum km_op_id { KM_OPS(KM_OP_ID, KM_OP_ID, KM_OP_ID) KM_OP_COUNT } km_op_id;
 
-enum { KM_MAX_FIELDS = 15, KM_MAX_PARAMS_BYTES = 768, KM_MAX_TENSOR_MAPS = 3 };
+/* Room for the argument struct of any op that has an entry point. */
+#define KM_OP_ARGS(id, name, args) args name;
+typedef union km_any_args {
+    KM_OPS(KM_OP_ARGS, KM_OP_ARGS, KM_SKIP_OP)
+} km_any_args;
+
+enum { KM_MAX_FIELDS = 23, KM_MAX_PARAMS_BYTES = 1024, KM_MAX_TENSOR_MAPS = 4 };
 
 /* Free of padding, with unused fields zero, so it is hashed and compared as bytes. */
 typedef struct km_problem {
@@ -48,11 +47,16 @@ typedef struct km_call {
     km_tensor_map tensor_maps[KM_MAX_TENSOR_MAPS];
 } km_call;
 
+typedef struct km_sequence km_sequence; /* ops/sequence.h */
+
 typedef kmint_status (*km_problem_visitor)(const km_problem *problem, void *user);
 
 typedef struct km_op {
     const char *name;
     const km_field *fields; /* a NULL name ends them; an empty one marks a slot that this op leaves unused */
+    /* The members of its argument struct. A NULL name ends each list, and `scalars` may be NULL. */
+    const km_operand *operands;
+    const km_scalar *scalars;
 
     /* Checks an entry and makes it canonical, so that equal entries have equal bytes. It may change `op`. */
     kmint_status (*complete)(km_problem *entry);
@@ -61,16 +65,28 @@ typedef struct km_op {
     /* A canonical entry that covers the problem at every M or row count. */
     km_problem (*entry_of)(const km_problem *problem);
 
-    /* Validates the op's public argument struct, whose size has been checked. Sets `problem`, `empty` and
-     * the part of `params` that needs no recipe. */
+    /* An op of one launch has these three. The first validates the argument struct, starting with
+     * km_check_operands, and sets `problem`, `empty` and the part of `params` that needs no recipe. */
     kmint_status (*describe)(const void *args, km_call *call);
     /* `recipe` arrives zeroed. */
     kmint_status (*choose)(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
     /* Sets the rest of `params`, the grid and the tensor maps for a device with `sms` multiprocessors. */
     void (*pack)(const km_recipe *recipe, int sms, km_call *call);
+
+    /* An op of several launches has this instead. It validates the arguments likewise, appends each launch
+     * and sets the sequence's `entry`. Its `expand` visits its parts' problems, and its `entry_of` takes an
+     * entry, from which it drops any limit on the row count. */
+    kmint_status (*compose)(const void *args, km_sequence *sequence);
 } km_op;
 
+#define KM_OP_TABLE(id, name, args) extern const km_op km_op_##name;
+KM_OPS(KM_OP_TABLE, KM_OP_TABLE, KM_OP_TABLE)
+
 const km_op *km_op_at(km_op_id id);
+
+/* `expand` and `entry_of` for an op without buckets, whose entry is its one problem. */
+kmint_status km_expand_as_is(const km_problem *entry, km_problem_visitor visit, void *user);
+km_problem km_entry_as_is(const km_problem *problem);
 
 /* Appends an entry or a problem as a one-line JSON object, in the form that manifests use. */
 void km_problem_print(const km_problem *problem, km_buffer *text);

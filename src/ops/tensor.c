@@ -9,58 +9,49 @@
 /* Far beyond any device's memory, and small enough that sums of a few spans cannot overflow. */
 #define LARGEST_SPAN (INT64_C(1) << 56)
 
-static km_tensor_text list_text(const int64_t *values, int count) {
+km_tensor_text km_list_text(const int64_t *values, int count) {
     km_tensor_text list = {"["};
     size_t used = 1;
-    for (int i = 0; i < count && i < 3; i++)
+    for (int i = 0; i < count && i < 4; i++)
         used += (size_t)snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "",
                                  values[i]);
     list.text[used] = ']';
     return list;
 }
 
-km_tensor_text km_shape_text(const kmint_tensor *tensor) {
-    return list_text(tensor->shape, tensor->rank);
-}
-
-km_tensor_text km_strides_text(const kmint_tensor *tensor) {
-    return list_text(tensor->strides, tensor->rank);
-}
-
-kmint_status km_tensor_check_exactly(const char *op, const char *name, const kmint_tensor *tensor,
-                                     int least_rank, int most_rank) {
-    const int bytes = km_dtype_bytes(tensor->dtype);
+kmint_status km_view_check(const char *op, const char *name, km_view view, int least_rank, int most_rank) {
+    const int bytes = km_dtype_bytes(view.dtype);
     if (bytes == 0)
         return km_fail(KMINT_ERROR_INVALID, "%s: %s has dtype %d; it must be given, with a kmint_dtype", op,
-                       name, (int)tensor->dtype);
-    if (tensor->rank < least_rank || tensor->rank > most_rank)
+                       name, (int)view.dtype);
+    if (view.rank < least_rank || view.rank > most_rank)
         return least_rank == most_rank
                    ? km_fail(KMINT_ERROR_INVALID, "%s: %s has %d dimensions; it must have %d", op, name,
-                             tensor->rank, least_rank)
+                             view.rank, least_rank)
                    : km_fail(KMINT_ERROR_INVALID, "%s: %s has %d dimensions; it must have from %d to %d", op,
-                             name, tensor->rank, least_rank, most_rank);
+                             name, view.rank, least_rank, most_rank);
     bool empty = false;
-    for (int i = 0; i < tensor->rank; i++) {
+    for (int i = 0; i < view.rank; i++) {
         int64_t span = 0;
-        if (tensor->shape[i] < 0 || tensor->shape[i] > KM_LARGEST_SIZE)
+        if (view.shape[i] < 0 || view.shape[i] > KM_LARGEST_SIZE)
             return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s; sizes must be from 0 to %d", op, name,
-                           km_shape_text(tensor).text, KM_LARGEST_SIZE);
-        if (tensor->strides[i] < 0 || __builtin_mul_overflow(tensor->shape[i], tensor->strides[i], &span) ||
+                           km_shape_text(&view).text, KM_LARGEST_SIZE);
+        if (view.strides[i] < 0 || __builtin_mul_overflow(view.shape[i], view.strides[i], &span) ||
             span > LARGEST_SPAN)
             return km_fail(KMINT_ERROR_INVALID,
                            "%s: %s has strides %s; they must not be negative, or span over 2^56 elements", op,
-                           name, km_strides_text(tensor).text);
-        empty |= tensor->shape[i] == 0;
+                           name, km_strides_text(&view).text);
+        empty |= view.shape[i] == 0;
     }
     if (empty)
         return KMINT_OK;
-    if (!tensor->data)
+    if (!view.data)
         return km_fail(KMINT_ERROR_INVALID,
                        "%s: %s is %s but its data is null; only an empty tensor's may be", op, name,
-                       km_shape_text(tensor).text);
-    if ((uintptr_t)tensor->data & (uintptr_t)(bytes - 1))
+                       km_shape_text(&view).text);
+    if ((uintptr_t)view.data & (uintptr_t)(bytes - 1))
         return km_fail(KMINT_ERROR_INVALID, "%s: %s is at %p; %s data must be aligned to %d bytes", op, name,
-                       tensor->data, km_dtype_name(tensor->dtype), bytes);
+                       view.data, km_dtype_name(view.dtype), bytes);
     return KMINT_OK;
 }
 
@@ -72,7 +63,7 @@ typedef struct term {
 } term;
 
 typedef struct sum {
-    term terms[6]; /* by falling stride, each stride once */
+    term terms[8]; /* by falling stride, each stride once */
     int count;
 } sum;
 
@@ -99,7 +90,7 @@ static int64_t largest_value(const sum *of, int first) {
 }
 
 /* Real views leave one or two counts to try for each term. When the steps run out, the answer is yes. */
-// NOLINTNEXTLINE(misc-no-recursion): at most six deep
+// NOLINTNEXTLINE(misc-no-recursion): at most eight deep
 static bool reaches(const sum *of, int first, int64_t low, int64_t high, int *steps) {
     if (high < 0)
         return false;
@@ -118,14 +109,14 @@ static bool reaches(const sum *of, int first, int64_t low, int64_t high, int *st
 
 enum { SEARCH_STEPS = 1 << 16 };
 
-static bool is_empty(const kmint_tensor *tensor) {
+static bool is_empty(const km_view *tensor) {
     for (int i = 0; i < tensor->rank; i++)
         if (tensor->shape[i] == 0)
             return true;
     return false;
 }
 
-static bool overlaps_itself(const kmint_tensor *tensor) {
+static bool overlaps_itself(const km_view *tensor) {
     sum dimensions = {0};
     for (int i = 0; i < tensor->rank; i++) {
         const int before = dimensions.count;
@@ -150,15 +141,14 @@ static bool overlaps_itself(const kmint_tensor *tensor) {
     return false;
 }
 
-kmint_status km_tensor_check_distinct_exactly(const char *op, const char *name, const kmint_tensor *output) {
-    if (is_empty(output) || !overlaps_itself(output))
+kmint_status km_view_check_distinct(const char *op, const char *name, km_view output) {
+    if (is_empty(&output) || !overlaps_itself(&output))
         return KMINT_OK;
     return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s with strides %s; its elements must not overlap", op,
-                   name, km_shape_text(output).text, km_strides_text(output).text);
+                   name, km_shape_text(&output).text, km_strides_text(&output).text);
 }
 
-/* For tensors whose spans meet. */
-static bool share_bytes(const kmint_tensor *x, const kmint_tensor *y) {
+static bool share_bytes(const km_view *x, const km_view *y) {
     if (is_empty(x) || is_empty(y))
         return false;
 
@@ -168,18 +158,19 @@ static bool share_bytes(const kmint_tensor *x, const kmint_tensor *y) {
     sum offsets = {0};
     for (int i = 0; i < x->rank; i++)
         add_term(&offsets, x->strides[i] * x_bytes, x->shape[i] - 1);
-    for (int i = 0; i < y->rank; i++)
+    int64_t y_last = (int64_t)((uintptr_t)y->data - (uintptr_t)x->data);
+    for (int i = 0; i < y->rank; i++) {
         add_term(&offsets, y->strides[i] * y_bytes, y->shape[i] - 1);
-    const int64_t y_last = (int64_t)((uintptr_t)y->data - (uintptr_t)x->data) + km_tensor_span(y) - y_bytes;
+        y_last += y->strides[i] * y_bytes * (y->shape[i] - 1);
+    }
     int steps = SEARCH_STEPS;
     return reaches(&offsets, 0, y_last - (x_bytes - 1), y_last + (y_bytes - 1), &steps);
 }
 
-kmint_status km_tensor_check_apart_exactly(const char *op, const char *output_name,
-                                           const kmint_tensor *output, const char *other_name,
-                                           const kmint_tensor *other) {
-    if (!share_bytes(output, other))
+kmint_status km_view_check_apart(const char *op, const char *output_name, km_view output,
+                                 const char *other_name, km_view other) {
+    if (!share_bytes(&output, &other))
         return KMINT_OK;
     return km_fail(KMINT_ERROR_INVALID, "%s: %s at %p overlaps %s at %p; an output must have its own memory",
-                   op, output_name, output->data, other_name, other->data);
+                   op, output_name, output.data, other_name, other.data);
 }

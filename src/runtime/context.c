@@ -1,6 +1,9 @@
 #include "runtime/context.h"
 
+#include "base/util.h"
+
 #include <stdlib.h>
+#include <string.h>
 
 enum { NUMERICS_VERSION = 1, LARGEST_STRUCT = 4096 };
 
@@ -16,33 +19,50 @@ kmint_status km_check_pointer(const char *function, const char *name, const void
     return pointer ? KMINT_OK : km_fail(KMINT_ERROR_INVALID, "%s: %s is null", function, name);
 }
 
+kmint_status km_refuse_size(const char *function, const char *name, size_t stated, size_t size) {
+    return km_fail(KMINT_ERROR_INVALID, "%s: %s->size is %zu; set it to the struct's sizeof, %zu", function,
+                   name, stated, size);
+}
+
+/* Every public struct is aligned as its size is, and holds more than that. */
 static kmint_status check_size(const char *function, const char *name, const void *given, size_t size) {
     KM_TRY(km_check_pointer(function, name, given));
     const size_t stated = *(const size_t *)given;
-    if (stated < size || stated > LARGEST_STRUCT)
-        return km_fail(KMINT_ERROR_INVALID, "%s: %s->size is %zu; set it to the struct's sizeof, %zu",
-                       function, name, stated, size);
+    if (stated <= sizeof stated || stated % sizeof stated || stated > LARGEST_STRUCT)
+        return km_refuse_size(function, name, stated, size);
     return KMINT_OK;
 }
 
-kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size) {
+kmint_status km_read_struct(const char *function, const char *name, const void *given, void *whole,
+                            size_t size) {
     KM_TRY(check_size(function, name, given, size));
     for (size_t i = size; i < *(const size_t *)given; i++)
         if (((const unsigned char *)given)[i] != 0)
             return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: %s sets a field at byte %zu, which kmint %s lacks",
                            function, name, i, KM_VERSION);
+    memset(whole, 0, size);
+    memcpy(whole, given, (size_t)km_min((int64_t) * (const size_t *)given, (int64_t)size));
+    memcpy(whole, &size, sizeof size);
     return KMINT_OK;
+}
+
+kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size) {
+    unsigned char whole[LARGEST_STRUCT];
+    KM_TRY(km_read_struct(function, name, given, whole, size));
+    return *(const size_t *)given < size ? km_refuse_size(function, name, *(const size_t *)given, size)
+                                         : KMINT_OK;
 }
 
 kmint_status kmint_create(const kmint_options *options, kmint_context **context) {
     KM_TRY(km_check_pointer(__func__, "context", context));
     *context = NULL;
+    kmint_options whole = {.size = sizeof whole};
     if (options)
-        KM_TRY(km_check_struct(__func__, "options", options, sizeof *options));
+        KM_TRY(km_read_struct(__func__, "options", options, &whole, sizeof whole));
     kmint_context *made = calloc(1, sizeof *made);
     if (!made)
         return km_out_of_memory();
-    const kmint_status status = km_jit_open(options, &made->jit);
+    const kmint_status status = km_jit_open(&whole, &made->jit);
     if (status == KMINT_OK)
         *context = made;
     else
@@ -67,7 +87,7 @@ kmint_status kmint_get_stats(const kmint_context *context, kmint_stats *stats) {
     km_jit_stats(context->jit, &counts);
     counts.size = stats->size;
     counts.loaded = atomic_load(&context->loaded);
-    *stats = counts;
+    memcpy(stats, &counts, (size_t)km_min((int64_t)counts.size, sizeof counts));
     return KMINT_OK;
 }
 

@@ -28,6 +28,7 @@ typedef struct km_first_maps {
     unsigned char encoded[KM_MAX_TENSOR_MAPS][KM_TENSOR_MAP_BYTES];
 } km_first_maps;
 
+/* The entry of an op of several launches has one too, with no kernel, which only notes its use. */
 struct km_plan {
     km_table_item item;
     _Atomic km_plan_use use;
@@ -61,8 +62,13 @@ kmint_status km_context_enter(kmint_context *context, void *stream, uint64_t *de
 
 kmint_status km_check_pointer(const char *function, const char *name, const void *pointer);
 
-/* Checks a public struct's address and its leading size. That of a newer header passes if the fields that
- * this library lacks are zero. */
+/* Copies a caller's public struct, which starts with its size, into this library's `whole` one of `size`
+ * bytes. The fields that an older header lacks become zero. Those that only a newer one has must be zero. */
+kmint_status km_read_struct(const char *function, const char *name, const void *given, void *whole,
+                            size_t size);
+kmint_status km_refuse_size(const char *function, const char *name, size_t stated, size_t size);
+
+/* Checks a struct that must be whole. */
 kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size);
 
 /* ---- kernel.c ---- */
@@ -77,6 +83,13 @@ void km_kernels_free(kmint_context *context);
 /* Finds or makes the plan that a call launches, and notes its use. */
 kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
                               const km_plan **plan);
+
+/* The same for each launch of a sequence. The use that it notes is that of the sequence's entry. */
+kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *sequence, void *stream,
+                                   const km_plan **plans);
+
+/* Makes room ahead to note the use of an entry of an op of several launches. */
+kmint_status km_preload_sequence(kmint_context *context, const km_problem *entry);
 void km_plans_free(kmint_context *context);
 
 /* ---- seen.c ---- */

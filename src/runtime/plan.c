@@ -1,4 +1,5 @@
 /* The registry of plans: from a problem to its launch. */
+#include "ops/sequence.h"
 #include "runtime/context.h"
 
 #include <stdlib.h>
@@ -12,13 +13,14 @@ static km_table_key key_for(uint64_t device_context, const km_problem *problem) 
     return key;
 }
 
-static kmint_status load_kernel(kmint_context *context, const km_device *device, km_plan *plan) {
+/* `entry` is what a miss tells the user to warm. */
+static kmint_status load_kernel(kmint_context *context, const km_device *device, const km_problem *entry,
+                                km_plan *plan) {
     km_unit unit;
     KM_TRY(km_unit_from_recipe(&plan->recipe, device->arch, &unit));
-    const km_problem entry = plan->op->entry_of(&plan->problem);
     km_buffer problem_text = {0}, entry_text = {0};
     km_problem_print(&plan->problem, &problem_text);
-    km_problem_print(&entry, &entry_text);
+    km_problem_print(entry, &entry_text);
 
     const km_request request = {.unit = &unit, .problem = problem_text.data, .entry = entry_text.data};
     kmint_status status = km_buffer_status(problem_text.failed ? &problem_text : &entry_text);
@@ -30,38 +32,43 @@ static kmint_status load_kernel(kmint_context *context, const km_device *device,
     return status;
 }
 
-/* Files a plan under `key`, with the op's own choice of recipe unless one is given. */
-__attribute__((cold)) static kmint_status add_plan(kmint_context *context, const km_table_key *key,
-                                                   const km_problem *problem, const km_recipe *recipe,
-                                                   km_plan **plan) {
-    km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
-    km_device device;
-    KM_TRY(context->driver->describe(&device));
-    if (recipe)
-        draft.recipe = *recipe;
-    else
-        KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
-    KM_TRY(load_kernel(context, &device, &draft));
-
+static kmint_status file_plan(kmint_context *context, const km_plan *draft, km_plan **plan) {
     km_plan *made = malloc(sizeof *made);
     if (!made)
         return km_out_of_memory();
-    *made = draft;
+    *made = *draft;
     *plan = (km_plan *)km_table_insert(&context->plans, &made->item);
     if (*plan != made)
         free(made);
     return KMINT_OK;
 }
 
-kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
-                              const km_plan **plan) {
-    uint64_t device_context;
-    KM_TRY(km_context_enter(context, stream, &device_context));
+/* Files a plan under `key`, with the op's own choice of recipe unless one is given. `whole` is the entry of
+ * the sequence that the problem is a part of, or NULL. */
+__attribute__((cold)) static kmint_status add_plan(kmint_context *context, const km_table_key *key,
+                                                   const km_problem *problem, const km_recipe *recipe,
+                                                   const km_problem *whole, km_plan **plan) {
+    km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
+    if (draft.op->compose)
+        return file_plan(context, &draft, plan);
+    km_device device;
+    KM_TRY(context->driver->describe(&device));
+    if (recipe)
+        draft.recipe = *recipe;
+    else
+        KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
+    const km_problem entry = whole ? *whole : draft.op->entry_of(problem);
+    KM_TRY(load_kernel(context, &device, &entry, &draft));
+    return file_plan(context, &draft, plan);
+}
+
+static kmint_status use_plan(kmint_context *context, uint64_t device_context, const km_problem *problem,
+                             const km_plan **plan) {
     const km_table_key key = key_for(device_context, problem);
     km_plan *found = (km_plan *)km_table_find(&context->plans, &key);
     const bool is_new = !found;
     if (is_new)
-        KM_TRY(add_plan(context, &key, problem, NULL, &found));
+        KM_TRY(add_plan(context, &key, problem, NULL, NULL, &found));
 
     km_plan_use unused = KM_PLAN_UNUSED;
     if (atomic_load_explicit(&found->use, memory_order_relaxed) == unused)
@@ -72,6 +79,29 @@ kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem,
     return KMINT_OK;
 }
 
+kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
+                              const km_plan **plan) {
+    uint64_t device_context;
+    KM_TRY(km_context_enter(context, stream, &device_context));
+    return use_plan(context, device_context, problem, plan);
+}
+
+kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *sequence, void *stream,
+                                   const km_plan **plans) {
+    uint64_t device_context;
+    KM_TRY(km_context_enter(context, stream, &device_context));
+    for (int i = 0; i < sequence->count; i++) {
+        const km_problem *problem = &sequence->calls[i].problem;
+        const km_table_key key = key_for(device_context, problem);
+        km_plan *found = (km_plan *)km_table_find(&context->plans, &key);
+        if (!found)
+            KM_TRY(add_plan(context, &key, problem, NULL, &sequence->entry, &found));
+        plans[i] = found;
+    }
+    const km_plan *of_entry;
+    return use_plan(context, device_context, &sequence->entry, &of_entry);
+}
+
 kmint_status km_preload_problem(kmint_context *context, const km_problem *problem) {
     uint64_t device_context;
     KM_TRY(km_context_enter(context, NULL, &device_context));
@@ -79,9 +109,14 @@ kmint_status km_preload_problem(kmint_context *context, const km_problem *proble
     if (km_table_find(&context->plans, &key))
         return KMINT_OK;
     km_plan *plan;
-    KM_TRY(add_plan(context, &key, problem, NULL, &plan));
+    KM_TRY(add_plan(context, &key, problem, NULL, NULL, &plan));
     km_recorder_start(context);
     return KMINT_OK;
+}
+
+kmint_status km_preload_sequence(kmint_context *context, const km_problem *entry) {
+    const km_problem unlimited = km_op_at((km_op_id)entry->op)->entry_of(entry);
+    return km_preload_problem(context, &unlimited);
 }
 
 kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *problem, const km_recipe *recipe,
@@ -92,7 +127,7 @@ kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *probl
     const km_problem of_no_op = {.op = KM_OP_COUNT, .field = {atomic_fetch_add(&count, 1)}};
     const km_table_key key = key_for(device_context, &of_no_op);
     km_plan *made;
-    KM_TRY(add_plan(context, &key, problem, recipe, &made));
+    KM_TRY(add_plan(context, &key, problem, recipe, NULL, &made));
     *plan = made;
     return KMINT_OK;
 }

@@ -8,6 +8,9 @@ static kmint_status load_problem(const km_problem *problem, void *context) {
 
 static kmint_status load_workload(kmint_context *context, const km_workload *workload) {
     KM_TRY(km_workload_expand(workload, load_problem, context));
+    for (size_t i = 0; i < workload->entry_count; i++)
+        if (km_op_at((km_op_id)workload->entries[i].op)->compose)
+            KM_TRY(km_preload_sequence(context, &workload->entries[i]));
     for (size_t i = 0; i < workload->user_kernel_count; i++) {
         const kmint_kernel *kernel = NULL;
         KM_TRY(kmint_kernel_load(context, &workload->user_kernels[i].source, &kernel));

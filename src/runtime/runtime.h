@@ -12,6 +12,9 @@ km_jit *km_context_jit(const kmint_context *context);
 /* Opens the driver and describes the device that a call on this thread would use. */
 kmint_status km_context_device(kmint_context *context, km_device *device);
 
+/* Runs a call, given the op's whole argument struct. */
+kmint_status km_run(kmint_context *context, const km_op *op, const void *args, void *stream);
+
 /* Loads a problem ahead of its calls. It is recorded as seen only once a call has used it. */
 kmint_status km_preload_problem(kmint_context *context, const km_problem *problem);
 

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { KM_TABLE_BUCKET_BITS = 12, KM_TABLE_BUCKETS = 1 << KM_TABLE_BUCKET_BITS, KM_TABLE_KEY_WORDS = 8 };
+enum { KM_TABLE_BUCKET_BITS = 12, KM_TABLE_BUCKETS = 1 << KM_TABLE_BUCKET_BITS, KM_TABLE_KEY_WORDS = 12 };
 
 /* What an item is filed under: a device context, and a problem or a zero-padded content key. */
 typedef struct km_table_key {

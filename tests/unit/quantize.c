@@ -26,7 +26,7 @@ Test(quantize, refuses_bad_tensors) {
     kmint_quantize_args args[] = {good, good, good, good, good, good, good};
     args[0].input.dtype = KMINT_E4M3;
     assert_refused(args[0], KMINT_ERROR_UNSUPPORTED, "input's dtype is e4m3");
-    args[1].out = good.input;
+    args[1].out = kmint_matrix(good.out.data, KMINT_BF16, 1, 1);
     assert_refused(args[1], KMINT_ERROR_UNSUPPORTED, "output's dtype is bf16");
     args[2].scales.dtype = KMINT_F16;
     assert_refused(args[2], KMINT_ERROR_UNSUPPORTED, "scales is f16");

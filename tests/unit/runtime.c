@@ -141,6 +141,33 @@ Test(runtime, a_newer_headers_struct_passes_if_its_new_fields_are_zero) {
     KM_ASSERT_FAILS(kmint_gemm(context, &args.known, NULL), KMINT_ERROR_UNSUPPORTED, "sets a field at byte");
 }
 
+/* A struct that ends before `member`, followed by bytes that must be neither read nor written. */
+#define SHORTEN(value, member)                                                                               \
+    do {                                                                                                     \
+        (value).size = (size_t)((char *)&(value).member - (char *)&(value));                                 \
+        memset((char *)&(value) + (value).size, 0xff, sizeof(value) - (value).size);                         \
+    } while (0)
+
+Test(runtime, an_older_headers_shorter_struct_passes) {
+    kmint_gemm_args args = km_small_gemm(4);
+    SHORTEN(args, bias);
+    KM_ASSERT_OK(kmint_gemm(context, &args, NULL));
+    cr_assert_eq(fake->launches, 1);
+    args.size -= 8;
+    KM_ASSERT_FAILS(kmint_gemm(context, &args, NULL), KMINT_ERROR_INVALID, "set it to the struct's sizeof");
+
+    kmint_stats stats = {0};
+    SHORTEN(stats, pack_hits);
+    KM_ASSERT_OK(kmint_get_stats(context, &stats));
+    cr_assert(stats.loaded == 1 && stats.pack_hits == UINT64_MAX);
+
+    kmint_options options = {.cache = km_test_folder()};
+    SHORTEN(options, packs);
+    kmint_context *older = NULL;
+    KM_ASSERT_OK(kmint_create(&options, &older));
+    kmint_destroy(older);
+}
+
 Test(runtime, no_gpu) {
     fake->device_count = 0;
     KM_ASSERT_FAILS(argmax(1, NULL), KMINT_ERROR_NO_DEVICE, "no usable GPU: CUDA could not start: no device");

@@ -88,27 +88,22 @@ static kmint_status describe_bias(const kmint_gemm_args *args, km_gemm_params *p
     params->bias_dtype = 0;
     if (!km_tensor_given(bias))
         return KMINT_OK;
-    KM_TRY(km_tensor_check("gemm", "bias", bias, 1, 1));
-    if (!km_dtype_is_float(bias->dtype))
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: bias is %s; it must be bf16, f16 or f32",
-                       km_dtype_name(bias->dtype));
     if (bias->shape[0] != params->n)
         return km_fail(KMINT_ERROR_INVALID, "gemm: bias is %s but b is %s; it must be [%d]",
                        km_shape_text(bias).text, km_shape_text(&args->b).text, params->n);
     params->bias = bias->data;
     params->bias_stride = bias->strides[0];
     params->bias_dtype = (int)bias->dtype;
-    return km_tensor_check_apart("gemm", "out", &args->out, "bias", bias);
+    return KMINT_OK;
 }
 
-static kmint_status check_scale(const kmint_gemm_args *args, const char *name, const kmint_tensor *scale) {
+static kmint_status check_scale(const char *name, const kmint_tensor *scale) {
     if (!km_tensor_given(scale))
         return km_fail(KMINT_ERROR_INVALID, "gemm: %s is missing; FP8 inputs need both scales", name);
-    KM_TRY(km_tensor_check("gemm", name, scale, 0, 3));
     if (scale->dtype != KMINT_F32)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: %s is %s; scales must be f32", name,
                        km_dtype_name(scale->dtype));
-    return km_tensor_check_apart("gemm", "out", &args->out, name, scale);
+    return KMINT_OK;
 }
 
 /* The scales' shapes say which scaling is meant. No pair fits both, unless the product is a single block. */
@@ -123,8 +118,8 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
                            km_dtype_name(args->a.dtype));
         return KMINT_OK;
     }
-    KM_TRY(check_scale(args, "a_scale", &args->a_scale));
-    KM_TRY(check_scale(args, "b_scale", &args->b_scale));
+    KM_TRY(check_scale("a_scale", &args->a_scale));
+    KM_TRY(check_scale("b_scale", &args->b_scale));
     const int64_t n_blocks = km_ceil_div(params->n, KM_FP8_BLOCK);
     const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
     const matrices a =
@@ -152,17 +147,12 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
 
 kmint_status km_gemm_describe(const void *call_args, km_call *call) {
     const kmint_gemm_args *args = call_args;
-    KM_TRY(km_tensor_check("gemm", "a", &args->a, 2, 3));
-    KM_TRY(km_tensor_check("gemm", "b", &args->b, 2, 3));
-    KM_TRY(km_tensor_check("gemm", "out", &args->out, 2, 3));
+    KM_TRY(km_check_operands("gemm", km_op_gemm.operands, args));
     KM_TRY(km_gemm_check_dtypes(args->a.dtype, args->b.dtype, args->out.dtype));
     const matrices a = as_matrices(&args->a);
     const matrices b = transposed(as_matrices(&args->b));
     const matrices out = as_matrices(&args->out);
     KM_TRY(check_sizes(args, a, b, out));
-    KM_TRY(km_tensor_check_distinct("gemm", "out", &args->out));
-    KM_TRY(km_tensor_check_apart("gemm", "out", &args->out, "a", &args->a));
-    KM_TRY(km_tensor_check_apart("gemm", "out", &args->out, "b", &args->b));
 
     km_gemm_params *params = km_gemm_params_of(call);
     params->a = a.view;

@@ -28,6 +28,18 @@ static const km_field fields[] = {
     {0},
 };
 
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_gemm_args, a, 2, 3, KM_READ | KM_FOLDS),
+    KM_OPERAND(kmint_gemm_args, b, 2, 3, KM_READ | KM_TRANSPOSES),
+    KM_OPERAND(kmint_gemm_args, out, 2, 3, KM_WRITTEN | KM_FOLDS),
+    KM_OPERAND(kmint_gemm_args, bias, 1, 1, KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_gemm_args, a_scale, 0, 3, KM_READ | KM_OPTIONAL),
+    KM_OPERAND(kmint_gemm_args, b_scale, 0, 3, KM_READ | KM_OPTIONAL),
+    {0},
+};
+
+static const km_scalar scalars[] = {KM_FLAG(kmint_gemm_args, open_shape), {0}};
+
 static km_problem entry_of(const km_problem *problem) {
     km_problem entry = *problem;
     entry.field[KM_GEMM_M] = 0;
@@ -147,5 +159,11 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     packer(recipe, sms, call);
 }
 
-const km_op km_op_gemm = {"gemm", fields, complete, expand, entry_of, km_gemm_describe, choose, pack};
-const km_op km_op_bmm_fp8 = {"bmm_fp8", fields, complete, expand, entry_of, km_gemm_describe, choose, pack};
+#define TABLE(op_name)                                                                                       \
+    {                                                                                                        \
+        .name = (op_name), .fields = fields, .operands = operands, .scalars = scalars, .complete = complete, \
+        .expand = expand, .entry_of = entry_of, .describe = km_gemm_describe, .choose = choose, .pack = pack \
+    }
+
+const km_op km_op_gemm = TABLE("gemm");
+const km_op km_op_bmm_fp8 = TABLE("bmm_fp8");

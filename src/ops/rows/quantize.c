@@ -25,6 +25,13 @@ static const km_field fields[] = {
     {0},
 };
 
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_quantize_args, input, 2, 3, KM_READ | KM_FOLDS),
+    KM_OPERAND(kmint_quantize_args, out, 2, 3, KM_WRITTEN | KM_FOLDS),
+    KM_OPERAND(kmint_quantize_args, scales, 2, 3, KM_WRITTEN | KM_FOLDS, .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    {0},
+};
+
 /* A recipe's state. */
 typedef struct dealing {
     int64_t segments; /* in a row */
@@ -55,26 +62,13 @@ static kmint_status complete(km_problem *entry) {
     return check_dtypes((kmint_dtype)field[KM_QUANTIZE_DTYPE], (kmint_dtype)field[KM_QUANTIZE_OUT_DTYPE]);
 }
 
-static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
-    return visit(entry, user);
-}
-
-static km_problem entry_of(const km_problem *problem) {
-    return *problem;
-}
-
 static bool same_rows(const kmint_tensor *x, const kmint_tensor *y) {
     return x->rank == y->rank && memcmp(x->shape, y->shape, (size_t)(x->rank - 1) * sizeof x->shape[0]) == 0;
 }
 
 static kmint_status check(const kmint_quantize_args *args) {
-    KM_TRY(km_tensor_check(OP, "input", &args->input, 2, 3));
-    KM_TRY(km_tensor_check(OP, "out", &args->out, 2, 3));
-    KM_TRY(km_tensor_check(OP, "scales", &args->scales, 2, 3));
+    KM_TRY(km_check_operands(OP, operands, args));
     KM_TRY(check_dtypes(args->input.dtype, args->out.dtype));
-    if (args->scales.dtype != KMINT_F32)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, OP ": scales is %s; it must be f32",
-                       km_dtype_name(args->scales.dtype));
     const int last = args->input.rank - 1;
     const int64_t groups = km_ceil_div(args->input.shape[last], KM_FP8_BLOCK);
     if (!same_rows(&args->input, &args->out) || args->out.shape[last] != args->input.shape[last])
@@ -87,11 +81,7 @@ static kmint_status check(const kmint_quantize_args *args) {
             OP ": input is %s but scales is %s; it must have the same shape but for a last size of 1 "
                "(a scale per row) or %" PRId64 " (per %d columns)",
             km_shape_text(&args->input).text, km_shape_text(&args->scales).text, groups, KM_FP8_BLOCK);
-    KM_TRY(km_tensor_check_distinct(OP, "out", &args->out));
-    KM_TRY(km_tensor_check_distinct(OP, "scales", &args->scales));
-    KM_TRY(km_tensor_check_apart(OP, "out", &args->out, "input", &args->input));
-    KM_TRY(km_tensor_check_apart(OP, "scales", &args->scales, "input", &args->input));
-    return km_tensor_check_apart(OP, "scales", &args->scales, "out", &args->out);
+    return KMINT_OK;
 }
 
 static km_quantize_view view_of(const kmint_tensor *tensor) {
@@ -165,4 +155,12 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->grid[2] = 1;
 }
 
-const km_op km_op_quantize_fp8 = {OP, fields, complete, expand, entry_of, describe, choose, pack};
+const km_op km_op_quantize_fp8 = {.name = OP,
+                                  .fields = fields,
+                                  .operands = operands,
+                                  .complete = complete,
+                                  .expand = km_expand_as_is,
+                                  .entry_of = km_entry_as_is,
+                                  .describe = describe,
+                                  .choose = choose,
+                                  .pack = pack};

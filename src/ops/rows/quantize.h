@@ -9,5 +9,3 @@ enum {
     KM_QUANTIZE_OUT_DTYPE,
     KM_QUANTIZE_SCALES /* zero for a scale per row */
 };
-
-extern const km_op km_op_quantize_fp8;

@@ -22,6 +22,44 @@ static const km_field argmax_fields[] = FIELDS("", "", "");
 static const km_field topk_fields[] = FIELDS("k", "", "");
 static const km_field row_fields[] = FIELDS("", "out_dtype", "open_shape");
 
+#define INPUT(type) KM_OPERAND(type, input, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES)
+#define INDICES(rank)                                                                                        \
+    KM_OPERAND(kmint_select_args, indices, rank, rank, KM_WRITTEN | KM_FOLDS,                                \
+               .dtypes = KM_DTYPE_SET(KMINT_I64))
+
+static const km_operand argmax_operands[] = {INPUT(kmint_select_args), INDICES(1), {0}};
+
+static const km_operand topk_operands[] = {
+    INPUT(kmint_select_args),
+    KM_OPERAND(kmint_select_args, values, 2, 2, KM_WRITTEN | KM_FOLDS),
+    INDICES(2),
+    {0},
+};
+
+static const km_operand softmax_topk_operands[] = {
+    INPUT(kmint_select_args),
+    KM_OPERAND(kmint_select_args, temperature, 1, 1, KM_READ | KM_OPTIONAL | KM_FOLDS,
+               .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    KM_OPERAND(kmint_select_args, values, 2, 2, KM_WRITTEN | KM_FOLDS, .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    INDICES(2),
+    {0},
+};
+
+static const km_operand log_softmax_operands[] = {
+    INPUT(kmint_row_args),
+    KM_OPERAND(kmint_row_args, out, 2, 2, KM_WRITTEN | KM_FOLDS),
+    {0},
+};
+
+static const km_operand row_mean_operands[] = {
+    INPUT(kmint_row_args),
+    KM_OPERAND(kmint_row_args, out, 1, 1, KM_WRITTEN | KM_FOLDS),
+    {0},
+};
+
+static const km_scalar softmax_topk_scalars[] = {KM_FLAG(kmint_select_args, log_probabilities), {0}};
+static const km_scalar row_scalars[] = {KM_FLAG(kmint_row_args, open_shape), {0}};
+
 static int32_t rows_bucket(int64_t rows) {
     return (int32_t)km_min(km_max(km_ceil_pow2(rows), 4), KM_SELECT_MANY_ROWS);
 }
@@ -132,11 +170,15 @@ static kmint_status describe_row_mean(const void *args, km_call *call) {
     return km_select_describe_rows(KM_OP_ROW_MEAN, args, call);
 }
 
-#define ROW_OP(name, fields)                                                                                 \
-    { #name, fields, complete, expand, entry_of, describe_##name, km_select_choose, km_select_pack }
+#define ROW_OP(op, op_fields, op_scalars)                                                                    \
+    {                                                                                                        \
+        .name = #op, .fields = (op_fields), .operands = op##_operands, .scalars = (op_scalars),              \
+        .complete = complete, .expand = expand, .entry_of = entry_of, .describe = describe_##op,             \
+        .choose = km_select_choose, .pack = km_select_pack                                                   \
+    }
 
-const km_op km_op_argmax = ROW_OP(argmax, argmax_fields);
-const km_op km_op_topk = ROW_OP(topk, topk_fields);
-const km_op km_op_softmax_topk = ROW_OP(softmax_topk, topk_fields);
-const km_op km_op_log_softmax = ROW_OP(log_softmax, row_fields);
-const km_op km_op_row_mean = ROW_OP(row_mean, row_fields);
+const km_op km_op_argmax = ROW_OP(argmax, argmax_fields, NULL);
+const km_op km_op_topk = ROW_OP(topk, topk_fields, NULL);
+const km_op km_op_softmax_topk = ROW_OP(softmax_topk, topk_fields, softmax_topk_scalars);
+const km_op km_op_log_softmax = ROW_OP(log_softmax, row_fields, row_scalars);
+const km_op km_op_row_mean = ROW_OP(row_mean, row_fields, row_scalars);

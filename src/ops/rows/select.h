@@ -1,4 +1,4 @@
-/* What the ops on whole rows share: argmax, topk, softmax_topk, log_softmax and row_mean. */
+/* What the ops on whole rows share: selection, log-softmax and the mean. */
 #pragma once
 
 #include "ops/op.h"
@@ -19,12 +19,6 @@ enum { KM_SELECT_MOST_COLUMNS = 1 << 24, KM_SELECT_MOST_K = 256 };
 /* The last bucket, which also holds every larger row count. */
 enum { KM_SELECT_MANY_ROWS = 512 };
 
-extern const km_op km_op_argmax;
-extern const km_op km_op_topk;
-extern const km_op km_op_softmax_topk;
-extern const km_op km_op_log_softmax;
-extern const km_op km_op_row_mean;
-
 /* A problem whose sizes are exact becomes one of buckets. */
 void km_select_bucket(km_problem *problem);
 
@@ -37,7 +31,7 @@ typedef struct km_select_geometry {
     int warps;         /* in each block */
     int kept_steps;    /* the most tiles of each warp that log_softmax keeps in shared memory */
     int early_steps;   /* the tiles of each warp that are prefetched while the previous kernel still runs */
-    bool row_per_warp; /* for row_mean, where no row is longer than a tile */
+    bool row_per_warp; /* for the mean, where no row is longer than a tile */
 } km_select_geometry;
 
 /* `choose` with a given geometry, for tests. */

@@ -1,0 +1,21 @@
+/* The one list of ops. A line gives an op its id, KM_OP_ID, and names its table, km_op_name. Manifests know
+ * every op by that name. The kind of line says what else is made of it:
+ *
+ *   SINGLE    one launch: the entry point kmint_name, a function of the Python extension and a PyTorch
+ * operator SEQUENCE  several launches: the same, and kmint_name_workspace PART      nothing: only other ops'
+ * calls launch it
+ */
+#pragma once
+
+#define KM_OPS(SINGLE, SEQUENCE, PART)                                                                       \
+    SINGLE(GEMM, gemm, kmint_gemm_args)                                                                      \
+    PART(BMM_FP8, bmm_fp8, kmint_gemm_args)                                                                  \
+    SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
+    SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \
+    SINGLE(TOPK, topk, kmint_select_args)                                                                    \
+    SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \
+    SINGLE(LOG_SOFTMAX, log_softmax, kmint_row_args)                                                         \
+    SINGLE(ROW_MEAN, row_mean, kmint_row_args)
+
+/* For the kinds of line that a use of the list leaves out. */
+#define KM_SKIP_OP(id, name, args)
