@@ -22,6 +22,10 @@
 #define __builtin_amdgcn_readfirstlane(value) (value)
 #define atomicAdd(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED)
 
+static inline float __builtin_amdgcn_rcpf(float x) {
+    return __builtin_fabsf(x) > 0x1p126f ? 0.0f * (1.0f / x) : 1.0f / x;
+}
+
 static inline float __builtin_amdgcn_exp2f(float x) {
     return x < -126.0f ? 0.0f : __builtin_exp2f(x);
 }
