@@ -80,6 +80,10 @@ KM_DEVICE float div_rn(float a, float b) {
     return a / b;
 }
 
+KM_DEVICE float sqrt_rn(float x) {
+    return __builtin_sqrtf(x);
+}
+
 KM_DEVICE float max_nan(float a, float b) {
     return a != a || b != b ? __builtin_nanf("") : __builtin_fmaxf(a, b);
 }

@@ -94,6 +94,10 @@ KM_DEVICE float div_rn(float a, float b) {
     return __fdiv_rn(a, b);
 }
 
+KM_DEVICE float sqrt_rn(float x) {
+    return __fsqrt_rn(x);
+}
+
 // The larger of two values, or NaN if either is.
 KM_DEVICE float max_nan(float a, float b) {
     float larger;

@@ -4,7 +4,9 @@ target_compile_options(emulated_machine PRIVATE -O2 -fno-sanitize=all)
 target_link_libraries(emulated_machine PRIVATE test_settings)
 set_target_properties(emulated_machine PROPERTIES C_VISIBILITY_PRESET default)
 
-add_executable(test_emulator emulator.c gemm_rig.c gemm.c quantize.c select.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/(fibers|instructions)\\.c$")
+add_executable(test_emulator ${sources})
 target_link_libraries(test_emulator PRIVATE emulated_machine test_support)
 set_target_properties(test_emulator PROPERTIES ENABLE_EXPORTS ON)
 
