@@ -47,6 +47,12 @@ typedef struct km_call {
     km_tensor_map tensor_maps[KM_MAX_TENSOR_MAPS];
 } km_call;
 
+/* What a launch may use of its device. A stream of a green context has less than the whole card. */
+typedef struct km_capacity {
+    int sms;
+    int largest_cluster; /* in blocks; 1 where there are no clusters */
+} km_capacity;
+
 typedef struct km_sequence km_sequence; /* ops/sequence.h */
 
 typedef kmint_status (*km_problem_visitor)(const km_problem *problem, void *user);
@@ -70,8 +76,8 @@ typedef struct km_op {
     kmint_status (*describe)(const void *args, km_call *call);
     /* `recipe` arrives zeroed. */
     kmint_status (*choose)(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
-    /* Sets the rest of `params`, the grid and the tensor maps for a device with `sms` multiprocessors. */
-    void (*pack)(const km_recipe *recipe, int sms, km_call *call);
+    /* Sets the rest of `params`, the grid and the tensor maps. */
+    void (*pack)(const km_recipe *recipe, km_capacity capacity, km_call *call);
 
     /* An op of several launches has this instead. It validates the arguments likewise, appends each launch
      * and sets the sequence's `entry`. Its `expand` visits its parts' problems, and its `entry_of` takes an

@@ -46,13 +46,6 @@ kmint_status km_read_struct(const char *function, const char *name, const void *
     return KMINT_OK;
 }
 
-kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size) {
-    unsigned char whole[LARGEST_STRUCT];
-    KM_TRY(km_read_struct(function, name, given, whole, size));
-    return *(const size_t *)given < size ? km_refuse_size(function, name, *(const size_t *)given, size)
-                                         : KMINT_OK;
-}
-
 kmint_status kmint_create(const kmint_options *options, kmint_context **context) {
     KM_TRY(km_check_pointer(__func__, "context", context));
     *context = NULL;

@@ -68,9 +68,6 @@ kmint_status km_read_struct(const char *function, const char *name, const void *
                             size_t size);
 kmint_status km_refuse_size(const char *function, const char *name, size_t stated, size_t size);
 
-/* Checks a struct that must be whole. */
-kmint_status km_check_struct(const char *function, const char *name, const void *given, size_t size);
-
 /* ---- kernel.c ---- */
 
 /* Finds the request's kernel in the device context, or fetches and loads it. */

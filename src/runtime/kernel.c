@@ -76,14 +76,15 @@ kmint_status kmint_kernel_load(kmint_context *context, const kmint_kernel_source
     KM_TRY(km_check_pointer(__func__, "kernel", kernel));
     *kernel = NULL;
     KM_TRY(km_check_pointer(__func__, "context", context));
-    KM_TRY(km_check_struct(__func__, "source", source, sizeof *source));
+    kmint_kernel_source whole;
+    KM_TRY(km_read_struct(__func__, "source", source, &whole, sizeof whole));
 
     uint64_t device_context;
     km_device device;
     km_unit unit;
     KM_TRY(km_context_enter(context, NULL, &device_context));
     KM_TRY(context->driver->describe(&device));
-    KM_TRY(km_unit_from_source(source, device.arch, &unit));
+    KM_TRY(km_unit_from_source(&whole, device.arch, &unit));
 
     char problem[320];
     snprintf(problem, sizeof problem, "{\"op\": \"kernel\", \"name\": \"%s\"}", unit.entry);
@@ -103,7 +104,9 @@ static uint32_t or_one(uint32_t size) {
 
 kmint_status kmint_kernel_launch(const kmint_kernel *kernel, const kmint_launch_args *args, void *stream) {
     KM_TRY(km_check_pointer(__func__, "kernel", kernel));
-    KM_TRY(km_check_struct(__func__, "args", args, sizeof *args));
+    kmint_launch_args whole;
+    KM_TRY(km_read_struct(__func__, "args", args, &whole, sizeof whole));
+    args = &whole;
     if (args->grid[0] == 0)
         return KMINT_OK;
 

@@ -2,6 +2,7 @@
 
 #include "jit/unit.h"
 #include "machine.h"
+#include "ops/sequence.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -101,23 +102,26 @@ static void run_grid(const km_emulated_block *block, const uint32_t grid[3], siz
     }
 }
 
+static void launch(km_call *call, const km_arch *arch, km_emulation emulation) {
+    if (emulation.rebucket)
+        emulation.rebucket(&call->problem, emulation.how);
+    const km_op *described = km_op_at((km_op_id)call->problem.op);
+    km_recipe recipe = {0};
+    KM_ASSERT_OK(described->choose(&call->problem, arch, &recipe));
+    cr_assert_leq(recipe.block.shared_bytes, (uint32_t)arch->shared_bytes);
+    cr_assert_leq(recipe.block.cluster, 1, "clusters are not emulated");
+    described->pack(&recipe, (km_capacity){arch->sms, 1}, call);
+
+    const km_emulated_block block = {load(&recipe, arch, emulation.mutation), call->params,
+                                     (int)recipe.block.threads[0], arch->warp, emulation.reversed};
+    run_grid(&block, call->grid, recipe.block.shared_bytes);
+}
+
 void km_emulate(km_op_id op, const void *args, km_emulation emulation) {
     const km_arch *arch;
     KM_ASSERT_OK(km_arch_find(emulation.target, &arch));
-    km_call call;
-    KM_ASSERT_OK(km_op_at(op)->describe(args, &call));
-    if (call.empty)
-        return;
-    if (emulation.rebucket)
-        emulation.rebucket(&call.problem, emulation.how);
-    const km_op *described = km_op_at((km_op_id)call.problem.op);
-    km_recipe recipe = {0};
-    KM_ASSERT_OK(described->choose(&call.problem, arch, &recipe));
-    cr_assert_leq(recipe.block.shared_bytes, (uint32_t)arch->shared_bytes);
-    cr_assert_leq(recipe.block.cluster, 1, "clusters are not emulated");
-    described->pack(&recipe, arch->sms, &call);
-
-    const km_emulated_block block = {load(&recipe, arch, emulation.mutation), call.params,
-                                     (int)recipe.block.threads[0], arch->warp, emulation.reversed};
-    run_grid(&block, call.grid, recipe.block.shared_bytes);
+    km_sequence sequence;
+    KM_ASSERT_OK(km_sequence_describe(km_op_at(op), args, &sequence));
+    for (int i = 0; i < sequence.count; i++)
+        launch(&sequence.calls[i], arch, emulation);
 }

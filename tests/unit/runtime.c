@@ -161,6 +161,15 @@ Test(runtime, an_older_headers_shorter_struct_passes) {
     KM_ASSERT_OK(kmint_get_stats(context, &stats));
     cr_assert(stats.loaded == 1 && stats.pack_hits == UINT64_MAX);
 
+    kmint_kernel_source source = km_small_kernel(&(kmint_constant){"VALUE", 1});
+    SHORTEN(source, headers);
+    const kmint_kernel *kernel = NULL;
+    KM_ASSERT_OK(kmint_kernel_load(context, &source, &kernel));
+    kmint_launch_args launch = {.grid = {3}};
+    SHORTEN(launch, block[1]);
+    KM_ASSERT_OK(kmint_kernel_launch(kernel, &launch, NULL));
+    cr_assert(fake->last_launch()->grid[0] == 3 && fake->last_launch()->shared_bytes == 0);
+
     kmint_options options = {.cache = km_test_folder()};
     SHORTEN(options, packs);
     kmint_context *older = NULL;

@@ -148,7 +148,7 @@ static int64_t random_size(uint64_t *seed, int64_t most) {
 static void check_launch(km_call *call, const km_arch *arch) {
     km_recipe recipe = {0};
     KM_ASSERT_OK(km_select_choose(&call->problem, arch, &recipe));
-    km_select_pack(&recipe, arch->sms, call);
+    km_select_pack(&recipe, (km_capacity){arch->sms, 16}, call);
     const km_select_params *params = (const km_select_params *)call->params;
     const uint64_t covered =
         (uint64_t)params->steps * call->grid[0] * recipe.block.threads[0] * KM_LANE_VALUES;

@@ -153,10 +153,10 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     return km_gemm_choose_portable(&shape, arch, recipe);
 }
 
-static void pack(const km_recipe *recipe, int sms, km_call *call) {
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     km_gemm_packer packer = NULL;
     memcpy((void *)&packer, recipe->state, sizeof packer);
-    packer(recipe, sms, call);
+    packer(recipe, capacity.sms, call);
 }
 
 #define TABLE(op_name)                                                                                       \

@@ -145,8 +145,8 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     return KMINT_OK;
 }
 
-static void pack(const km_recipe *recipe, int sms, km_call *call) {
-    (void)sms;
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    (void)capacity;
     dealing deal;
     memcpy(&deal, recipe->state, sizeof deal);
     const km_quantize_params *params = (const km_quantize_params *)call->params;

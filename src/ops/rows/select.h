@@ -39,4 +39,4 @@ void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_
                       km_recipe *recipe);
 
 kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
-void km_select_pack(const km_recipe *recipe, int sms, km_call *call);
+void km_select_pack(const km_recipe *recipe, km_capacity capacity, km_call *call);

@@ -14,9 +14,7 @@ enum { KEPT_STEPS = 3 };
 /* HIP counts a block's votes in shared memory of its own. */
 enum { COMPILER_SHARED_BYTES = 256 };
 
-/* Every Hopper card launches clusters of 8. Clusters of 16 need a GPC of as many SMs, which a card of 8 GPCs
- * is sure to have only above this many SMs in all. */
-enum { PORTABLE_CLUSTER = 8, LARGEST_CLUSTER = 16, SMALL_CARD_SMS = 112 };
+enum { LARGEST_CLUSTER = 16 };
 
 /* A recipe's state. Shared memory is laid out for the largest column count and k of the problem's buckets. */
 typedef struct layout {
@@ -171,14 +169,14 @@ kmint_status km_select_choose(const km_problem *problem, const km_arch *arch, km
     return KMINT_OK;
 }
 
-void km_select_pack(const km_recipe *recipe, int sms, km_call *call) {
+void km_select_pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     layout plan;
     memcpy(&plan, recipe->state, sizeof plan);
     km_select_params *params = (km_select_params *)call->params;
     const int64_t tiles = km_ceil_div(params->columns, plan.tile_columns);
     const km_select_geometry *geometry = &plan.geometry;
-    const int64_t blocks =
-        sms > SMALL_CARD_SMS ? geometry->blocks : km_min(geometry->blocks, PORTABLE_CLUSTER);
+    /* Blocks share a row in powers of two. */
+    const int64_t blocks = km_min(geometry->blocks, km_ceil_pow2(capacity.largest_cluster + 1) / 2);
     params->warps = (unsigned)geometry->warps;
     params->part_shift = part_shift(tiles);
     params->steps = count_steps(tiles, blocks * geometry->warps);
