@@ -176,6 +176,13 @@ static inline kmint_tensor kmint_transposed(kmint_tensor tensor) {
     return view;
 }
 
+/* The function that gates: activation(gate) * up. */
+typedef enum kmint_activation {
+    KMINT_ACTIVATION_NONE = 0,
+    KMINT_ACTIVATION_SILU,
+    KMINT_ACTIVATION_GELU_TANH
+} kmint_activation;
+
 /* ---- Matrix products ---- */
 
 /* out = a @ b + bias, summed in FP32 and rounded once.

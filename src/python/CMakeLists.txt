@@ -11,22 +11,15 @@ set_target_properties(kmint_python PROPERTIES OUTPUT_NAME _native PREFIX "" SUFF
 
 if(NOT SKBUILD)
   # PYTHONPATH=<build>/python imports the checkout's sources with this build's extension.
-  file(GLOB sources CONFIGURE_DEPENDS kmint/*.py kmint/*.pyi kmint/py.typed)
-  file(MAKE_DIRECTORY ${package})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kmint
+    kmint/*.py kmint/*.pyi kmint/py.typed)
   foreach(source ${sources})
-    cmake_path(GET source FILENAME name)
-    file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+    cmake_path(GET source PARENT_PATH folder)
+    file(MAKE_DIRECTORY ${package}/${folder})
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kmint/${source} ${package}/${source} SYMBOLIC)
   endforeach()
   return()
 endif()
-
-# A wheel moves to other machines, so it takes in each dependency that is installed as an archive.
-set(dependencies)
-foreach(name ${DEPS_LIBRARIES})
-  find_library(wheel_${name} NAMES lib${name}.a ${name} HINTS ${DEPS_LIBRARY_DIRS} REQUIRED)
-  list(APPEND dependencies ${wheel_${name}})
-endforeach()
-set_target_properties(PkgConfig::DEPS PROPERTIES INTERFACE_LINK_LIBRARIES "${dependencies}")
 
 install(TARGETS kmint_python DESTINATION kmint COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS kmint_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -2,9 +2,9 @@
  */
 #pragma once
 
-#include <Python.h>
-#include <kmint.h>
-#include <stdbool.h>
+#include <Python.h> /* before any standard header */
+
+#include "ops/operand.h"
 
 /* Headers from 3.12 on leave out its reference, which 3.10 and 3.11 still count. */
 #undef Py_RETURN_NONE
@@ -32,9 +32,12 @@ PyObject *km_py_attach(PyObject *module, PyObject *args);
 /* PyTorch's name of each dtype, with its number. */
 PyObject *km_py_dtypes(void);
 
-/* Describes a tensor, or leaves `tensor` alone for None. A `rank` of 1 or 2 folds the leading dimensions
- * into one; 0 keeps the tensor's own. */
-bool km_py_read(km_py_call *call, PyObject *object, const char *name, int rank, kmint_tensor *tensor);
+/* Describes a tensor in `member`, which has the operand's type. An operand that folds is given the nearest
+ * rank that it may have, or with `fold_fully` its least. */
+bool km_py_read(km_py_call *call, PyObject *object, const km_operand *operand, bool fold_fully, void *member);
+
+/* A new tensor of so many bytes on the call's device. */
+PyObject *km_py_allocate(const km_py_call *call, size_t bytes);
 
 /* Makes the call's device current until km_py_leave, and gives PyTorch's current stream on it. */
 bool km_py_enter(km_py_call *call, void **stream);
@@ -42,6 +45,5 @@ bool km_py_leave(const km_py_call *call);
 
 /* ops.c */
 
-enum { KM_PY_OPEN_SHAPE = 1, KM_PY_FOLD_ROWS = 2, KM_PY_TRANSPOSE_B = 4, KM_PY_LOG_PROBABILITIES = 8 };
-
-extern PyMethodDef km_py_ops[];
+/* Adds OPS, WORKSPACE_BYTES and KEYWORDS. */
+bool km_py_add_ops(PyObject *module);

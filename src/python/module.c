@@ -175,14 +175,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kmint._native
 PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier): Python chooses the name
     PyObject *module = PyModule_Create(&definition);
     PyObject *dtypes = module ? km_py_dtypes() : NULL;
-    if (!dtypes || PyModule_AddFunctions(module, km_py_ops) < 0 ||
-        PyModule_AddObjectRef(module, "DTYPES", dtypes) < 0 ||
+    if (!dtypes || !km_py_add_ops(module) || PyModule_AddObjectRef(module, "DTYPES", dtypes) < 0 ||
         PyModule_AddStringConstant(module, "VERSION", kmint_version()) < 0 ||
-        PyModule_AddIntConstant(module, "NUMERICS_VERSION", kmint_numerics_version()) < 0 ||
-        PyModule_AddIntConstant(module, "OPEN_SHAPE", KM_PY_OPEN_SHAPE) < 0 ||
-        PyModule_AddIntConstant(module, "FOLD_ROWS", KM_PY_FOLD_ROWS) < 0 ||
-        PyModule_AddIntConstant(module, "TRANSPOSE_B", KM_PY_TRANSPOSE_B) < 0 ||
-        PyModule_AddIntConstant(module, "LOG_PROBABILITIES", KM_PY_LOG_PROBABILITIES) < 0)
+        PyModule_AddIntConstant(module, "NUMERICS_VERSION", kmint_numerics_version()) < 0)
         Py_CLEAR(module);
     Py_XDECREF(dtypes);
     return module;

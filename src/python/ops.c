@@ -1,144 +1,229 @@
-/* The ops as Python sees them: each takes its tensors, outputs included, and then flags. The library checks
- * them. The GIL is released around every call, since any call may have to compile. */
+/* The ops as Python sees them. Each takes the members that its table declares, outputs included, as keywords,
+ * and the library checks them. The GIL is released around every call, since any call may have to compile. */
 #include "binding.h"
 
-typedef struct operand {
-    const char *name;
-    int rank; /* as km_py_read takes it */
-    kmint_tensor *tensor;
-} operand;
+#include "base/util.h"
+#include "ops/sequence.h"
+#include "runtime/runtime.h"
 
-typedef enum op { GEMM, QUANTIZE_FP8, ARGMAX, TOPK, SOFTMAX_TOPK, LOG_SOFTMAX, ROW_MEAN } op;
+#include <string.h>
 
-static bool read_flags(PyObject *const *args, Py_ssize_t count, Py_ssize_t tensors, long *flags) {
-    if (count != tensors + 1) {
-        PyErr_Format(PyExc_TypeError, "got %zd arguments; there must be %zd tensors and flags", count,
-                     tensors);
-        return false;
-    }
-    *flags = PyLong_AsLong(args[tensors]);
-    return *flags != -1 || !PyErr_Occurred();
+/* Keywords that belong to the extension. They follow the op's operands and scalars. */
+enum { FOLD, TRANSPOSE, OWN_KEYWORDS };
+static const char *const own_keywords[OWN_KEYWORDS] = {"fold", "transpose"};
+
+enum { MOST_KEYWORDS = KM_MAX_OPERANDS + KM_MAX_SCALARS + OWN_KEYWORDS };
+
+typedef struct binding {
+    const km_op *op;
+    size_t size; /* of its argument struct */
+    int operand_count, scalar_count;
+    const km_operand *workspace;       /* or NULL */
+    PyObject *keywords[MOST_KEYWORDS]; /* interned */
+    PyMethodDef run, measure;
+} binding;
+
+#define BINDING(id, name, type) {.op = &km_op_##name, .size = sizeof(type)},
+static binding bindings[] = {KM_OPS(BINDING, BINDING, KM_SKIP_OP)};
+
+static int count_keywords(const binding *bound) {
+    return bound->operand_count + bound->scalar_count + OWN_KEYWORDS;
 }
 
-static bool read_operands(km_py_call *call, PyObject *const *args, const operand *operands) {
-    for (int i = 0; operands[i].name; i++)
-        if (!km_py_read(call, args[i], operands[i].name, operands[i].rank, operands[i].tensor))
+/* Keywords in Python source are interned, so the first loop nearly always finds them. */
+static int find_keyword(const binding *bound, PyObject *keyword) {
+    for (int i = 0; i < count_keywords(bound); i++)
+        if (keyword == bound->keywords[i])
+            return i;
+    for (int i = 0; i < count_keywords(bound); i++)
+        if (PyUnicode_Compare(keyword, bound->keywords[i]) == 0)
+            return i;
+    PyErr_Format(PyExc_TypeError, "%s: there is no argument %R", bound->op->name, keyword);
+    return -1;
+}
+
+/* Puts each keyword's value at its index. None counts as left out. */
+static bool sort_keywords(const binding *bound, PyObject *positional, PyObject *keywords, PyObject **values) {
+    if (PyTuple_Size(positional) != 0 || !keywords) {
+        PyErr_Format(PyExc_TypeError, "%s: every argument must be a keyword", bound->op->name);
+        return false;
+    }
+    PyObject *keyword = NULL, *value = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(keywords, &position, &keyword, &value);) {
+        const int index = find_keyword(bound, keyword);
+        if (index < 0)
+            return false;
+        values[index] = value == Py_None ? NULL : value;
+    }
+    return true;
+}
+
+static bool read_scalar(const char *op, const km_scalar *scalar, PyObject *value, void *member) {
+    long long integer = 0;
+    switch (scalar->kind) {
+    case KM_SCALAR_FLAG: *(int32_t *)member = PyObject_IsTrue(value); break;
+    case KM_SCALAR_FLOAT: *(float *)member = (float)PyFloat_AsDouble(value); break;
+    case KM_SCALAR_INT64: *(int64_t *)member = PyLong_AsLongLong(value); break;
+    case KM_SCALAR_INT32:
+        integer = PyLong_AsLongLong(value);
+        if (integer < INT32_MIN || integer > INT32_MAX)
+            PyErr_Format(PyExc_ValueError, "%s: %s is %lld; it must fit in 32 bits", op, scalar->name,
+                         integer);
+        *(int32_t *)member = (int32_t)integer;
+        break;
+    }
+    return !PyErr_Occurred();
+}
+
+static bool read_operand(km_py_call *call, const km_operand *operand, PyObject *value, PyObject *const *own,
+                         void *member) {
+    if (!km_py_read(call, value, operand, own[FOLD] == Py_True, member))
+        return false;
+    if (operand->use & KM_TRANSPOSES && own[TRANSPOSE] == Py_True)
+        *(kmint_tensor *)member = kmint_transposed(*(kmint_tensor *)member);
+    return true;
+}
+
+static bool read_args(const binding *bound, PyObject *positional, PyObject *keywords, km_py_call *call,
+                      km_any_args *args) {
+    const km_op *op = bound->op;
+    PyObject *values[MOST_KEYWORDS] = {0};
+    PyObject *const *scalars = values + bound->operand_count, *const *own = scalars + bound->scalar_count;
+    if (!sort_keywords(bound, positional, keywords, values))
+        return false;
+    *call = (km_py_call){.op = op->name};
+    memset(args, 0, bound->size);
+    memcpy(args, &bound->size, sizeof bound->size);
+    for (int i = 0; i < bound->operand_count; i++)
+        if (values[i] &&
+            !read_operand(call, &op->operands[i], values[i], own, (char *)args + op->operands[i].offset))
+            return false;
+    for (int i = 0; i < bound->scalar_count; i++)
+        if (scalars[i] &&
+            !read_scalar(op->name, &op->scalars[i], scalars[i], (char *)args + op->scalars[i].offset))
             return false;
     return true;
 }
 
-static kmint_status launch(op which, kmint_context *context, const void *args, void *stream) {
-    switch (which) {
-    case GEMM: return kmint_gemm(context, args, stream);
-    case QUANTIZE_FP8: return kmint_quantize_fp8(context, args, stream);
-    case ARGMAX: return kmint_argmax(context, args, stream);
-    case TOPK: return kmint_topk(context, args, stream);
-    case SOFTMAX_TOPK: return kmint_softmax_topk(context, args, stream);
-    case LOG_SOFTMAX: return kmint_log_softmax(context, args, stream);
-    default: return kmint_row_mean(context, args, stream);
-    }
+static bool measure_workspace(const binding *bound, km_any_args args, size_t *bytes) {
+    const kmint_status status = km_sequence_measure(bound->op, &args, bytes);
+    if (status != KMINT_OK)
+        km_py_result(status);
+    return status == KMINT_OK;
 }
 
-static PyObject *run(km_py_call *call, op which, const void *args) {
+/* Gives a call that brings no workspace one from PyTorch's allocator. Returns that tensor, or None. */
+static PyObject *add_workspace(const binding *bound, km_py_call *call, km_any_args *args) {
+    kmint_tensor *workspace =
+        bound->workspace ? (kmint_tensor *)((char *)args + bound->workspace->offset) : NULL;
+    size_t bytes = 0;
+    if (workspace && !km_tensor_given(workspace) && !measure_workspace(bound, *args, &bytes))
+        return NULL;
+    if (bytes == 0)
+        return Py_NewRef(Py_None);
+    PyObject *memory = km_py_allocate(call, bytes);
+    if (memory && !km_py_read(call, memory, bound->workspace, false, workspace))
+        Py_CLEAR(memory);
+    return memory;
+}
+
+static PyObject *launch(km_py_call *call, const km_op *op, const km_any_args *args) {
     kmint_context *context = km_py_context();
     void *stream = NULL;
     if (!context || !km_py_enter(call, &stream))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    const kmint_status status = launch(which, context, args, stream);
+    const kmint_status status = km_run(context, op, args, stream);
     PyEval_RestoreThread(thread);
     return km_py_leave(call) ? km_py_result(status) : NULL;
 }
 
-static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    long flags = 0;
-    if (!read_flags(args, count, 6, &flags))
+/* `self` is the binding's index. */
+static PyObject *run(PyObject *self, PyObject *positional, PyObject *keywords) {
+    const binding *bound = &bindings[PyLong_AsSize_t(self)];
+    km_py_call call;
+    km_any_args args;
+    if (!read_args(bound, positional, keywords, &call, &args))
         return NULL;
-    km_py_call call = {.op = "gemm"};
-    kmint_gemm_args gemm = {.size = sizeof gemm, .open_shape = (flags & KM_PY_OPEN_SHAPE) != 0};
-    const int rank = flags & KM_PY_FOLD_ROWS ? 2 : 0;
-    const operand operands[] = {{"a", rank, &gemm.a},
-                                {"b", 0, &gemm.b},
-                                {"bias", 0, &gemm.bias},
-                                {"a_scale", 0, &gemm.a_scale},
-                                {"b_scale", 0, &gemm.b_scale},
-                                {"out", rank, &gemm.out},
-                                {0}};
-    if (!read_operands(&call, args, operands))
+    PyObject *workspace = add_workspace(bound, &call, &args);
+    PyObject *result = workspace ? launch(&call, bound->op, &args) : NULL;
+    Py_XDECREF(workspace); /* the allocator reuses it only behind this stream's launches */
+    return result;
+}
+
+static PyObject *measure(PyObject *self, PyObject *positional, PyObject *keywords) {
+    const binding *bound = &bindings[PyLong_AsSize_t(self)];
+    km_py_call call;
+    km_any_args args;
+    size_t bytes = 0;
+    if (!read_args(bound, positional, keywords, &call, &args) || !measure_workspace(bound, args, &bytes))
         return NULL;
-    if (flags & KM_PY_TRANSPOSE_B)
-        gemm.b = kmint_transposed(gemm.b);
-    return run(&call, GEMM, &gemm);
+    return PyLong_FromSize_t(bytes);
 }
 
-static PyObject *quantize_fp8(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    long flags = 0;
-    if (!read_flags(args, count, 3, &flags))
-        return NULL;
-    km_py_call call = {.op = "quantize_fp8"};
-    kmint_quantize_args quantize = {.size = sizeof quantize};
-    const int rank = flags & KM_PY_FOLD_ROWS ? 2 : 0;
-    const operand operands[] = {{"input", rank, &quantize.input},
-                                {"out", rank, &quantize.out},
-                                {"scales", rank, &quantize.scales},
-                                {0}};
-    return read_operands(&call, args, operands) ? run(&call, QUANTIZE_FP8, &quantize) : NULL;
+/* Takes the reference to `value`, which is NULL after a failure. */
+static bool put(PyObject *dict, const char *name, PyObject *value) {
+    const bool ok = value && PyDict_SetItemString(dict, name, value) == 0;
+    Py_XDECREF(value);
+    return ok;
 }
 
-static PyObject *selection(op which, const char *name, PyObject *const *args, Py_ssize_t count) {
-    long flags = 0;
-    if (!read_flags(args, count, 4, &flags))
-        return NULL;
-    km_py_call call = {.op = name};
-    kmint_select_args select = {.size = sizeof select,
-                                .log_probabilities = (flags & KM_PY_LOG_PROBABILITIES) != 0};
-    const operand operands[] = {{"input", 2, &select.input},
-                                {"temperature", 1, &select.temperature},
-                                {"values", 2, &select.values},
-                                {"indices", which == ARGMAX ? 1 : 2, &select.indices},
-                                {0}};
-    return read_operands(&call, args, operands) ? run(&call, which, &select) : NULL;
+static bool add_keyword(binding *bound, PyObject *kinds, const char *name, const char *kind) {
+    const Py_ssize_t index = PyDict_Size(kinds);
+    bound->keywords[index] = PyUnicode_InternFromString(name);
+    return bound->keywords[index] && put(kinds, name, PyUnicode_FromString(kind));
 }
 
-static PyObject *argmax(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return selection(ARGMAX, "argmax", args, count);
+/* Fills in the binding, and `kinds` with the kind of each keyword. */
+static bool declare(binding *bound, PyObject *kinds) {
+    static const char *const scalar_kinds[] = {[KM_SCALAR_FLAG] = "bool",
+                                               [KM_SCALAR_INT32] = "int",
+                                               [KM_SCALAR_INT64] = "int",
+                                               [KM_SCALAR_FLOAT] = "float"};
+    bool ok = true;
+    bound->operand_count = bound->scalar_count = 0;
+    for (const km_operand *operand = bound->op->operands; ok && operand->name; operand++) {
+        const char *kind = operand->use & KM_WRITTEN ? "output" : "input";
+        if (operand->use & KM_WORKSPACE)
+            bound->workspace = operand;
+        ok = add_keyword(bound, kinds, operand->name, operand == bound->workspace ? "workspace" : kind);
+        bound->operand_count++;
+    }
+    for (const km_scalar *scalar = bound->op->scalars; ok && scalar && scalar->name; scalar++) {
+        ok = add_keyword(bound, kinds, scalar->name, scalar_kinds[scalar->kind]);
+        bound->scalar_count++;
+    }
+    for (int i = 0; ok && i < OWN_KEYWORDS; i++)
+        ok = add_keyword(bound, kinds, own_keywords[i], "bool");
+    return ok;
 }
 
-static PyObject *topk(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return selection(TOPK, "topk", args, count);
+static PyObject *new_function(binding *bound, PyMethodDef *definition, PyCFunctionWithKeywords function) {
+    *definition = (PyMethodDef){bound->op->name, (PyCFunction)(void (*)(void))function,
+                                METH_VARARGS | METH_KEYWORDS, NULL};
+    PyObject *index = PyLong_FromSsize_t(bound - bindings);
+    PyObject *made = index ? PyCFunction_NewEx(definition, index, NULL) : NULL;
+    Py_XDECREF(index);
+    return made;
 }
 
-static PyObject *softmax_topk(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return selection(SOFTMAX_TOPK, "softmax_topk", args, count);
+/* Adds an empty dict, which the module owns. */
+static PyObject *add_dict(PyObject *module, const char *name) {
+    PyObject *dict = PyDict_New();
+    return put(PyModule_GetDict(module), name, dict) ? dict : NULL;
 }
 
-static PyObject *reduction(op which, const char *name, PyObject *const *args, Py_ssize_t count) {
-    long flags = 0;
-    if (!read_flags(args, count, 2, &flags))
-        return NULL;
-    km_py_call call = {.op = name};
-    kmint_row_args row = {.size = sizeof row, .open_shape = (flags & KM_PY_OPEN_SHAPE) != 0};
-    const operand operands[] = {{"input", 2, &row.input}, {"out", which == ROW_MEAN ? 1 : 2, &row.out}, {0}};
-    return read_operands(&call, args, operands) ? run(&call, which, &row) : NULL;
+bool km_py_add_ops(PyObject *module) {
+    PyObject *ops = add_dict(module, "OPS");
+    PyObject *workspaces = ops ? add_dict(module, "WORKSPACE_BYTES") : NULL;
+    PyObject *keywords = workspaces ? add_dict(module, "KEYWORDS") : NULL;
+    bool ok = keywords != NULL;
+    for (binding *bound = bindings; ok && bound < bindings + KM_COUNT(bindings); bound++) {
+        const char *name = bound->op->name;
+        PyObject *kinds = PyDict_New();
+        ok = put(keywords, name, kinds) && declare(bound, kinds) &&
+             put(ops, name, new_function(bound, &bound->run, run)) &&
+             (!bound->workspace || put(workspaces, name, new_function(bound, &bound->measure, measure)));
+    }
+    return ok;
 }
-
-static PyObject *log_softmax(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return reduction(LOG_SOFTMAX, "log_softmax", args, count);
-}
-
-static PyObject *row_mean(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    return reduction(ROW_MEAN, "row_mean", args, count);
-}
-
-#define OP(name)                                                                                             \
-    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
-
-PyMethodDef km_py_ops[] = {OP(gemm),         OP(quantize_fp8), OP(argmax),   OP(topk),
-                           OP(softmax_topk), OP(log_softmax),  OP(row_mean), {0}};

@@ -37,19 +37,22 @@ static const struct {
     [KMINT_E4M3FNUZ] = {"float8_e4m3fnuz", 11, 8},
     [KMINT_E5M2FNUZ] = {"float8_e5m2fnuz", 13, 8},
     [KMINT_I64] = {"int64", 0, 64},
+    [KMINT_I32] = {"int32", 0, 32},
+    [KMINT_U8] = {"uint8", 1, 8},
+    [KMINT_BOOL] = {"bool", 6, 8},
 };
 
 static struct {
     PyObject *all; /* keeps the rest alive */
-    PyObject *tensor_type, *describe, *set_device, *restore_device, *stream;
+    PyObject *tensor_type, *describe, *set_device, *restore_device, *stream, *allocate;
     const dlpack_exchange *exchange;
 } torch;
 
 PyObject *km_py_attach(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyType_Type, &torch.tensor_type, &capsule, &torch.describe,
-                          &torch.set_device, &torch.restore_device, &torch.stream))
+    if (!PyArg_ParseTuple(args, "O!OOOOOO", &PyType_Type, &torch.tensor_type, &capsule, &torch.describe,
+                          &torch.set_device, &torch.restore_device, &torch.stream, &torch.allocate))
         return NULL;
     Py_XDECREF(torch.all);
     torch.all = Py_NewRef(args);
@@ -141,7 +144,7 @@ static bool view_by_callable(const km_py_call *call, PyObject *object, const cha
 }
 
 /* Makes the first `count` dimensions the tensor's first one. False if no one stride walks them. */
-static bool fold(const view *seen, int count, kmint_tensor *tensor) {
+static bool fold(const view *seen, int count, kmint_tensor4 *tensor) {
     int64_t size = 1, stride = 0;
     bool regular = true;
     for (int i = count - 1; i >= 0; i--) {
@@ -156,10 +159,24 @@ static bool fold(const view *seen, int count, kmint_tensor *tensor) {
     return regular || size == 0 || seen->shape[seen->rank - 1] == 0;
 }
 
-bool km_py_read(km_py_call *call, PyObject *object, const char *name, int rank, kmint_tensor *tensor) {
+/* Fills in a tensor of `rank` dimensions, the first of which stands for all those that are left over. */
+static bool reshape(const view *seen, int rank, kmint_tensor4 *tensor) {
+    const bool folded = rank != seen->rank;
+    const int kept = folded      ? rank - 1
+                     : rank <= 4 ? rank
+                                 : 0; /* the library refuses a higher rank by itself */
+    *tensor = (kmint_tensor4){.data = seen->data, .dtype = (kmint_dtype)seen->dtype, .rank = rank};
+    for (int back = 1; back <= kept; back++) {
+        tensor->shape[rank - back] = seen->shape[seen->rank - back];
+        tensor->strides[rank - back] = seen->strides[seen->rank - back];
+    }
+    return !folded || fold(seen, seen->rank - kept, tensor);
+}
+
+bool km_py_read(km_py_call *call, PyObject *object, const km_operand *operand, bool fold_fully,
+                void *member) {
+    const char *name = operand->name;
     view seen;
-    if (object == Py_None)
-        return true;
     if (!view_by_exchange(object, &seen) && !view_by_callable(call, object, name, &seen))
         return false;
     if (!call->first_name) {
@@ -172,24 +189,29 @@ bool km_py_read(km_py_call *call, PyObject *object, const char *name, int rank, 
         return false;
     }
 
-    tensor->data = seen.data;
-    tensor->dtype = (kmint_dtype)seen.dtype;
-    tensor->rank = seen.rank;
-    int kept = seen.rank <= 3 ? seen.rank : 0; /* the library refuses a higher rank by itself */
-    if (rank && seen.rank >= rank - 1) {
-        tensor->rank = rank;
-        kept = rank - 1;
-        if (!fold(&seen, seen.rank - kept, tensor)) {
-            PyErr_Format(PyExc_ValueError, "%s: %s's rows are unevenly spaced; one stride must walk them",
-                         call->op, name);
-            return false;
-        }
+    int rank = seen.rank;
+    if (operand->use & KM_FOLDS && rank >= operand->least_rank - 1)
+        rank = fold_fully || rank < operand->least_rank ? operand->least_rank
+                                                        : (int)km_min(rank, operand->most_rank);
+    kmint_tensor4 t;
+    if (!reshape(&seen, rank, &t)) {
+        PyErr_Format(PyExc_ValueError, "%s: %s's rows are unevenly spaced; one stride must walk them",
+                     call->op, name);
+        return false;
     }
-    for (int back = 1; back <= kept; back++) {
-        tensor->shape[tensor->rank - back] = seen.shape[seen.rank - back];
-        tensor->strides[tensor->rank - back] = seen.strides[seen.rank - back];
-    }
+    if (operand->dimensions == 4)
+        *(kmint_tensor4 *)member = t;
+    else
+        *(kmint_tensor *)member = (kmint_tensor){t.data,
+                                                 t.dtype,
+                                                 t.rank,
+                                                 {t.shape[0], t.shape[1], t.shape[2]},
+                                                 {t.strides[0], t.strides[1], t.strides[2]}};
     return true;
+}
+
+PyObject *km_py_allocate(const km_py_call *call, size_t bytes) {
+    return PyObject_CallFunction(torch.allocate, "nl", (Py_ssize_t)bytes, call->device);
 }
 
 /* Null on failure. */

@@ -45,15 +45,15 @@ def calls(device, monkeypatch):
     seen = []
 
     def watch(op):
-        real = getattr(kmint._native, op)
+        real = kmint._native.OPS[op]
 
-        def watched(*args):
-            seen.append((op, bool(args[-1] & kmint._native.OPEN_SHAPE)))
-            real(*args)
+        def watched(**arguments):
+            seen.append((op, bool(arguments.get("open_shape"))))
+            real(**arguments)
 
-        monkeypatch.setattr(kmint._native, op, watched)
+        monkeypatch.setitem(kmint._native.OPS, op, watched)
 
-    for op in ("gemm", "log_softmax", "row_mean"):
+    for op in kmint._native.OPS:
         watch(op)
     return seen
 

@@ -5,6 +5,7 @@ import torch
 from checks import randn, same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import kmint
 
@@ -74,6 +75,21 @@ def test_training(device, backend):
         result, expected = (torch.autograd.grad(run(*inputs), inputs, grad) for run in (compiled, model))
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
     assert backend.frame_count == 1
+
+
+def test_selective_checkpointing_can_save_products(device, calls):
+    def model(x, first, second):
+        return kmint.linear(kmint.linear(x, first).tanh(), second).tanh()
+
+    def save_products():
+        return create_selective_checkpoint_contexts([torch.ops.kmint.gemm.default])
+
+    inputs = [(randn(device, *shape) / 8).requires_grad_() for shape in ((5, K), (N, K), (K, N))]
+    expected = torch.autograd.grad(model(*inputs).sum(), inputs)
+    launches = len(calls)
+    result = checkpoint(model, *inputs, use_reentrant=False, context_fn=save_products)
+    assert all(map(same_bits, torch.autograd.grad(result.sum(), inputs), expected))
+    assert len(calls) == 2 * launches  # no product was computed again
 
 
 def test_a_trace_records_the_launch(device):

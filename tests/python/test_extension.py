@@ -45,7 +45,9 @@ def test_a_call_moves_to_its_tensors_device_and_back():
     def hook(name, result):
         return lambda device: events.append((name, device)) or result
 
-    _native.attach(torch.Tensor, None, describe, hook("set", 3), hook("restore", None), hook("stream", 0))
+    _native.attach(
+        torch.Tensor, None, describe, hook("set", 3), hook("restore", None), hook("stream", 0), None
+    )
     with pytest.raises(ValueError, match="inner sizes"):
         kmint.matmul(a, b)
     assert events == [("stream", 1), ("set", 1), ("restore", 3)]
@@ -59,9 +61,9 @@ def test_leading_dimensions_fold_only_where_one_stride_walks_them():
     a, b = torch.ones(2, 1, 3, 8), torch.ones(8, 5)
     overlapping = torch.ones(99).as_strided((2, 1, 3, 5), (6, 77, 2, 1))
     with pytest.raises(ValueError, match=r"out is \[6, 5\] with strides \[2, 1\]"):
-        _native.gemm(a, b, None, None, None, overlapping, _native.FOLD_ROWS)
+        _native.OPS["gemm"](a=a, b=b, out=overlapping, fold=True)
     with pytest.raises(ValueError, match="a's rows are unevenly spaced"):
-        _native.gemm(a[:, :, :2], b, None, None, None, overlapping, _native.FOLD_ROWS)
+        _native.OPS["gemm"](a=a[:, :, :2], b=b, out=overlapping, fold=True)
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs a newer PyTorch")
@@ -87,15 +89,16 @@ def test_dlpacks_exchange_table_reads_gpu_tensors(device_type):
         return status
 
     table = (address * 7)(*real[:5], ctypes.cast(view, address), real[6])
-    _native.attach(torch.Tensor, new_capsule(table, name, None), _bridge.describe, int, int, int)
+    _native.attach(torch.Tensor, new_capsule(table, name, None), _bridge.describe, int, int, int, None)
     with pytest.raises(ValueError, match=r"a is \[2, 3\] but b is \[4, 5\]"):
         kmint.matmul(torch.ones(2, 3), torch.ones(4, 5))
     names = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "e4m3": "float8_e4m3fn"}
+    names |= {"u8": "uint8", "bool": "bool"}
     names |= {name: f"float8_{name}" for name in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
     for ours, theirs in names.items():
         indices = torch.empty(2, dtype=getattr(torch, theirs))
         with pytest.raises((ValueError, NotImplementedError), match=rf"indices is {ours}\b"):
-            _native.argmax(torch.ones(2, 3), None, None, indices, 0)
+            _native.OPS["argmax"](input=torch.ones(2, 3), indices=indices)
 
 
 def test_versions_are_the_commands():
@@ -156,7 +159,7 @@ def test_a_compile_error_points_at_the_users_line(run):
     [
         f"kmint.preload({{'problems': [{KERNEL}]}})",
         f"_native.kernel_load('nothing', {KERNEL['source']!r}, (), ())",
-        "_native.row_mean((256, 0, f32, (1, 8), (8, 1)), (512, 0, f32, (1,), (1,)), 0)",
+        "_native.OPS['row_mean'](input=(256, 0, f32, (1, 8), (8, 1)), out=(512, 0, f32, (1,), (1,)))",
     ],
     ids=["preload", "kernel", "op"],
 )
@@ -164,7 +167,7 @@ def test_other_threads_run_during_a_compile(run, call):
     code = f"""
         import threading
         f32 = _native.DTYPES["float32"]
-        _native.attach(int, None, lambda op, name, parts: parts, int, int, int)
+        _native.attach(int, None, lambda op, name, parts: parts, int, int, int, None)
         sys.setswitchinterval(1000)  # so the other thread runs only if this one lets go of the GIL
         go, ran = threading.Event(), []
         threading.Thread(target=lambda: ran.append(go.wait())).start()

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ._bridge import settled
 from ._matmul import product
-from ._native import OPEN_SHAPE
 from ._rows import log_softmax_rows, mean_rows
 
 
@@ -27,12 +26,12 @@ class _Shapes:
         self._most = most
         self._closed: set[Hashable] = set()
 
-    def flags(self, shape: Hashable) -> int:
+    def is_open(self, shape: Hashable) -> bool:
         if shape not in self._closed:
             if len(self._closed) >= self._most:
-                return OPEN_SHAPE
+                return True
             self._closed.add(shape)
-        return 0
+        return False
 
 
 _LAYERS = _Shapes(32)
@@ -67,10 +66,10 @@ def _multiply(
 ) -> Tensor:
     # Attention's N and K follow the sequence's length, and in a backward pass K follows the batch.
     follows_data = b.dim() == 3 or torch._C._current_graph_task_id() != -1
-    flags = OPEN_SHAPE if follows_data else _LAYERS.flags(b.shape)
+    open_shape = follows_data or _LAYERS.is_open(b.shape)
     if out is not None:
         _resized(op, out, (*a.shape[:-1], b.shape[-1]), dtype)
-    return product(op, a, b, bias, dtype, out, flags)
+    return product(op, a, b, bias, dtype, out, open_shape)
 
 
 def _products(op: str, rank: int) -> Callable[..., Tensor]:
@@ -163,7 +162,7 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool, *, out: Tensor | None
     rows = torch.atleast_1d(x).transpose(dim, -1)
     if rows.numel() == 0:
         return _returned("log_softmax", x.new_empty(x.shape, dtype=dtype), out)
-    result = log_softmax_rows(rows, dtype, None, _SOFTMAX_WIDTHS.flags(rows.shape[-1]))
+    result = log_softmax_rows(rows, dtype, None, _SOFTMAX_WIDTHS.is_open(rows.shape[-1]))
     return _returned("log_softmax", result.transpose(dim, -1).contiguous().view(x.shape), out)
 
 
@@ -190,7 +189,7 @@ def _mean(
     if dtype != x.dtype and (dtype != torch.float32 or x.dtype not in (torch.float16, torch.bfloat16)):
         x = x.to(dtype)
     rows = x if reduced == [rank - 1] else x.permute(kept + reduced).reshape(-1, columns)
-    return _returned("mean", mean_rows(rows, dtype, _MEAN_WIDTHS.flags(columns)).view(shape), out)
+    return _returned("mean", mean_rows(rows, dtype, _MEAN_WIDTHS.is_open(columns)).view(shape), out)
 
 
 def _forms(name: str, kernel: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:

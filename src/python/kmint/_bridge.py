@@ -1,9 +1,4 @@
-"""How a call reaches the extension: directly, or through PyTorch's dispatcher where something is watching.
-
-Each function of the extension is also an operator in `torch.ops.kmint`. These only fill the outputs that they
-are given, so shapes are worked out once, in plain Python that `torch.compile` traces, and the kernel is
-chosen when the operator runs.
-"""
+"""How a call reaches the extension: directly, or through PyTorch's dispatcher where something is watching."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +9,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _native
+from ._operators import OUTPUTS, New, dispatch, empty
+
+# What `call` takes for an output.
+Output = Tensor | New
 
 _DTYPES = {getattr(torch, name): number for name, number in _native.DTYPES.items()}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN_VALUES = frozenset((type(None), tuple, bool, int, float))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracer = torch._C._get_tracing_state
 
@@ -24,7 +24,10 @@ _jit_tracer = torch._C._get_tracing_state
 def dtype_number(op: str, name: str, dtype: torch.dtype) -> int:
     """The library's number for a dtype."""
     if dtype not in _DTYPES:
-        raise NotImplementedError(f"{op}: {name} is {dtype}; kmint takes float32, float16, bfloat16 and FP8")
+        raise NotImplementedError(
+            f"{op}: {name} is {dtype}; kmint takes float32, float16, bfloat16 and FP8, "
+            "and int64, int32 or bool for indices and masks"
+        )
     return _DTYPES[dtype]
 
 
@@ -38,8 +41,12 @@ def describe(op: str, name: str, tensor: object) -> tuple[int, int, int, tuple[i
     return tensor.data_ptr(), tensor.get_device(), dtype, tensor.shape, tensor.stride()
 
 
+def _allocate(size: int, device: int) -> Tensor:
+    return torch.empty(size=(size,), dtype=torch.uint8, device=device)
+
+
 def attach() -> None:
-    """Tells the extension how to read tensors, switch devices and find the current stream."""
+    """Tells the extension how to read tensors, switch devices, find the current stream and allocate."""
     _native.attach(
         Tensor,
         getattr(Tensor, "__dlpack_c_exchange_api__", None),
@@ -48,45 +55,43 @@ def attach() -> None:
         torch.cuda._maybe_exchange_device,
         # A CPU-only PyTorch lacks this, and `describe` refuses its tensors first.
         getattr(torch._C, "_cuda_getCurrentRawStream", int),
+        _allocate,
     )
 
 
 attach()
 
-_SELECTION = "Tensor x, Tensor? temperature, Tensor(a!)? values, Tensor(b!) indices"
-_OPERANDS = {
-    "gemm": "Tensor a, Tensor b, Tensor? bias, Tensor? a_scale, Tensor? b_scale, Tensor(a!) out",
-    "quantize_fp8": "Tensor x, Tensor(a!) out, Tensor(b!) scales",
-    "argmax": _SELECTION,
-    "topk": _SELECTION,
-    "softmax_topk": _SELECTION,
-    "log_softmax": "Tensor x, Tensor(a!) out",
-    "row_mean": "Tensor x, Tensor(a!) out",
-}
 
-
-def _register(library: torch.library.Library, name: str) -> None:
-    # The extension folds dimensions by the strides that were traced, so a compiler must keep them.
-    library.define(f"{name}({_OPERANDS[name]}, int flags) -> ()", tags=[torch.Tag.needs_exact_strides])
-    library.impl(name, lambda *args: getattr(_native, name)(*args), "CompositeExplicitAutograd")
-    library.impl(name, lambda *_: None, "Meta")
-    # Gradients are the business of the functions above these operators.
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-
-
-_LIBRARY = torch.library.Library("kmint", "DEF")
-for _name in _OPERANDS:
-    _register(_LIBRARY, _name)
-
-
-def ops_for(*tensors: Tensor | None) -> Any:
-    """The extension itself if these are ordinary tensors and nothing traces them, else `torch.ops.kmint`."""
+def _is_watched(arguments: dict[str, Any]) -> bool:
     if is_compiling() or _dispatch_modes() or _jit_tracer():
-        return torch.ops.kmint
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg()):
-            return torch.ops.kmint
-    return _native
+        return True
+    for argument in arguments.values():
+        kind = type(argument)
+        if kind in _PLAIN_TENSORS:
+            if argument.is_meta or argument.is_neg():
+                return True
+        elif kind not in _PLAIN_VALUES and isinstance(argument, Tensor):
+            return True
+    return False
+
+
+def call(op: str, /, **arguments: Any) -> list[Tensor]:
+    """Runs an op below autograd, and returns the outputs that were passed, in the order of their declaration.
+
+    The keywords are the members of the op's C struct, with `output`'s result for each output. One that is
+    left out, or None, is zero. The workspace comes from PyTorch's allocator.
+    """
+    if _is_watched(arguments):
+        return dispatch(op, arguments)
+    results = []
+    for name in OUTPUTS[op]:
+        result = arguments.get(name)
+        if type(result) is tuple:
+            result = arguments[name] = empty(result)
+        if result is not None:
+            results.append(result)
+    _native.OPS[op](**arguments)
+    return results
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -106,11 +111,10 @@ def refuse_out(op: str, out: Tensor | None) -> None:
 
 def output(
     op: str, out: Tensor | None, shape: Sequence[int], dtype: torch.dtype | None, like: Tensor
-) -> Tensor:
-    """The caller's `out`, checked, or a new tensor. `like` gives it its device, and its dtype for None."""
+) -> Output:
+    """The caller's `out`, checked, or one for `call` to allocate. `like` gives its device and dtype."""
     if out is None:
-        # PyTorch parses the shape a microsecond sooner as a keyword.
-        return torch.empty(size=shape, dtype=dtype or like.dtype, device=like.device)
+        return shape, dtype or like.dtype, like.device
     if out.shape != shape:
         raise ValueError(f"{op}: an output is {list(out.shape)}; it must be {list(shape)}")
     if dtype is not None and out.dtype != dtype:
@@ -127,13 +131,13 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)
 
 
-def staged(out: Tensor) -> Tensor:
+def staged(out: Output) -> Output:
     """`out` if a kernel can write it as rows, or else a packed stand-in to pass to `settled` afterwards."""
-    if out.dim() <= 2 or out.is_contiguous():
+    if isinstance(out, tuple) or out.dim() <= 2 or out.is_contiguous():
         return out
-    return torch.empty_like(out, memory_format=torch.contiguous_format)
+    return out.shape, out.dtype, out.device
 
 
-def settled(out: Tensor, stand_in: Tensor) -> Tensor:
-    """`out`, holding what was written to `staged(out)`."""
-    return out if stand_in is out else out.copy_(stand_in)
+def settled(out: Output, written: Tensor) -> Tensor:
+    """The result, given what `call` returned for `staged(out)`."""
+    return written if written is out or isinstance(out, tuple) else out.copy_(written)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, ops_for, output, settled, staged
+from ._bridge import as_rows, call, output, settled, staged
 from ._matmul import batched_shape
-from ._native import FOLD_ROWS, OPEN_SHAPE
 
 _GROUP = 128
 
@@ -36,10 +35,10 @@ def bmm_fp8(
         raise ValueError(
             f"bmm_fp8: A is {list(a_shape)} and B is {list(b_shape)}; each needs 2 or 3 dimensions"
         )
-    gemm = ops_for(A, B, A_scale, B_scale, bias, out).gemm
-    out = output("bmm_fp8", out, batched_shape(a_shape, b_shape), dtype, A)
-    gemm(A, B, bias, A_scale, B_scale, out, OPEN_SHAPE if open_shape else 0)
-    return out
+    target = output("bmm_fp8", out, batched_shape(a_shape, b_shape), dtype, A)
+    return call(
+        "gemm", a=A, b=B, out=target, bias=bias, a_scale=A_scale, b_scale=B_scale, open_shape=open_shape
+    )[0]
 
 
 def quantize_fp8(
@@ -62,13 +61,11 @@ def quantize_fp8(
             f"quantize_fp8: group_size is {group_size}; it must be {_GROUP}, or None for whole rows"
         )
     groups = 1 if group_size is None else (shape[-1] + _GROUP - 1) // _GROUP
-    codes, scales = out or (None, None)
-    quantize = ops_for(x, codes, scales).quantize_fp8
-    codes = output("quantize_fp8", codes, shape, dtype if out else dtype or torch.float8_e4m3fn, x)
-    scales = output("quantize_fp8", scales, (*shape[:-1], groups), torch.float32, x)
-    if 2 <= len(shape) <= 3:
-        quantize(x, codes, scales, 0)
-        return codes, scales
-    codes_target, scales_target = staged(codes), staged(scales)
-    quantize(as_rows(x), codes_target, scales_target, FOLD_ROWS)
-    return settled(codes, codes_target), settled(scales, scales_target)
+    given_codes, given_scales = out or (None, None)
+    codes = output("quantize_fp8", given_codes, shape, dtype if out else dtype or torch.float8_e4m3fn, x)
+    scales = output("quantize_fp8", given_scales, (*shape[:-1], groups), torch.float32, x)
+    if len(shape) <= 3:
+        written = call("quantize_fp8", input=x, out=codes, scales=scales)
+    else:
+        written = call("quantize_fp8", input=as_rows(x), out=staged(codes), scales=staged(scales), fold=True)
+    return settled(codes, written[0]), settled(scales, written[1])

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, needs_grad, ops_for, output, refuse_out, settled, staged
-from ._native import FOLD_ROWS, OPEN_SHAPE, TRANSPOSE_B
+from ._bridge import as_rows, call, needs_grad, output, refuse_out, settled, staged
 
 
 def matmul(
@@ -24,7 +23,6 @@ def matmul(
     `bias` is `[N]`. The result has the inputs' dtype unless `out_dtype` or `out` is FP32. Set `open_shape`
     where N or K follows the data: a few kernels then serve all their values, with the same bits.
     """
-    flags = OPEN_SHAPE if open_shape else 0
     a_rank, b_rank = a.dim(), b.dim()
     if a_rank == 0 or b_rank == 0:
         raise ValueError(f"matmul: a is {list(a.shape)} and b is {list(b.shape)}; each needs a dimension")
@@ -33,9 +31,9 @@ def matmul(
     elif a_rank == 1 and b_rank > 2:
         a, b, added = a.unsqueeze(0), b, -2
     else:
-        return _differentiable("matmul", a, b, bias, out_dtype, out, flags)
+        return _differentiable("matmul", a, b, bias, out_dtype, out, open_shape)
     wide = None if out is None else out.unsqueeze(added)
-    wide = _differentiable("matmul", a, b, bias, out_dtype, wide, flags)
+    wide = _differentiable("matmul", a, b, bias, out_dtype, wide, open_shape)
     return wide.squeeze(added) if out is None else out
 
 
@@ -50,8 +48,7 @@ def linear(
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` of `[..., K]` and `weight` of `[N, K]`, with `matmul`'s keywords."""
     if weight.dim() == 2 and x.dim() > 0:
-        flags = TRANSPOSE_B | OPEN_SHAPE if open_shape else TRANSPOSE_B
-        return _differentiable("linear", x, weight, bias, out_dtype, out, flags)
+        return _differentiable("linear", x, weight, bias, out_dtype, out, open_shape, transpose=True)
     if weight.dim() > 2:
         raise ValueError(f"linear: weight is {list(weight.shape)}; it must be [N, K] or [K]")
     return matmul(x, weight, bias, out_dtype, out, open_shape=open_shape)
@@ -68,7 +65,7 @@ def bmm(
     """`[batch, M, K] @ [batch, K, N]`, with `matmul`'s keywords. Either batch may be 1."""
     if a.dim() != 3 or b.dim() != 3:
         raise ValueError(f"bmm: a is {list(a.shape)} and b is {list(b.shape)}; both must have 3 dimensions")
-    return _differentiable("bmm", a, b, None, out_dtype, out, OPEN_SHAPE if open_shape else 0)
+    return _differentiable("bmm", a, b, None, out_dtype, out, open_shape)
 
 
 def _differentiable(
@@ -78,12 +75,13 @@ def _differentiable(
     bias: Tensor | None,
     dtype: torch.dtype | None,
     out: Tensor | None,
-    flags: int,
+    open_shape: bool,
+    transpose: bool = False,
 ) -> Tensor:
     if not needs_grad(a, b, bias):
-        return product(op, a, b, bias, dtype, out, flags)
+        return product(op, a, b, bias, dtype, out, open_shape, transpose)
     refuse_out(op, out)
-    result: Tensor = _Product.apply(a, b, bias, dtype, flags)  # type: ignore[no-untyped-call]
+    result: Tensor = _Product.apply(a, b, bias, dtype, open_shape, transpose)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -94,34 +92,30 @@ def product(
     bias: Tensor | None,
     dtype: torch.dtype | None,
     out: Tensor | None,
-    flags: int,
+    open_shape: bool,
+    transpose: bool = False,
 ) -> Tensor:
-    """The product below autograd. `b` is a matrix, or both have two or more dimensions."""
-    gemm = ops_for(a, b, bias, out).gemm
+    """The product below autograd. `b` is a matrix, `[N, K]` with `transpose`, or `a` has rows too."""
     a_shape, b_shape = tuple(a.shape), tuple(b.shape)
-    n = b_shape[0 if flags & TRANSPOSE_B else -1]
+    n = b_shape[0 if transpose else -1]
     if bias is not None and bias.numel() == 1:
         bias = bias.reshape(1).expand(n)
 
+    fold = False
     if len(b_shape) == 2:
-        out = output(op, out, (*a_shape[:-1], n), dtype, a)
-        if len(a_shape) == 2 or (len(a_shape) == 3 and not out.is_contiguous()):
-            gemm(a, b, bias, None, None, out, flags)
-            return out
-        target = staged(out)
-        gemm(as_rows(a), b, bias, None, None, target, flags | FOLD_ROWS)
-        return settled(out, target)
-
-    if len(a_shape) <= 3 and len(b_shape) == 3:
-        out = output(op, out, batched_shape(a_shape, b_shape), dtype, a)
-        gemm(a, b, bias, None, None, out, flags)
-        return out
-
-    batch = _broadcast(op, a_shape, b_shape)
-    out = output(op, out, (*batch, a_shape[-2], n), dtype, a)
-    target = staged(out)
-    gemm(_stacked(a, batch), _stacked(b, batch), bias, None, None, _stacked(target, batch), flags)
-    return settled(out, target)
+        result = target = output(op, out, (*a_shape[:-1], n), dtype, a)
+        if len(a_shape) > 3 or (len(a_shape) == 3 and (out is None or out.is_contiguous())):
+            a, target, fold = as_rows(a), staged(result), True
+    elif len(a_shape) <= 3 and len(b_shape) == 3:
+        result = target = output(op, out, batched_shape(a_shape, b_shape), dtype, a)
+    else:
+        batch = _broadcast(op, a_shape, b_shape)
+        result = output(op, out, (*batch, a_shape[-2], n), dtype, a)
+        a, b, target = _stacked(a, batch), _stacked(b, batch), staged(result)
+    (written,) = call(
+        "gemm", a=a, b=b, out=target, bias=bias, open_shape=open_shape, fold=fold, transpose=transpose
+    )
+    return settled(result, written)
 
 
 def batched_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -155,22 +149,27 @@ def _matrix(x: Tensor) -> Tensor:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype | None, flags: int
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype | None,
+        open_shape: bool,
+        transpose: bool,
     ) -> Tensor:
         ctx.save_for_backward(a, b, bias)
-        ctx.flags = flags
-        return product("matmul", a, b, bias, dtype, None, flags)
+        ctx.open_shape, ctx.transpose = open_shape, transpose
+        return product("matmul", a, b, bias, dtype, None, open_shape, transpose)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, bias = ctx.saved_tensors
-        transposed = bool(ctx.flags & TRANSPOSE_B)
+        transposed = ctx.transpose
         # A sum's gradient has strides of zero, which only the slow kernel reads.
         narrow = grad.to(a.dtype).contiguous()
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[0]:
-            open_shape = bool(ctx.flags & OPEN_SHAPE)
-            grad_a = matmul(narrow, b if transposed else b.mT, open_shape=open_shape).sum_to_size(a.shape)
+            grad_a = matmul(narrow, b if transposed else b.mT, open_shape=ctx.open_shape).sum_to_size(a.shape)
         if ctx.needs_input_grad[1]:
             # Here K is the number of tokens.
             left, right = (_matrix(a), _matrix(narrow)) if b.dim() == 2 else (a, narrow)
@@ -180,4 +179,4 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             columns = _matrix(grad).sum(0, dtype=torch.float32)
             grad_bias = (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
-        return grad_a, grad_b, grad_bias, None, None
+        return grad_a, grad_b, grad_bias, None, None, None

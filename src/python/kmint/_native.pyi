@@ -9,10 +9,13 @@ VERSION: Final[str]
 NUMERICS_VERSION: Final[int]
 DTYPES: Final[dict[str, int]]
 
-OPEN_SHAPE: Final[int]
-FOLD_ROWS: Final[int]
-TRANSPOSE_B: Final[int]
-LOG_PROBABILITIES: Final[int]
+# Each op takes its operands and scalars as keywords, and two more: `fold` merges leading dimensions as far as
+# they go, and `transpose` exchanges the last two, each of the operands that allow it.
+OPS: Final[dict[str, Callable[..., None]]]
+# For an op of several launches, the workspace that a call with these keywords needs.
+WORKSPACE_BYTES: Final[dict[str, Callable[..., int]]]
+# The kind of each keyword of each op: input, output, workspace, bool, int or float.
+KEYWORDS: Final[dict[str, dict[str, str]]]
 
 def attach(
     tensor_type: type,
@@ -21,6 +24,7 @@ def attach(
     set_device: Callable[[int], int],
     restore_device: Callable[[int], object],
     stream: Callable[[int], int],
+    allocate: Callable[[int, int], Tensor],
     /,
 ) -> None: ...
 def preload(manifest: bytes, is_text: bool, /) -> None: ...
@@ -37,21 +41,3 @@ def kernel_launch(
     stream: int,
     /,
 ) -> None: ...
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    a_scale: Tensor | None,
-    b_scale: Tensor | None,
-    out: Tensor,
-    flags: int,
-    /,
-) -> None: ...
-def quantize_fp8(x: Tensor, out: Tensor, scales: Tensor, flags: int, /) -> None: ...
-def argmax(x: Tensor, temperature: None, values: None, indices: Tensor, flags: int, /) -> None: ...
-def topk(x: Tensor, temperature: None, values: Tensor, indices: Tensor, flags: int, /) -> None: ...
-def softmax_topk(
-    x: Tensor, temperature: Tensor | None, values: Tensor, indices: Tensor, flags: int, /
-) -> None: ...
-def log_softmax(x: Tensor, out: Tensor, flags: int, /) -> None: ...
-def row_mean(x: Tensor, out: Tensor, flags: int, /) -> None: ...

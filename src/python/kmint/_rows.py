@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, needs_grad, ops_for, output, refuse_out, settled, staged
-from ._native import LOG_PROBABILITIES, OPEN_SHAPE
+from ._bridge import as_rows, call, needs_grad, output, refuse_out, settled, staged
 
 
 def _rows(op: str, x: Tensor) -> Tensor:
@@ -23,41 +22,31 @@ def _rows(op: str, x: Tensor) -> Tensor:
 
 def argmax(logits: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The int64 index of each row's best column, as `torch.argmax(logits, -1)` gives it."""
-    launch, x = ops_for(logits, out).argmax, _rows("argmax", logits)
-    out = output("argmax", out, tuple(logits.shape)[:-1], torch.int64, x)
-    target = out if out.dim() <= 1 or out.is_contiguous() else out.new_empty(out.shape)
-    launch(x, None, None, target, 0)
-    return settled(out, target)
+    x = _rows("argmax", logits)
+    shape = tuple(logits.shape)[:-1]
+    result = output("argmax", out, shape, torch.int64, x)
+    direct = out is None or out.dim() <= 1 or out.is_contiguous()
+    target = result if direct else output("argmax", None, shape, torch.int64, x)
+    return settled(result, call("argmax", input=x, indices=target)[0])
 
 
 def _select(
-    op: str,
-    logits: Tensor,
-    k: int,
-    temperature: Tensor | None,
-    dtype: torch.dtype,
-    out: tuple[Tensor, Tensor] | None,
-    flags: int,
+    op: str, logits: Tensor, k: int, dtype: torch.dtype, out: tuple[Tensor, Tensor] | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    shape = tuple(logits.shape)
-    values, indices = out or (None, None)
-    launch, x = getattr(ops_for(logits, temperature, values, indices), op), _rows(op, logits)
+    shape, x = tuple(logits.shape), _rows(op, logits)
     if not 1 <= k <= shape[-1]:  # before it sizes the outputs
         raise ValueError(f"{op}: k is {k}; it must be from 1 to the number of columns, {shape[-1]}")
     shape = (*shape[:-1], k)
-    values = output(op, values, shape, dtype, x)
-    indices = output(op, indices, shape, torch.int64, x)
-    if out is None:
-        launch(x, temperature, values, indices, flags)
-        return values, indices
-    values_target, indices_target = staged(values), staged(indices)
-    launch(x, temperature, values_target, indices_target, flags)
-    return settled(values, values_target), settled(indices, indices_target)
+    given_values, given_indices = out or (None, None)
+    values = output(op, given_values, shape, dtype, x)
+    indices = output(op, given_indices, shape, torch.int64, x)
+    written = call(op, input=x, values=staged(values), indices=staged(indices), **options)
+    return settled(values, written[0]), settled(indices, written[1])
 
 
 def topk(values: Tensor, k: int, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """Each row's `k` best values and their int64 indices, best first. `k` is at most 256."""
-    return _select("topk", values, k, None, values.dtype, out, 0)
+    return _select("topk", values, k, values.dtype, out)
 
 
 def softmax_topk(
@@ -73,7 +62,7 @@ def softmax_topk(
     `temperature` is a number, or an FP32 tensor with one per row, `[...]` or `[..., 1]`. A row whose value is
     not positive gets NaN. With `log`, the logarithms of the probabilities are returned.
     """
-    if isinstance(temperature, int | float):
+    if isinstance(temperature, (int, float)):
         temperature = logits.new_full(logits.shape[:-1], temperature, dtype=torch.float32)
     elif temperature is not None:
         rows = logits.shape[:-1]
@@ -85,7 +74,7 @@ def softmax_topk(
         if len(rows) > 1:
             temperature = temperature.contiguous()
     return _select(
-        "softmax_topk", logits, k, temperature, torch.float32, out, LOG_PROBABILITIES if log else 0
+        "softmax_topk", logits, k, torch.float32, out, temperature=temperature, log_probabilities=log
     )
 
 
@@ -101,34 +90,32 @@ def log_softmax(
     The result has the input's dtype unless `out_dtype` or `out` is FP32. Set `open_shape` where the number of
     columns follows the data.
     """
-    flags = OPEN_SHAPE if open_shape else 0
     if not needs_grad(logits):
-        return log_softmax_rows(logits, out_dtype, out, flags)
+        return log_softmax_rows(logits, out_dtype, out, open_shape)
     refuse_out("log_softmax", out)
-    result: Tensor = _LogSoftmax.apply(logits, out_dtype, flags)  # type: ignore[no-untyped-call]
+    result: Tensor = _LogSoftmax.apply(logits, out_dtype, open_shape)  # type: ignore[no-untyped-call]
     return result
 
 
-def log_softmax_rows(logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, flags: int) -> Tensor:
+def log_softmax_rows(
+    logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool
+) -> Tensor:
     """`log_softmax` below autograd."""
-    launch, x = ops_for(logits, out).log_softmax, _rows("log_softmax", logits)
-    out = output("log_softmax", out, logits.shape, dtype, x)
-    target = staged(out)
-    launch(x, target, flags)
-    return settled(out, target)
+    x = _rows("log_softmax", logits)
+    result = output("log_softmax", out, logits.shape, dtype, x)
+    return settled(result, call("log_softmax", input=x, out=staged(result), open_shape=open_shape)[0])
 
 
-def mean_rows(x: Tensor, dtype: torch.dtype, flags: int) -> Tensor:
+def mean_rows(x: Tensor, dtype: torch.dtype, open_shape: bool) -> Tensor:
     """The mean of each row, below autograd."""
     out = output("row_mean", None, x.shape[:-1], dtype, x)
-    ops_for(x).row_mean(_rows("row_mean", x), out, flags)
-    return out
+    return call("row_mean", input=_rows("row_mean", x), out=out, open_shape=open_shape)[0]
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype | None, flags: int) -> Tensor:
-        result = log_softmax_rows(logits, dtype, None, flags)
+    def forward(ctx: Any, logits: Tensor, dtype: torch.dtype | None, open_shape: bool) -> Tensor:
+        result = log_softmax_rows(logits, dtype, None, open_shape)
         ctx.save_for_backward(result)
         ctx.dtype = logits.dtype
         return result

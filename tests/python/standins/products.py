@@ -1,0 +1,35 @@
+"""Stand-ins for the matrix product and the quantiser."""
+
+import numpy as np
+import torch
+from standin import stands_in, store, wide
+
+
+def _scaled(operand, scale, block):
+    """`operand` is [..., rows, K], and so is `scale` unless it has one value per block."""
+    rows, k = operand.shape[-2:]
+    if block:
+        scale = scale.repeat(block, -2).repeat(128, -1)[..., :rows, :k]
+    return operand * scale
+
+
+@stands_in
+def gemm(a, b, out, bias=None, a_scale=None, b_scale=None, transpose=False, **_):
+    x, w = wide(a), wide(b if transpose else b.mT)
+    if a_scale is not None:
+        x_scale, w_scale = wide(a_scale), np.atleast_2d(wide(b_scale))
+        x_scale = x_scale.reshape(-1, 1) if x_scale.ndim < 2 else x_scale
+        blocks = x_scale.shape[-1] > 1
+        x = _scaled(x, x_scale, 1 if blocks else 0)
+        w = _scaled(w, w_scale if blocks else w_scale.swapaxes(-1, -2), 128 if blocks else 0)
+    store(out, x @ w.swapaxes(-1, -2) + (0 if bias is None else wide(bias)))
+
+
+@stands_in
+def quantize_fp8(input, out, scales, **_):
+    x = input.reshape(out.shape)
+    width = 128 if scales.shape[-1] > 1 else x.shape[-1]
+    groups = x.float().split(width, -1)
+    largest = torch.cat([group.abs().amax(-1, keepdim=True) for group in groups], -1)
+    scales.data.copy_(largest / torch.finfo(out.dtype).max)
+    out.data.copy_(x.float() / scales.repeat_interleave(width, -1)[..., : x.shape[-1]])
