@@ -60,7 +60,8 @@ static void add_trial(sweep_case *c, km_tiling tiling) {
 }
 
 static int by_cost(const void *x, const void *y, void *shape) {
-    const double difference = km_tiling_cost(x, shape, arch) - km_tiling_cost(y, shape, arch);
+    const double difference =
+        km_tiling_cost(&km_fitted_model, x, shape, arch) - km_tiling_cost(&km_fitted_model, y, shape, arch);
     return (difference > 0) - (difference < 0);
 }
 
@@ -240,7 +241,7 @@ static int time_case(kmint_context *context, sweep_case *c) {
         for (int j = 0; j < TILING_FIELDS; j++)
             printf(",%d", fields[j]);
         printf(",%d,%d,%.2f,%.2f,%.2f,%.2f,%.2f\n", i == 0, same,
-               km_tiling_cost(&own[i].tiling, &c->shape, arch), direct[i].microseconds,
+               km_tiling_cost(&km_fitted_model, &own[i].tiling, &c->shape, arch), direct[i].microseconds,
                direct[c->count].microseconds, after[i].microseconds, after[c->count].microseconds);
     }
     fflush(stdout);

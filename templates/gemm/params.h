@@ -26,11 +26,16 @@ typedef struct km_divisor {
     unsigned value, multiplier, shift;
 } km_divisor;
 
+/* An entry of the grouped schedule's table, which has one more than MAX_GROUPS. */
+typedef struct km_group_start {
+    unsigned row, tile_row;
+} km_group_start;
+
 typedef struct km_gemm_params {
-    unsigned char tensor_maps[3][128]; /* Hopper's descriptors of a, b and out */
+    unsigned char tensor_maps[3][128]; /* TMA's descriptors of a, b and out */
     km_gemm_view a;                    /* [M, K] */
     km_gemm_view b;                    /* [N, K] */
-    km_gemm_view out;                  /* [M, N] */
+    km_gemm_view out;                  /* [M, N], or [M, N / 2] with a gate */
     km_gemm_view a_scale;              /* outer: [M, 1]; block: [M, K / 128] */
     km_gemm_view b_scale;              /* outer: [N, 1]; block: [N / 128, K / 128] */
     const void *bias;                  /* [N], or null */
@@ -39,14 +44,26 @@ typedef struct km_gemm_params {
     int b_scale_shift; /* outer: column n has the scale at n >> b_scale_shift */
     int batch, m, n, k;
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
+
+    /* For the dense schedule, and tiles_n for the grouped one too. */
     unsigned tiles_m, tiles_n, tiles;
-    km_divisor per_batch, per_group, group_m, last_group_m; /* see gemm/schedule.cuh */
-    /* Hopper's own. TMA is slow at rows past the end, so a tile asks for none: it loads only
-     * a_rows of a, and starts no later than last_tile_m, even if it then repeats some rows. */
-    int a_rows, last_tile_m;
-    /* Of these three, only a flexible kernel's are not compiled in. */
-    int tile_m, ring_stages, store_rows;
-    int prefetch_stages; /* of b, before the previous kernel has finished */
-    int release_early;   /* the next kernel may start as soon as an SM is free */
-    int stream_b;        /* b is read only once */
+    km_divisor per_batch, per_band, band_m, last_band_m;
+
+    /* For Hopper. TMA is slow at rows past the end, so a dense tile asks for none: its box has only
+     * a_box_rows, and it starts no later than last_tile_m, even if it then repeats some rows. */
+    int a_box_rows, last_tile_m;
+    int tile_m, ring_stages, out_box_rows; /* only a flexible kernel's are not compiled in */
+    int b_octets_per_batch;                /* with a gate: the batch stride of b, in units of 8 rows */
+    int prefetch_stages;                   /* of b, before the previous kernel has finished */
+    int release_early;                     /* the next kernel may start as soon as an SM is free */
+    int stream_b;                          /* b is read only once */
+
+    /* For the grouped schedule, whose groups are the batch. */
+    const int *group_rows; /* [batch]: each group's count of rows, or the offset at which they end */
+    long long group_rows_stride;
+    long long bias_batch_stride;
+    const int *a_index; /* [M], where a is gathered */
+    int groups_have_offsets;
+    int groups_are_ready; /* group_rows was complete before the previous kernel released this one */
+    int even_tiles; /* a group's rows are shared evenly among its tiles, and do not fill the first ones */
 } __attribute__((aligned(64))) km_gemm_params;

@@ -29,7 +29,10 @@ enum { KM_GEMM_MENU = 11 };
 enum { KM_GEMM_LARGEST_M = 16384 };
 
 /* A wave of large tiles covers about this many rows by as many columns. */
-enum { KM_GEMM_GROUP_ROWS = 2048 };
+enum { KM_GEMM_BAND_ROWS = 2048 };
+
+/* The most groups that the grouped schedule's table holds. */
+enum { KM_GEMM_MAX_GROUPS = 1024 };
 
 /* A problem with its defaults spelt out. */
 typedef struct km_gemm_shape {
@@ -42,7 +45,17 @@ typedef struct km_gemm_shape {
      * multiples of 16 bytes. Only a batch, or a dimension of size 1, has a stride of 0, and K is not 0.
      * True: none of that is known, the majors mean nothing and M is 0. */
     bool unaligned;
+    int activation; /* nonzero for the gate, whose output has N / 2 columns */
+    /* The batch is groups, whose rows only the device knows. M is then the rows that all of them are expected
+     * to have together, and the batch is a power of two. */
+    bool grouped;
+    bool gather; /* an index picks the rows of a */
 } km_gemm_shape;
+
+/* How many rows of b go into a column of the output. */
+static inline int km_gemm_parts(const km_gemm_shape *shape) {
+    return shape->activation ? 2 : 1;
+}
 
 /* A GEMM recipe's state starts with the function that packs its launches. */
 typedef void (*km_gemm_packer)(const km_recipe *recipe, int sms, km_call *call);
@@ -54,28 +67,34 @@ static inline km_gemm_params *km_gemm_params_of(km_call *call) {
     return (km_gemm_params *)call->params;
 }
 
-/* gemm_problem.c */
+/* problem.c */
 kmint_dtype km_gemm_default_out(kmint_dtype a);
 kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out);
 int64_t km_gemm_m_bucket(int64_t m, bool open);
 km_problem km_gemm_problem(const km_gemm_shape *shape); /* from exact sizes */
 km_gemm_shape km_gemm_shape_of(const km_problem *problem);
 
-/* gemm_describe.c */
+/* describe.c */
 kmint_status km_gemm_describe(const void *args, km_call *call);
 
-/* gemm_recipe.c: for the choosers. */
+/* recipe.c: for the choosers. */
 
 /* Appends a constant. */
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value);
 
-/* Appends A_DTYPE, B_DTYPE, OUT_DTYPE, SCALING, SHAPE_N, SHAPE_K, A_K_MAJOR, B_K_MAJOR and UNALIGNED. An
- * unaligned kernel is open-shape and has both majors set, so that all layers share it. */
+/* Appends the constants of templates/gemm/problem.cuh. An unaligned kernel is open-shape and has both majors
+ * set, so that all layers share it. */
 void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape);
 
-/* Sets the params that gemm/schedule.cuh reads, for tiles of this size. `across_first` makes each group a
+/* The shared memory that the schedule's table takes. */
+int km_gemm_table_bytes(const km_gemm_shape *shape);
+
+/* Sets the params that the dense schedule reads, for tiles of this size. `across_first` makes each band a
  * single row of tiles. */
-void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n, bool across_first);
+void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool across_first);
+
+/* The same for the grouped schedule, where `tiles` is the most that any counts of rows can give. */
+void km_gemm_schedule_grouped(km_gemm_params *params, int tile_m, int tile_n);
 
 /* The choosers. */
 kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);

@@ -126,7 +126,7 @@ static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     while (ring_bytes(t) > arch->shared_bytes && t->stages > 3)
         t->stages--;
     return shared_bytes(t, arch) <= arch->shared_bytes && sums_per_lane(t, arch) >= 1 &&
-           sums_per_lane(t, arch) <= most_sums(shape, arch) &&
+           sums_per_lane(t, arch) <= most_sums(shape, arch) && t->tile_n % (8 * km_gemm_parts(shape)) == 0 &&
            suits_layout(t->tile_m, shape->a_k_major, shape->a) &&
            suits_layout(t->tile_n, shape->b_k_major, shape->b);
 }
@@ -159,6 +159,12 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
         candidates[count] = *t;
         count += fit(&candidates[count], shape, arch);
     }
+    /* Groups are priced as a batch in which each has the mean count of rows. */
+    km_gemm_shape priced = *shape;
+    if (shape->grouped) {
+        priced.batch = km_min(shape->batch, shape->m);
+        priced.m = km_ceil_div(shape->m, priced.batch);
+    }
     km_gemm_shape anchor = *shape;
     if (shape->open) {
         anchor.batch = 1;
@@ -168,7 +174,7 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
         anchor.m = INT64_C(8) << i;
         menu[i] = cheapest(candidates, count, &anchor, arch);
     }
-    return cheapest(menu, KM_GEMM_MENU, shape, arch);
+    return cheapest(menu, KM_GEMM_MENU, &priced, arch);
 }
 
 /* The bytes of K that a warp holds in each set of registers. A warp with few sums reads further ahead, as it
@@ -188,6 +194,7 @@ static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch
 typedef struct state {
     km_gemm_packer pack;
     int tile_m, tile_n;
+    bool grouped;
 } state;
 
 /* One block per tile. HIP allows under 2^32 threads along each dimension of a grid. */
@@ -197,7 +204,11 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     state tiles;
     memcpy(&tiles, recipe->state, sizeof tiles);
     km_gemm_params *params = km_gemm_params_of(call);
-    km_gemm_schedule(params, tiles.tile_m, tiles.tile_n, false);
+    params->even_tiles = false;
+    if (tiles.grouped)
+        km_gemm_schedule_grouped(params, tiles.tile_m, tiles.tile_n);
+    else
+        km_gemm_schedule_dense(params, tiles.tile_m, tiles.tile_n, false);
     call->grid[0] = (uint32_t)km_min(params->tiles, WIDEST_GRID);
     call->grid[1] = (uint32_t)km_ceil_div(params->tiles, WIDEST_GRID);
     call->grid[2] = 1;
@@ -222,9 +233,9 @@ kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *
     km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(&t, arch));
     recipe->block = (km_block){
         .threads = {(uint32_t)((t.warps_m * t.warps_n + t.loader_warps) * arch->warp), 1, 1},
-        .shared_bytes = (uint32_t)shared_bytes(&t, arch),
+        .shared_bytes = (uint32_t)km_max(shared_bytes(&t, arch), km_gemm_table_bytes(shape)),
         .dependent_launch = arch->dependent_launch,
     };
-    memcpy(recipe->state, &(state){pack, t.tile_m, t.tile_n}, sizeof(state));
+    memcpy(recipe->state, &(state){pack, t.tile_m, t.tile_n, shape->grouped}, sizeof(state));
     return KMINT_OK;
 }

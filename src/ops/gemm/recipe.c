@@ -9,6 +9,14 @@ void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
     *next = (kmint_constant){name, value};
 }
 
+static int64_t max_groups(const km_gemm_shape *shape) {
+    return !shape->grouped ? 0 : shape->open || shape->unaligned ? KM_GEMM_MAX_GROUPS : shape->batch;
+}
+
+int km_gemm_table_bytes(const km_gemm_shape *shape) {
+    return shape->grouped ? (int)((size_t)(max_groups(shape) + 1) * sizeof(km_group_start)) : 0;
+}
+
 void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
     const bool open = shape->open || shape->unaligned;
     km_gemm_define(recipe, "A_DTYPE", shape->a);
@@ -20,6 +28,9 @@ void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
     km_gemm_define(recipe, "A_K_MAJOR", shape->a_k_major || shape->unaligned);
     km_gemm_define(recipe, "B_K_MAJOR", shape->b_k_major || shape->unaligned);
     km_gemm_define(recipe, "UNALIGNED", shape->unaligned);
+    km_gemm_define(recipe, "MAX_GROUPS", max_groups(shape));
+    km_gemm_define(recipe, "GATHER", shape->gather);
+    km_gemm_define(recipe, "ACTIVATION", shape->activation);
 }
 
 static km_divisor divisor_of(unsigned value) {
@@ -29,18 +40,27 @@ static km_divisor divisor_of(unsigned value) {
     return (km_divisor){value, (unsigned)(((UINT64_C(1) << shift) + value - 1) / value), shift};
 }
 
-void km_gemm_schedule(km_gemm_params *params, int tile_m, int tile_n, bool across_first) {
+void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool across_first) {
     const unsigned tiles_m = (unsigned)km_ceil_div(params->m, tile_m);
     const unsigned tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
-    const unsigned group_m = across_first ? 1
-                             : params->m <= KM_GEMM_GROUP_ROWS
-                                 ? tiles_m
-                                 : (unsigned)km_ceil_div(KM_GEMM_GROUP_ROWS, tile_m);
+    const unsigned band_m = across_first ? 1
+                            : params->m <= KM_GEMM_BAND_ROWS
+                                ? tiles_m
+                                : (unsigned)km_ceil_div(KM_GEMM_BAND_ROWS, tile_m);
     params->tiles_m = tiles_m;
     params->tiles_n = tiles_n;
     params->tiles = tiles_m * tiles_n * (unsigned)params->batch;
     params->per_batch = divisor_of(tiles_m * tiles_n);
-    params->per_group = divisor_of(group_m * tiles_n);
-    params->group_m = divisor_of(group_m);
-    params->last_group_m = divisor_of(tiles_m % group_m);
+    params->per_band = divisor_of(band_m * tiles_n);
+    params->band_m = divisor_of(band_m);
+    params->last_band_m = divisor_of(tiles_m % band_m);
+}
+
+void km_gemm_schedule_grouped(km_gemm_params *params, int tile_m, int tile_n) {
+    /* With offsets, each group that has a row can start one tile more than the rows alone would fill. */
+    const int64_t starters = km_min(params->batch, params->m);
+    const int64_t tiles_m = params->groups_have_offsets ? starters + (params->m - starters) / tile_m
+                                                        : params->batch * km_ceil_div(params->m, tile_m);
+    params->tiles_n = (unsigned)km_ceil_div(params->n, tile_n);
+    params->tiles = (unsigned)tiles_m * params->tiles_n;
 }

@@ -3,10 +3,6 @@
 // sets of registers. WARPS_M by WARPS_N warps multiply. They also copy, unless the block has LOADER_WARPS for
 // that: a narrow tile is one long chain of dependent instructions, which copying would hold up.
 //
-// Constants: those of every GEMM; TILE_M, TILE_N, TILE_K, STEP_K, STAGES, WARPS_M, WARPS_N and LOADER_WARPS;
-// ASYNC_COPY where there is cp.async for the operands; STAGED_PITCH, the row length of the sums on their way
-// out.
-//
 // A family is a struct that describes its instruction:
 //   N, M, K              the fragment of the product that it computes for a warp
 //   SUMS                 how many of these sums a lane holds; sum_n(lane, i) and sum_m(lane, i) say which
@@ -18,7 +14,6 @@
 
 #include "gemm/portable/operand.cuh"
 #include "gemm/portable/store.cuh"
-#include "gemm/schedule.cuh"
 
 constexpr int MATH_THREADS = WARPS_M * WARPS_N * KM_WARP;
 constexpr int THREADS = MATH_THREADS + LOADER_WARPS * KM_WARP;
@@ -54,12 +49,11 @@ KM_DEVICE u32 a_stage(int slot) {
 
 // A thread's share of both operands' copies.
 struct Copier {
-    Loader<BTile, LOADER_THREADS> b;
-    Loader<ATile, LOADER_THREADS> a;
+    Loader<BTile, true, LOADER_THREADS> b;
+    Loader<ATile, false, LOADER_THREADS> a;
 
-    KM_METHOD Copier(const km_gemm_params &p, Corner corner, u32 thread)
-        : b(p.b, corner.batch, corner.n, size_n(p), size_k(p), thread),
-          a(p.a, corner.batch, corner.m, p.m, size_k(p), thread) {}
+    KM_METHOD Copier(const km_gemm_params &p, const Tile &tile, u32 thread)
+        : b(p, tile, thread), a(p, tile, thread) {}
 
     KM_METHOD void start(int slot, int part = 0, int parts = 1) {
         b.start(b_stage(slot), part, parts);
@@ -94,7 +88,7 @@ template <typename Family> struct WarpProduct {
     u32 a[2][DEEP][ACROSS * Family::A_WORDS];
     float sums[DOWN][ACROSS][Family::SUMS] = {};
     float partials[DOWN][ACROSS][Family::SUMS] = {}; // of the current block of FP8
-    float b_scales[DOWN] = {};
+    float b_scales[DOWN][PARTS] = {};
     float a_scales[ACROSS][Family::SUMS] = {};
 
     KM_METHOD explicit WarpProduct(u32 thread)
@@ -111,23 +105,23 @@ template <typename Family> struct WarpProduct {
         }
     }
 
-    // No fragment straddles two blocks of b's scales.
-    KM_METHOD void load_block_scales(const km_gemm_params &p, Corner corner, int block) {
+    // No fragment's share of one part of b straddles two blocks of scales.
+    KM_METHOD void load_block_scales(const km_gemm_params &p, const Tile &tile, int block) {
         const bool inside = block < (size_k(p) + KM_FP8_BLOCK - 1) / KM_FP8_BLOCK;
 #pragma unroll
-        for (int i = 0; i < DOWN; i++) {
-            const int n = corner.n + first_n + i * Family::N;
-            b_scales[i] = inside && n < size_n(p)
-                              ? *address<const float>(p.b_scale, corner.batch, n / KM_FP8_BLOCK, block)
-                              : 0.0f;
+        for (int i = 0; i < DOWN * PARTS; i++) {
+            const u32 n = b_row(p, tile, first_n + i / PARTS * Family::N + i % PARTS * 8);
+            b_scales[i / PARTS][i % PARTS] =
+                inside ? *address<const float>(p.b_scale, tile.batch, n / KM_FP8_BLOCK, block) : 0.0f;
         }
 #pragma unroll
         for (int j = 0; j < ACROSS; j++) {
 #pragma unroll
             for (int s = 0; s < Family::SUMS; s++) {
-                const int m = corner.m + first_m + j * Family::M + Family::sum_m(lane, s);
-                a_scales[j][s] =
-                    inside && m < p.m ? *address<const float>(p.a_scale, corner.batch, m, block) : 0.0f;
+                const int m = tile.m + first_m + j * Family::M + Family::sum_m(lane, s);
+                a_scales[j][s] = inside && m < tile.rows_end(p)
+                                     ? *address<const float>(p.a_scale, tile.batch, a_row(p, m), block)
+                                     : 0.0f;
             }
         }
     }
@@ -146,17 +140,19 @@ template <typename Family> struct WarpProduct {
         for_each_sum([&](int i, int j, int s) {
             const float partial =
                 Family::GAIN == 1 ? partials[i][j][s] : mul_rn(partials[i][j][s], Family::GAIN);
-            sums[i][j][s] = add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scales[i]));
+            const float b_scale =
+                TileColumn(Family::sum_n(lane, s)).part ? b_scales[i][PARTS - 1] : b_scales[i][0];
+            sums[i][j][s] = add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scale));
             partials[i][j][s] = 0.0f;
         });
     }
 
-    KM_METHOD void multiply(const km_gemm_params &p, Corner corner, int stage, int step) {
+    KM_METHOD void multiply(const km_gemm_params &p, const Tile &tile, int stage, int step) {
 #pragma unroll
         for (int d = 0; d < DEEP; d++) {
             const int k = step * STEP_K + d * Family::K;
             if (SCALING == KM_SCALING_BLOCK && k % KM_FP8_BLOCK == 0)
-                load_block_scales(p, corner, stage * (TILE_K / KM_FP8_BLOCK) + k / KM_FP8_BLOCK);
+                load_block_scales(p, tile, stage * (TILE_K / KM_FP8_BLOCK) + k / KM_FP8_BLOCK);
 #pragma unroll
             for (int i = 0; i < DOWN; i++)
 #pragma unroll
@@ -188,8 +184,8 @@ KM_DEVICE void sync_jobs() {
 
 // The main loop of a warp that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
 template <typename Family, bool MULTIPLIES, bool COPIES>
-KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
-    Copier copier(p, corner, thread);
+KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
+    Copier copier(p, tile, thread);
     WarpProduct<Family> product(thread);
     wait_for_previous_kernel();
     release_next_kernel();
@@ -219,7 +215,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
             if (COPIES && step < PARTS)
                 copier.start(free_slot, step, PARTS);
             if constexpr (MULTIPLIES)
-                product.multiply(p, corner, stage, step);
+                product.multiply(p, tile, stage, step);
         });
         if constexpr (COPIES) {
             copier.finish(free_slot);
@@ -230,7 +226,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
         slot = slot == STAGES - 1 ? 0 : slot + 1;
         if constexpr (MULTIPLIES) {
             product.read(slot, 0);
-            product.multiply(p, corner, stage, STEPS - 1);
+            product.multiply(p, tile, stage, STEPS - 1);
         }
     }
 
@@ -244,16 +240,24 @@ KM_DEVICE void walk_k(const km_gemm_params &p, Corner corner, u32 thread) {
 
 template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
     const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
-    if (index >= p.tiles)
+    // The grouped schedule keeps its table where the ring will be. A block without a tile waits too: the next
+    // kernel takes the end of this one for the end of all before it.
+    if constexpr (GROUPED) {
+        wait_for_previous_kernel();
+        prepare_schedule(p, shared_memory(), TILE_M);
+        sync_block();
+    }
+    if (index >= tile_count(p, shared_memory()))
         return;
-    const Tile tile = tile_at(p, index);
-    const Corner corner = {tile.batch, tile.m * TILE_M, tile.n * TILE_N};
+    const Tile tile = tile_at(p, shared_memory(), index, TILE_M, TILE_N / PARTS);
+    if constexpr (GROUPED)
+        sync_block();
     if constexpr (!LOADER_WARPS)
-        walk_k<Family, true, true>(p, corner, threadIdx.x);
+        walk_k<Family, true, true>(p, tile, threadIdx.x);
     else if (threadIdx.x < MATH_THREADS)
-        walk_k<Family, true, false>(p, corner, threadIdx.x);
+        walk_k<Family, true, false>(p, tile, threadIdx.x);
     else
-        walk_k<Family, false, true>(p, corner, threadIdx.x - MATH_THREADS);
+        walk_k<Family, false, true>(p, tile, threadIdx.x - MATH_THREADS);
     sync_block();
-    store_staged_sums<THREADS>(p, corner);
+    store_staged_sums<THREADS>(p, tile);
 }

@@ -1,7 +1,7 @@
 // One operand of a tiled GEMM: how a stage of it lies in shared memory, and how it gets there.
 #pragma once
 
-#include "gemm/numerics.cuh"
+#include "gemm/portable/constants.cuh"
 #if ASYNC_COPY
 #include "primitives/async_copy.cuh"
 #endif
@@ -69,14 +69,19 @@ template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
 
 // One thread's share of the copying of an operand, stage after stage along K. What lies outside the operand
 // becomes zeros. Without ASYNC_COPY, packets wait in registers between `start` and `finish`.
-template <typename Shared, int THREADS> struct Loader {
+template <typename Shared, bool IS_B, int THREADS> struct Loader {
     static constexpr bool K_MAJOR = Shared::K_MAJOR;
     static constexpr int ACROSS = Shared::PITCH / sizeof(Packet);
     static constexpr int DOWN = THREADS / ACROSS; // lines per pass
     static constexpr int PASSES = (Shared::LINES + DOWN - 1) / DOWN;
     static_assert(DOWN > 0 && (DOWN & (DOWN - 1)) == 0, "a pass must be a power of two of whole lines");
 
+    // Rows that a gather or the epilogue's parts pick are not evenly spaced, so each pass then has its own.
+    static constexpr bool PICKED = IS_B ? PARTS > 1 : GATHER;
+    static_assert(K_MAJOR || !PICKED);
+
     const Element *source;
+    int picked_rows[PICKED ? PASSES : 1];
     i64 line_stride;
     i64 element_stride;
     int line;
@@ -85,17 +90,27 @@ template <typename Shared, int THREADS> struct Loader {
     u32 offset;
     Packet held[ASYNC_COPY ? 1 : PASSES];
 
-    KM_METHOD Loader(const km_gemm_view &view, int batch, int first_row, int rows, int depth, u32 thread) {
+    KM_METHOD Loader(const km_gemm_params &p, const Tile &tile, u32 thread) {
+        const km_gemm_view &view = IS_B ? p.b : p.a;
         line = thread / ACROSS;
         const int along = thread % ACROSS * PER_PACKET;
         const int row = K_MAJOR ? line : along;
         const int k = K_MAJOR ? along : line;
         line_stride = K_MAJOR ? view.row_stride : view.column_stride;
         element_stride = UNALIGNED ? view.column_stride : 1;
-        source =
-            address<const Element>(view, batch, first_row, 0) + line * line_stride + along * element_stride;
-        rows_left = rows - first_row - row;
-        k_left = depth - k;
+        source = address<const Element>(view, tile.batch, 0, 0) + along * element_stride;
+        k_left = size_k(p) - k;
+        // b_row repeats the last row, so all the lines of a picked b lie inside it.
+        rows_left = (!IS_B ? tile.rows_end(p) - tile.m : PICKED ? TILE_N : size_n(p) - tile.n) - row;
+        if constexpr (PICKED) {
+#pragma unroll
+            for (int pass = 0; pass < PASSES; pass++)
+                picked_rows[pass] = pass * DOWN >= rows_left ? 0
+                                    : IS_B                   ? b_row(p, tile, row + pass * DOWN)
+                                                             : a_row(p, tile.m + row + pass * DOWN);
+        } else {
+            source += (IS_B ? tile.n : tile.m) * view.row_stride + line * line_stride;
+        }
         offset = Shared::offset_of(row, k);
     }
 
@@ -143,7 +158,10 @@ template <typename Shared, int THREADS> struct Loader {
             if (pass * parts / PASSES != part)
                 continue;
             const Element *from = source;
-            source += DOWN * line_stride;
+            if constexpr (PICKED)
+                from += picked_rows[pass] * line_stride;
+            else
+                source += DOWN * line_stride;
             if (!has_line(pass))
                 continue;
 #if ASYNC_COPY
@@ -163,7 +181,8 @@ template <typename Shared, int THREADS> struct Loader {
             if (has_line(pass))
                 *reinterpret_cast<Packet *>(destination(tile, pass)) = held[pass];
 #endif
-        source += TILE_K * (K_MAJOR ? element_stride : line_stride) - PASSES * DOWN * line_stride;
+        source +=
+            TILE_K * (K_MAJOR ? element_stride : line_stride) - (PICKED ? 0 : PASSES * DOWN * line_stride);
         k_left -= TILE_K;
     }
 };

@@ -1,57 +1,62 @@
-// The epilogue of a tiled GEMM. Sums pass through shared memory, so that whichever lanes an instruction left
-// them in, one short loop scales them, adds the bias, rounds, and stores whole runs of a row.
+// The store of a tiled GEMM. Sums pass through shared memory, so that whichever lanes an instruction left
+// them in, one short loop applies the epilogue, rounds, and writes whole runs of a row.
 #pragma once
 
-#include "gemm/numerics.cuh"
-
-// Where a block's tile starts, in elements.
-struct Corner {
-    int batch, m, n;
-};
+#include "gemm/epilogue/terms.cuh"
+#include "gemm/portable/constants.cuh"
 
 KM_DEVICE float *staged_sum(int m, int n) {
     return reinterpret_cast<float *>(shared_memory()) + m * STAGED_PITCH + n;
 }
 
-template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p, Corner corner) {
+template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p, const Tile &tile) {
     using Out = element<OUT_DTYPE>;
     constexpr int RUN = 4;
-    constexpr int ACROSS = TILE_N / RUN;
+    constexpr int ACROSS = TILE_N / PARTS / RUN;
     constexpr int DOWN = THREADS / ACROSS;
     struct alignas(RUN * sizeof(Out)) Run {
         Out value[RUN];
     };
 
     const int column = threadIdx.x % ACROSS * RUN;
-    const int n = corner.n + column;
-    if (threadIdx.x >= DOWN * ACROSS || n >= size_n(p))
+    const int n = tile.n + column;
+    if (threadIdx.x >= DOWN * ACROSS || n >= out_columns(p))
         return;
-    float bias[RUN], b_scale[RUN];
+    float bias[PARTS][RUN], b_scale[PARTS][RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-        bias[i] = load_bias(p, n + i);
-        b_scale[i] = SCALING == KM_SCALING_OUTER ? column_scale(p, corner.batch, n + i) : 0.0f;
+    for (int i = 0; i < PARTS * RUN; i++) {
+        const int tile_column = TileColumn::of(i / RUN, column) + i % RUN;
+        bias[i / RUN][i % RUN] = bias_of_bits(p, load_bias_bits(p, tile, tile_column));
+        b_scale[i / RUN][i % RUN] = load_column_scale(p, tile, tile_column);
     }
 
-    const bool whole = p.out_aligned && n + RUN <= size_n(p);
-    const int rows = p.m - corner.m < TILE_M ? p.m - corner.m : TILE_M;
+    const bool whole = p.out_aligned && n + RUN <= out_columns(p);
+    const int rows = smaller(tile.rows_end(p) - tile.m, TILE_M);
 #pragma unroll 2
     for (int row = threadIdx.x / ACROSS; row < rows; row += DOWN) {
-        const Packet sums = *reinterpret_cast<const Packet *>(staged_sum(row, column));
-        const float a_scale = SCALING == KM_SCALING_OUTER ? row_scale(p, corner.batch, corner.m + row) : 0.0f;
+        const float a_scale = load_row_scale(p, tile, row);
+        Sum sums[RUN][PARTS];
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            const Packet staged =
+                *reinterpret_cast<const Packet *>(staged_sum(row, TileColumn::of(part, column)));
+#pragma unroll
+            for (int i = 0; i < RUN; i++)
+                sums[i][part] = {bits_float(staged.word[i]), combine_scales(a_scale, b_scale[part][i]),
+                                 bias[part][i]};
+        }
         Run run;
 #pragma unroll
         for (int i = 0; i < RUN; i++)
-            run.value[i] = narrow<OUT_DTYPE>(
-                finish(bits_float(sums.word[i]), combine_scales(a_scale, b_scale[i]), bias[i]));
-        Out *to = address<Out>(p.out, corner.batch, corner.m + row, n);
+            run.value[i] = narrow<OUT_DTYPE>(output(p, {tile.batch, tile.m + row, n + i}, sums[i]));
+        Out *to = address<Out>(p.out, tile.batch, tile.m + row, n);
         if (whole) {
             *reinterpret_cast<Run *>(to) = run;
             continue;
         }
 #pragma unroll
         for (int i = 0; i < RUN; i++)
-            if (n + i < size_n(p))
+            if (n + i < out_columns(p))
                 to[i * p.out.column_stride] = run.value[i];
     }
 }

@@ -24,21 +24,25 @@ typedef struct menu {
     int count;
 } menu;
 
+static double cost_of(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
+    return km_tiling_cost(&km_fitted_model, tiling, shape, arch);
+}
+
 /* Tall tiles serve no M below them, and narrow ones pay only where they spread a small product over the SMs.
  */
 static bool plausible(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
     const int64_t area = (int64_t)tiling->p * tiling->q;
     const int64_t share = shape->batch * km_max(shape->m, 8) * shape->n / arch->sms;
-    const int64_t rows = (int64_t)km_tile_m(tiling) * tiling->cluster_m;
-    return rows < 2 * km_max(shape->m, 64) + (tiling->cluster_m == 1) &&
-           (tiling->cluster_m == 1 || km_tile_m(tiling) < shape->m) && area <= km_max(3 * share, 4096) &&
+    const int64_t rows = (int64_t)km_tile_m(tiling) * tiling->cluster;
+    return rows < 2 * km_max(shape->m, 64) + (tiling->cluster == 1) &&
+           (tiling->cluster == 1 || km_tile_m(tiling) < shape->m) && area <= km_max(3 * share, 4096) &&
            2 * area >= km_min(share, 64 * km_min(shape->m, 448));
 }
 
 /* Which tile is best turns on how M divides into tiles, and tiles into waves. One flexible kernel offers
  * every height, so that a few serve all M about as well as their own kernels would. */
 static int most_flexible_q(const km_tiling *tiling, const km_gemm_shape *shape) {
-    if (!tiling->swap || tiling->cluster_m * tiling->cluster_n > 1 || tiling->q < KM_LEAST_FLEXIBLE_Q ||
+    if (!tiling->swap || tiling->cluster > 1 || tiling->q < KM_LEAST_FLEXIBLE_Q ||
         km_dtype_is_fp8(shape->a) || !shape->a_k_major)
         return 0;
     const int most = tiling->p == 64 ? 240 : tiling->p == 128 ? 256 : tiling->p == 192 ? 160 : 0;
@@ -47,13 +51,12 @@ static int most_flexible_q(const km_tiling *tiling, const km_gemm_shape *shape) 
 
 int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]) {
     static const int ps[] = {8, 16, 24, 32, 40, 48, 56, 64, 128, 192, 256};
-    static const int clusters[][2] = {{1, 1}, {2, 1}, {1, 2}};
     int count = 0;
-    for (size_t c = 0; c < KM_COUNT(clusters); c++)
+    for (int cluster = 1; cluster <= 2; cluster++)
         for (size_t i = 0; i < KM_COUNT(ps); i++)
             for (int swap = ps[i] < 64; swap <= 1; swap++)
                 for (int q = 8; q <= (ps[i] < 64 ? 64 : km_min(256, 384 - ps[i])); q += 8) {
-                    km_tiling tiling = {swap, ps[i], q, clusters[c][0], clusters[c][1], .groups = 0};
+                    km_tiling tiling = {swap, ps[i], q, cluster, .most_q = 0};
                     tiling.most_q = most_flexible_q(&tiling, shape);
                     if ((q <= 144 || q % 16 == 0 || tiling.most_q) && plausible(&tiling, shape, arch))
                         tilings[count++] = tiling;
@@ -74,10 +77,9 @@ static void add_winner(menu *pool, const km_gemm_shape *shape, const km_arch *ar
     const km_tiling *winner = NULL;
     double least = INFINITY;
     for (int i = 0; i < count; i++) {
-        if (km_tiling_cost(&candidates[i], shape, arch) >= least ||
-            !km_tiling_fit(&candidates[i], shape, arch))
+        if (cost_of(&candidates[i], shape, arch) >= least || !km_tiling_fit(&candidates[i], shape, arch))
             continue;
-        const double cost = km_tiling_cost(&candidates[i], shape, arch);
+        const double cost = cost_of(&candidates[i], shape, arch);
         if (cost < least) {
             least = cost;
             winner = &candidates[i];
@@ -92,13 +94,13 @@ static void add_winner(menu *pool, const km_gemm_shape *shape, const km_arch *ar
 /* Gives a flexible tiling its best height for this shape. Returns any tiling's cost. */
 static double settle(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
     if (!tiling->most_q)
-        return km_tiling_cost(tiling, shape, arch);
+        return cost_of(tiling, shape, arch);
     km_tiling trial = *tiling;
     double least = INFINITY;
     int64_t fewest_tiles = INT64_MAX;
     for (trial.q = KM_LEAST_FLEXIBLE_Q; trial.q <= trial.most_q; trial.q += 8) {
         const int64_t tiles = km_ceil_div(shape->m, trial.q);
-        const double cost = tiles < fewest_tiles ? km_tiling_cost(&trial, shape, arch) : INFINITY;
+        const double cost = tiles < fewest_tiles ? cost_of(&trial, shape, arch) : INFINITY;
         fewest_tiles = tiles;
         if (cost < least) {
             least = cost;
@@ -182,9 +184,9 @@ static const menu *menu_of_layer(const km_gemm_shape *shape, const km_arch *arch
 /* Open shapes share one menu, whatever their sizes. */
 static menu open_menu(const km_gemm_shape *shape, const km_arch *arch) {
     static const km_tiling tilings[] = {
-        {1, 32, 16, 1, 1, .groups = 0},   {1, 64, 16, 1, 1, .groups = 0},   {0, 64, 64, 1, 1, .groups = 0},
-        {0, 128, 64, 1, 1, .groups = 0},  {0, 128, 128, 1, 1, .groups = 0}, {0, 192, 128, 1, 1, .groups = 0},
-        {1, 128, 256, 1, 1, .groups = 0},
+        {1, 32, 16, 1, .most_q = 0},   {1, 64, 16, 1, .most_q = 0},   {0, 64, 64, 1, .most_q = 0},
+        {0, 128, 64, 1, .most_q = 0},  {0, 128, 128, 1, .most_q = 0}, {0, 192, 128, 1, .most_q = 0},
+        {1, 128, 256, 1, .most_q = 0},
     };
     menu fitting = {0};
     for (size_t i = 0; i < KM_COUNT(tilings); i++) {
@@ -211,10 +213,10 @@ static km_tiling cheapest(const menu *of, const km_gemm_shape *shape, const km_a
 
 km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch) {
     if (shape->unaligned) {
-        km_tiling tiling = {0,           64,           km_dtype_is_fp8(shape->a) ? 32 : 64, 1, 1, .pieces = 2,
-                            .stages = 3, .partials = 1};
-        tiling.slab_q = tiling.q;
-        tiling.slots = 1;
+        const int q = km_dtype_is_fp8(shape->a) ? 32 : 64;
+        km_tiling tiling = {
+            .p = 64, .q = q, .cluster = 1, .k_blocks = 2, .stages = 3, .buffers = 1, .partials = 1};
+        tiling.subtile_q = km_tiling_out_q(&tiling, shape);
         km_tiling_fit(&tiling, shape, arch);
         return tiling;
     }

@@ -1,26 +1,25 @@
-/* Tilings of the Hopper GEMM. templates/gemm/hopper/layout.cuh explains P, Q, pieces and slabs. */
+/* Tilings of the Hopper GEMM. templates/gemm/hopper/constants.cuh explains P, Q, K blocks and subtiles. */
 #pragma once
 
 #include "ops/gemm/gemm.h"
-
-enum { KM_LEAST_FLEXIBLE_Q = 72 };
+#include "ops/gemm/hopper/tuning.h"
 
 typedef struct km_tiling {
     /* The choice. */
-    int swap; /* P is b and Q is a */
-    int p, q; /* the tile */
-    int cluster_m, cluster_n;
-    int most_q; /* nonzero if the kernel takes q at run time, from KM_LEAST_FLEXIBLE_Q up to this */
+    int swap;    /* P is b and Q is a */
+    int p, q;    /* the tile */
+    int cluster; /* blocks along M that share b */
+    int most_q;  /* nonzero for a flexible kernel, which takes q at run time, up to this */
 
     /* What km_tiling_fit works out, unless it is given. */
-    int groups; /* warpgroups that multiply */
-    int pieces; /* per stage */
+    int consumers; /* warpgroups that multiply */
+    int k_blocks;  /* per stage */
     int stages;
-    int slab_q;   /* -1 to store from registers */
-    int slots;    /* slabs that each group holds in shared memory */
-    int held;     /* further slabs that wait in registers; -1 for none */
-    int partials; /* FP8 runs in flight */
-    int prefetch; /* stages of b; -1 for none */
+    int subtile_q; /* -1 to store from registers */
+    int buffers;   /* staging buffers of each consumer */
+    int held;      /* further subtiles that wait in registers; -1 for none */
+    int partials;  /* partial sums of FP8 in flight */
+    int prefetch;  /* stages of b; -1 for none */
 } km_tiling;
 
 static inline int km_tile_m(const km_tiling *tiling) {
@@ -31,6 +30,16 @@ static inline int km_tile_n(const km_tiling *tiling) {
     return tiling->swap ? tiling->p : tiling->q;
 }
 
+/* The sets of 64 rows of P that each consumer takes. */
+static inline int km_tiling_mmas(const km_tiling *tiling) {
+    return (tiling->p - 1) / (64 * tiling->consumers) + 1;
+}
+
+/* The extent along Q of a tile's output, which a gate halves where Q is b. */
+static inline int km_tiling_out_q(const km_tiling *tiling, const km_gemm_shape *shape) {
+    return tiling->q / (tiling->swap ? 1 : km_gemm_parts(shape));
+}
+
 /* A flexible tiling's kernel is laid out for its widest tile. */
 static inline km_tiling km_tiling_widest(const km_tiling *tiling) {
     km_tiling widest = *tiling;
@@ -38,50 +47,95 @@ static inline km_tiling km_tiling_widest(const km_tiling *tiling) {
     return widest;
 }
 
-/* Gathering waits on memory far more than it computes, so two blocks share an SM. */
-static inline int km_blocks_per_sm(bool unaligned) {
-    return unaligned ? 2 : 1;
+/* The element-wise loader has a warpgroup for each operand. It waits on memory far more than it computes, so
+ * two blocks share an SM. */
+static inline int km_producers(const km_gemm_shape *shape) {
+    return shape->unaligned ? 2 : 1;
 }
 
-/* How a launch's tiles fall on the SMs. `down` and `across` count clusters, and `blocks` all their blocks. */
+static inline int km_blocks_per_sm(const km_gemm_shape *shape) {
+    return shape->unaligned ? 2 : 1;
+}
+
+/* ---- layout.c ---- */
+
+/* A kernel's shared memory. The members are the constants of those names. */
+typedef struct km_shared_layout {
+    int staging_at, subtile_bytes, a_scales_at, b_scales_at, b_scales, q_scales_at, q_bias_at, barriers_at,
+        schedule_at;
+    int most_stages;
+    int bytes; /* in all */
+} km_shared_layout;
+
+/* For the widest tile. */
+km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* A run of this many columns of a tile's output never crosses the edge of a scale's block. */
+int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* An epilogue subtile in the output's rows and columns, and the bytes in a swizzled row of it, or 0. */
+typedef struct km_subtile {
+    int rows, columns, swizzle_bytes;
+} km_subtile;
+km_subtile km_tiling_subtile(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* ---- fit.c ---- */
+
+/* Completes a choice. False if the shape's layout, the registers or shared memory rule it out. */
+bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch);
+
+/* The subtiles that have neither a staging buffer nor registers to wait in; 0 until the tiling is fitted. */
+int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* Registers per thread once producers have handed theirs over; both are 0 where there is no need to. */
+typedef struct km_registers {
+    int producer, consumer;
+} km_registers;
+km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* ---- cost.c ---- */
+
+/* A dense product's time by the model, in microseconds. For a tiling that is not yet fitted, it is a lower
+ * bound. */
+double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const km_gemm_shape *shape,
+                      const km_arch *arch);
+
+/* ---- menu.c ---- */
+
+enum { KM_MAX_TILINGS = 2048 };
+
+/* Every tiling that a dense problem may use, not yet fitted. Returns how many. */
+int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]);
+km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch);
+
+/* ---- recipe.c ---- */
+
+/* A recipe's state. */
+typedef struct km_hopper_state {
+    km_gemm_packer pack;
+    km_tiling tiling;
+    km_gemm_shape shape;
+} km_hopper_state;
+
+void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe);
+
+/* K is compiled in, and has no partial K block. */
+bool km_whole_k_blocks(const km_gemm_shape *shape);
+
+/* ---- launch.c ---- */
+
+/* How a dense launch's tiles fall on the SMs. `down` and `across` count clusters, and `blocks` all their
+ * blocks. */
 typedef struct km_spread {
     int64_t down, across, blocks;
     bool across_first; /* the order in which tiles are dealt out */
     bool holds_sms;    /* the next kernel starts only when this one has finished */
 } km_spread;
 
-/* gemm_hopper_tiling.c */
-
-/* Completes a choice. False if the shape's layout, the registers or shared memory rule it out. */
-bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch);
-int km_tiling_mmas(const km_tiling *tiling);
-int km_tiling_shared_bytes(const km_tiling *tiling, const km_gemm_shape *shape);
-
-/* A run of this many columns of a tile never crosses the edge of a scale's block. */
-int km_tiling_scale_run(const km_tiling *tiling);
-
-/* The slabs that have neither a slot nor registers to wait in; 0 until the tiling is fitted. */
-int km_tiling_waiting_slabs(const km_tiling *tiling);
-
-/* Registers per thread once loaders have handed theirs over; both are 0 where there is no need to. */
-typedef struct km_registers {
-    int loader, group;
-} km_registers;
-km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape);
-
-/* gemm_hopper_cost.c */
-
-/* The model's time, in microseconds. For a tiling that is not yet fitted, it is a lower bound. */
-double km_tiling_cost(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch);
-
-/* gemm_hopper_menu.c */
-
-enum { KM_MAX_TILINGS = 2048 };
-
-/* Every fitted tiling that a layer may use, whatever its M. Returns how many. */
-int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]);
-km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch);
-
-/* gemm_hopper.c */
 km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms);
-void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe);
+void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call);
+
+/* ---- tensor_maps.c ---- */
+
+/* Sets the call's tensor maps, once the rest of its params are. */
+void km_hopper_tensor_maps(const km_tiling *tiling, const km_gemm_shape *shape, km_call *call);

@@ -1,0 +1,181 @@
+/* Fits a tile into a Hopper SM's registers and shared memory. */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "ops/gemm/hopper/tiling.h"
+
+enum {
+    SM_REGISTERS = 65536,
+    BLOCK_RESERVE_BYTES = 1024, /* what the driver keeps of each block's shared memory */
+};
+
+static int ceil_div(int value, int divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape) {
+    if (tiling->subtile_q <= 0)
+        return 0;
+    const int subtiles = km_tiling_mmas(tiling) * ceil_div(km_tiling_out_q(tiling, shape), tiling->subtile_q);
+    return (int)km_max(subtiles - tiling->buffers - km_max(tiling->held, 0), 0);
+}
+
+/* ---- Registers ---- */
+
+/* A consumer's. The constants are for addresses and the epilogue's temporaries, and keep ptxas from spilling.
+ */
+static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int sums = km_tiling_mmas(tiling) * tiling->q / 2 + (shape->grouped ? 8 : 0);
+    const int per_subtile = ceil_div(tiling->subtile_q, 16) * 2 * km_dtype_bytes(shape->out) /
+                            (tiling->swap ? km_gemm_parts(shape) : 1);
+    const int held = tiling->held > 0 ? tiling->held * per_subtile + 8 : 0;
+    if (!km_dtype_is_fp8(shape->a))
+        return sums + held +
+               (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap || shape->activation ? 48 : 40);
+    const int scales = shape->scaling != KM_SCALING_BLOCK ? 0
+                       : tiling->swap                     ? tiling->q / 4 + 2
+                                                          : 4 * km_gemm_parts(shape);
+    /* With a single stage, each partial sum has variables of its own. */
+    const bool single = shape->k && shape->k <= tiling->k_blocks * 128;
+    return sums + (tiling->partials + single) * (tiling->q / 2 + scales) +
+           (tiling->swap ? 32 + 6 * km_tiling_mmas(tiling) : 28);
+}
+
+static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int warpgroups = tiling->consumers + km_producers(shape);
+    return SM_REGISTERS / (warpgroups * 128 * km_blocks_per_sm(shape)) / 8 * 8;
+}
+
+static km_registers registers_handed_over(const km_tiling *tiling, const km_gemm_shape *shape) {
+    /* A gathering producer holds the index of each of its rows. */
+    const int producer = shape->gather ? 56 : tiling->consumers > 2 ? 32 : 40;
+    const int pool = registers_at_launch(tiling, shape) * (tiling->consumers + 1);
+    return (km_registers){producer, (int)km_min((pool - producer) / tiling->consumers / 8 * 8, 240)};
+}
+
+km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int at_launch = registers_at_launch(tiling, shape);
+    const bool roomy =
+        shape->unaligned || at_launch > 240 || registers_needed(tiling, shape) + 16 <= at_launch;
+    return roomy ? (km_registers){0} : registers_handed_over(tiling, shape);
+}
+
+static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    /* ptxas wants room for one instruction's operands even before the hand-over. */
+    if (registers_at_launch(tiling, shape) < tiling->q / 2 + 26)
+        return false;
+    const int consumer = km_tiling_registers(tiling, shape).consumer;
+    return registers_needed(tiling, shape) <=
+           (consumer ? consumer : km_min(registers_at_launch(tiling, shape), 248));
+}
+
+/* ---- Shared memory ---- */
+
+static int shared_budget(const km_gemm_shape *shape, const km_arch *arch) {
+    return (arch->shared_bytes + BLOCK_RESERVE_BYTES) / km_blocks_per_sm(shape) - BLOCK_RESERVE_BYTES;
+}
+
+/* As many stages as fit, up to `wanted`. */
+static int stages_within(int budget, km_tiling tiling, const km_gemm_shape *shape, int wanted) {
+    tiling.stages = (int)km_min(wanted, budget / ((tiling.p + tiling.q) * tiling.k_blocks * 128));
+    while (tiling.stages > 0 && km_tiling_layout(&tiling, shape).bytes > budget)
+        tiling.stages--;
+    return tiling.stages;
+}
+
+/* Wide stages cost fewer barriers and copies, but the ring needs several, and none should be mostly tail. */
+static int choose_k_blocks(const km_tiling *tiling, const km_gemm_shape *shape, int budget, int blocks_of_k) {
+    const int most = tiling->most_q ? 1 : shape->a_k_major && shape->b_k_major ? 8 : 4;
+    const int rows = tiling->p + tiling->q;
+    const int64_t target = km_min(rows <= KM_NARROW_TILE_ROWS ? KM_NARROW_STAGE_BYTES : KM_STAGE_BYTES,
+                                  budget / KM_ENOUGH_STAGES);
+    int k_blocks = 1;
+    while (k_blocks < most && rows * k_blocks * 256 <= target &&
+           km_round_up(blocks_of_k, 2 * k_blocks) * 8 <= (int64_t)blocks_of_k * 9)
+        k_blocks *= 2;
+    return k_blocks;
+}
+
+/* Past the next two tiles, a deeper ring holds nothing of use. Groups' tiles are short and many, so theirs
+ * does. */
+static int useful_stages(const km_tiling *tiling, const km_gemm_shape *shape, int blocks_of_k) {
+    if (!shape->k)
+        return 8;
+    const int most =
+        km_dtype_is_fp8(shape->a) && tiling->k_blocks > 1 ? KM_MOST_WIDE_FP8_STAGES : KM_MOST_STAGES;
+    return shape->grouped ? most : (int)km_min(km_max(2 * ceil_div(blocks_of_k, tiling->k_blocks), 3), most);
+}
+
+static bool has_whole_warps(const km_tiling *tiling) {
+    return tiling->p % (tiling->p < 64 ? 16 : 64) == 0;
+}
+
+/* Stages as much of the output tile in shared memory as leaves the ring deep enough. */
+static void choose_subtiles(km_tiling *tiling, const km_gemm_shape *shape, int budget, int wanted) {
+    if (tiling->swap && (tiling->q <= 16 || !has_whole_warps(tiling))) {
+        tiling->subtile_q = -1;
+        return;
+    }
+    const int out_q = km_tiling_out_q(tiling, shape);
+    tiling->subtile_q = out_q;
+    tiling->buffers = km_tiling_mmas(tiling);
+    if (stages_within(budget, *tiling, shape, wanted) == wanted)
+        return;
+    tiling->buffers = 1;
+    for (int parts = 2; parts <= 8 && stages_within(budget, *tiling, shape, wanted) < wanted; parts++)
+        if (out_q % (8 * parts) == 0)
+            tiling->subtile_q = out_q / parts;
+}
+
+/* ---- The whole ---- */
+
+static bool suits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
+    return (shape->a_k_major || km_tile_m(tiling) % 64 == 0) &&
+           (shape->b_k_major || km_tile_n(tiling) % 64 == 0) &&
+           km_tile_n(tiling) % (8 * km_gemm_parts(shape)) == 0;
+}
+
+static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
+    const int per_stage = tiling->k_blocks * (shape->k < KM_FP8_LONG_K(shape->scaling) ? 2 : 1);
+    tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(per_stage, 4) : 1;
+    while (tiling->partials > 1 && (tiling->partials * tiling->q > 256 || !fits_registers(tiling, shape)))
+        tiling->partials /= 2;
+}
+
+static void choose_held(km_tiling *tiling, const km_gemm_shape *shape) {
+    tiling->held = (int)km_min(km_tiling_waiting_subtiles(tiling, shape), KM_MOST_HELD_SUBTILES);
+    while (tiling->held > 0 && !fits_registers(tiling, shape))
+        tiling->held--;
+}
+
+static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
+    if (!suits_layout(tiling, shape))
+        return false;
+    if (!tiling->consumers)
+        tiling->consumers = tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
+    const int budget = shared_budget(shape, arch);
+    const int blocks_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
+    if (!tiling->k_blocks)
+        tiling->k_blocks = choose_k_blocks(tiling, shape, budget, blocks_of_k);
+    const int useful = useful_stages(tiling, shape, blocks_of_k);
+    if (!tiling->subtile_q)
+        choose_subtiles(tiling, shape, budget, (int)km_min(useful, KM_ENOUGH_STAGES));
+    if (!tiling->stages)
+        tiling->stages = stages_within(budget, *tiling, shape, useful);
+    if (!tiling->partials)
+        choose_partials(tiling, shape);
+    if (!tiling->held && !km_dtype_is_fp8(shape->a) && !shape->grouped)
+        choose_held(tiling, shape);
+    if (!tiling->prefetch)
+        tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks * 128),
+                                       KM_MOST_PREFETCHED_STAGES);
+    return tiling->stages >= 2 && km_tiling_layout(tiling, shape).bytes <= budget &&
+           (tiling->subtile_q < 0 ? tiling->swap : has_whole_warps(tiling)) && fits_registers(tiling, shape);
+}
+
+bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
+    const int q = tiling->q;
+    *tiling = km_tiling_widest(tiling);
+    const bool fits = fit_widest(tiling, shape, arch);
+    tiling->q = q;
+    return fits;
+}

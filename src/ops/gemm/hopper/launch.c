@@ -1,0 +1,78 @@
+/* From a call and its Hopper tiling to a launch. */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "ops/gemm/hopper/tiling.h"
+
+#include <string.h>
+
+/* Neighbouring SMs that ask L2 for the same line at about the same time share the trip, and a single wave of
+ * small tiles depends on that. On an idle GPU, blocks land in order, and then share most if the shorter side
+ * is dealt first. Blocks that start early land wherever an SM comes free, which may also crowd one part of
+ * the GPU; in a long kernel, that costs more than the early start gains. */
+km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms) {
+    km_spread spread = {.down = ((int)shape->m - 1) / (km_tile_m(tiling) * tiling->cluster) + 1,
+                        .across = ((int)shape->n - 1) / km_tile_n(tiling) + 1};
+    spread.blocks = shape->batch * spread.down * spread.across * tiling->cluster;
+    if (tiling->cluster > 1 || spread.blocks > sms)
+        return spread;
+    const int64_t block_bytes =
+        (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);
+    spread.across_first = 2 * spread.down > 3 * spread.across;
+    spread.holds_sms = block_bytes >= KM_LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
+                       (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
+    return spread;
+}
+
+/* The largest power of two that divides both. */
+static int common_power(int x, int y) {
+    return (x | y) & -(x | y);
+}
+
+static void pack_dense(const km_tiling *tiling, const km_gemm_shape *shape, int sms, km_gemm_params *params) {
+    const km_gemm_shape sizes = {params->batch, params->m, params->n, params->k, .a = shape->a};
+    const km_spread spread = km_tiling_spread(tiling, &sizes, sms);
+    km_gemm_schedule_dense(params, km_tile_m(tiling) * tiling->cluster, km_tile_n(tiling),
+                           spread.across_first);
+    params->release_early = !spread.holds_sms;
+    params->stream_b = params->m <= KM_STREAMING_ROWS && (params->batch == 1 || params->b.batch_stride);
+
+    const bool trims = shape->a_k_major && !shape->unaligned;
+    params->a_box_rows = (int)km_min(km_tile_m(tiling), trims ? params->m : INT32_MAX);
+    params->last_tile_m = trims ? params->m - params->a_box_rows : INT32_MAX;
+    if (tiling->most_q) {
+        params->tile_m = tiling->q;
+        params->ring_stages = tiling->stages * (tiling->p + tiling->most_q) / (tiling->p + tiling->q);
+        params->out_box_rows = common_power(tiling->q, tiling->subtile_q);
+    }
+}
+
+static void pack_grouped(const km_tiling *tiling, const km_gemm_shape *shape, km_gemm_params *params) {
+    const int height = km_tile_m(tiling);
+    km_gemm_schedule_grouped(params, height, km_tile_n(tiling));
+    params->even_tiles = tiling->swap;
+    params->stream_b = shape->m <= shape->batch * KM_STREAMING_ROWS;
+    params->a_box_rows =
+        (int)km_min(tiling->k_blocks > 1 ? height : common_power(height, KM_GROUP_BOX_ROWS), params->m);
+}
+
+void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call) {
+    km_hopper_state state;
+    memcpy(&state, recipe->state, sizeof state);
+    const km_tiling *tiling = &state.tiling;
+    const km_gemm_shape *shape = &state.shape;
+    km_gemm_params *params = km_gemm_params_of(call);
+
+    params->out_box_rows = km_tiling_subtile(tiling, shape).rows;
+    params->prefetch_stages = (int)km_min(
+        tiling->prefetch, km_ceil_div((int64_t)params->k * km_dtype_bytes(shape->a), tiling->k_blocks * 128));
+    if (shape->grouped)
+        pack_grouped(tiling, shape, params);
+    else
+        pack_dense(tiling, shape, sms, params);
+
+    const int64_t clusters =
+        km_min(params->tiles, km_max(sms / tiling->cluster, 1) * km_blocks_per_sm(shape));
+    call->grid[0] = (uint32_t)(clusters * tiling->cluster);
+    call->grid[1] = call->grid[2] = 1;
+    km_hopper_tensor_maps(tiling, shape, call);
+}

@@ -1,0 +1,55 @@
+/* The layout of the Hopper GEMM's shared memory. The kernel gets it as constants. */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "ops/gemm/hopper/tiling.h"
+
+enum { BARRIER_BYTES_PER_STAGE = 16, SWIZZLE_ALIGNMENT = 1024 };
+
+int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int columns = km_tile_n(tiling) / km_gemm_parts(shape);
+    return (int)km_min(columns & -columns, KM_FP8_BLOCK);
+}
+
+km_subtile km_tiling_subtile(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int along_p = (int)km_min(tiling->p, 64), along_q = (int)km_max(tiling->subtile_q, 0);
+    const int columns = tiling->swap ? along_p / km_gemm_parts(shape) : along_q;
+    const int row_bytes = columns * km_dtype_bytes(shape->out);
+    const int swizzle_bytes = row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 && shape->activation ? 64 : 0;
+    return (km_subtile){tiling->swap ? along_q : along_p, columns, swizzle_bytes};
+}
+
+/* Returns where the next `bytes` start. */
+static int take(int *used, int bytes) {
+    *used += bytes;
+    return *used - bytes;
+}
+
+km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const int rows = tiling->p + tiling->q, ring_bytes = tiling->stages * rows * tiling->k_blocks * 128;
+    const int scaled_k_blocks = shape->scaling == KM_SCALING_BLOCK ? tiling->stages * tiling->k_blocks : 0;
+    const int along_q_bytes = tiling->consumers * tiling->q * (int)sizeof(float);
+    const km_subtile subtile = km_tiling_subtile(tiling, shape);
+    const bool cuts_ring = tiling->most_q && !shape->grouped;
+
+    km_shared_layout layout = {
+        .subtile_bytes = (int)km_round_up(
+            (int64_t)subtile.rows * subtile.columns * km_dtype_bytes(shape->out), SWIZZLE_ALIGNMENT),
+        .b_scales = (int)km_round_up(km_tile_n(tiling) / km_tiling_scale_run(tiling, shape), 2),
+        .most_stages = cuts_ring ? tiling->stages * rows / (tiling->p + KM_LEAST_FLEXIBLE_Q) : tiling->stages,
+    };
+    int used = ring_bytes;
+    layout.staging_at = take(&used, tiling->consumers * tiling->buffers * layout.subtile_bytes);
+    layout.a_scales_at = take(&used, scaled_k_blocks * km_tile_m(tiling) * (int)sizeof(float));
+    layout.b_scales_at = take(&used, scaled_k_blocks * layout.b_scales * (int)sizeof(float));
+    layout.q_scales_at = take(&used, shape->scaling == KM_SCALING_OUTER ? along_q_bytes : 0);
+    layout.q_bias_at = take(&used, along_q_bytes);
+    layout.barriers_at = take(&used, layout.most_stages * BARRIER_BYTES_PER_STAGE);
+    layout.schedule_at = take(&used, km_gemm_table_bytes(shape));
+
+    /* wgmma reads 64 rows of P whatever the tile has, and a flexible kernel's may be up to 32 rows wider than
+     * its tile. In the last stage, both run past the ring. */
+    const int covered_p = tiling->consumers * km_tiling_mmas(tiling) * 64;
+    const int rows_beyond = cuts_ring ? 32 : covered_p - tiling->p - tiling->q * tiling->k_blocks;
+    layout.bytes = (int)km_max(used, ring_bytes + rows_beyond * 128);
+    return layout;
+}

@@ -1,0 +1,64 @@
+/* Every number by which the Hopper GEMM is tuned. None changes a bit of a result, but each can change which
+ * kernels a layer has, so that packs must be baked again. */
+#pragma once
+
+/* The constants of the model in cost.c. bench/tuning/fit.py fits them to the sweep's measurements, and
+ * rewrites the values here. Times are in microseconds, and rates are per microsecond. */
+#define KM_COST_CONSTANTS(X)                                                                                 \
+    X(clock_cycles, 1710)       /* of an SM under load */                                                    \
+    X(power_cycles, 2150)       /* tensor-core cycles per SM that the power limit allows */                  \
+    X(ingest_bytes, 164e3)      /* from L2 into one SM */                                                    \
+    X(l2_bytes, 8.74e6)         /* from L2 into all SMs */                                                   \
+    X(dram_bytes, 4.13e6)       /* to and from DRAM */                                                       \
+    X(launch_time, 2.07)        /* of any launch */                                                          \
+    X(cluster_time, 0.55)       /* more for a launch with clusters */                                        \
+    X(large_grid_time, 0.112)   /* more for a grid that takes over half the SMs */                           \
+    X(tile_time, 0.291)         /* of any tile's epilogue */                                                 \
+    X(time_per_output, 4.96e-5) /* more for each of its elements */                                          \
+    X(unswizzled_factor, 1.32)  /* on that, where the staging buffer is not swizzled */                      \
+    X(subtile_wait_time, 0.293) /* for each subtile that must wait for a staging buffer */                   \
+    X(most_trips_of_a, 3.19)    /* how often L2 is asked for a line of a, however many SMs read it */        \
+    X(most_trips_of_b, 5.01)    /* likewise for b */                                                         \
+    X(deep_wave_factor, 1.25)   /* on ingest, where few neighbouring SMs share an operand */                 \
+    X(crowding_weight, 0.863)   /* on L2, where an early start packs blocks into one part of the GPU */      \
+    X(narrow_cycles, 16.5)      /* that a wgmma takes to read its 64 rows of P */                            \
+    X(wgmma_overhead, 6.06)     /* cycles' worth of power that a wgmma takes at any width */                 \
+    X(stage_cycles, 186)        /* the least that a stage's copies and barriers take */                      \
+    X(add_cycles, 0.92)         /* per row of Q, to add an FP8 partial sum into FP32 */                      \
+    X(scale_cycles, 3.61)       /* more for each product of two block scales */                              \
+    X(add_drag, 0.336)          /* the share of those cycles by which other warpgroups' wgmma slow down */   \
+    X(partial_latency, 73.2)    /* cycles from a partial sum's last wgmma to its results */                  \
+    X(two_mma_factor, 2.15)     /* on a consumer's serial work, where it has two sets of rows */
+
+#define KM_COST_MEMBER(name, value) double name;
+typedef struct km_cost_model {
+    KM_COST_CONSTANTS(KM_COST_MEMBER)
+} km_cost_model;
+
+extern const km_cost_model km_fitted_model;
+
+/* The rest are set by hand, from sweeps with `try` lines. */
+enum {
+    /* A stage grows by K blocks up to this size, or up to the second for a tile of at most the third's rows.
+     */
+    KM_STAGE_BYTES = 32768,
+    KM_NARROW_STAGE_BYTES = 36864,
+    KM_NARROW_TILE_ROWS = 72,
+    /* A ring should have the first of these, and has at most the second. The third holds for FP8 with several
+     * K blocks a stage: a deep ring delays the first stage, which such a tile has no time to make up for. */
+    KM_ENOUGH_STAGES = 4,
+    KM_MOST_STAGES = 24,
+    KM_MOST_WIDE_FP8_STAGES = 6,
+    KM_MOST_HELD_SUBTILES = 3,
+    /* How much of b a block prefetches into L2 while the previous kernel runs. */
+    KM_PREFETCH_BYTES = 65536,
+    KM_MOST_PREFETCHED_STAGES = 4,
+    /* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
+    KM_STREAMING_ROWS = 1024,
+    /* A block that loads this much runs for some 8 microseconds or more. */
+    KM_LONG_BLOCK_BYTES = 600000,
+    /* The fewest rows that a flexible dense kernel's tile may have. */
+    KM_LEAST_FLEXIBLE_Q = 72,
+    /* The rows in a TMA box of a group's a, of which a tile loads only as many as it needs. */
+    KM_GROUP_BOX_ROWS = 32,
+};

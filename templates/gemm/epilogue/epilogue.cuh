@@ -1,0 +1,52 @@
+// An epilogue says what becomes of a finished sum. It offers:
+//
+//   PARTS                   how many sums make one element of the output. b's rows are then PARTS equal
+//   parts, and
+//                           column n of the output takes row n of each
+//   output(p, at, sums)     the element at a given place, before it is rounded
+//
+// Kernels call it for elements past the output's edges too, and drop those results.
+#pragma once
+
+#include "gemm/numerics.cuh"
+#include "gemm/schedule/schedule.cuh"
+
+// An element's place in the output.
+struct Coordinates {
+    int batch, m, n;
+};
+
+// A finished sum, with the product of its outer scales and its bias.
+struct Sum {
+    float value, scale, bias;
+};
+
+#if ACTIVATION
+#include "gemm/epilogue/gate.cuh"
+#else
+#include "gemm/epilogue/scale_and_bias.cuh"
+#endif
+
+KM_DEVICE int out_columns(const km_gemm_params &p) {
+    return u32(size_n(p)) / PARTS;
+}
+
+// The parts take turns in a tile's columns, 8 at a time. That puts the sums of one output in the same thread,
+// whichever side of wgmma b is on.
+struct TileColumn {
+    int part;
+    int n; // in the output, from the tile's first column
+
+    KM_METHOD constexpr explicit TileColumn(u32 column)
+        : part(column / 8 % PARTS), n(PARTS == 1 ? column : column / (8 * PARTS) * 8 + column % 8) {}
+
+    static KM_METHOD constexpr int of(int part, u32 n) {
+        return (n / 8 * PARTS + part) * 8 + n % 8;
+    }
+};
+
+// The row of b behind a column of a tile. Past the edge, it repeats the last.
+KM_DEVICE int b_row(const km_gemm_params &p, const Tile &tile, int column) {
+    const TileColumn at(column);
+    return at.part * out_columns(p) + smaller(tile.n + at.n, out_columns(p) - 1);
+}

@@ -1,0 +1,62 @@
+// The constants of the Hopper GEMM, beside those of gemm/problem.cuh.
+//
+// wgmma multiplies 64 rows of one operand, P, by up to 256 of another, Q. Normally P is a and Q is b.
+// Swapping them suits few tokens, which then take the side that can be as narrow as 8. A tile with fewer rows
+// of P than its instructions cover lets them read whatever follows in shared memory, and drops those results.
+#pragma once
+
+#include "gemm/epilogue/epilogue.cuh"
+
+// The tile.
+KM_CONSTANT(SWAP);     // P is b, and Q is a
+KM_CONSTANT(TILE_P);   // rows of P
+KM_CONSTANT(TILE_Q);   // rows of Q; in a flexible kernel, the most
+KM_CONSTANT(FLEXIBLE); // the rows of Q, which are tokens, are chosen at run time
+KM_CONSTANT(CLUSTER);  // blocks whose tiles lie one below the other, and share b by multicast
+
+// The ring. A K block is 128 bytes of K: one swizzled row of shared memory, and four wgmma.
+KM_CONSTANT(K_BLOCKS);       // in a stage
+KM_CONSTANT(STAGES);         // for the widest tile
+KM_CONSTANT(MOST_STAGES);    // a flexible kernel cuts the same memory into more stages for a narrower one
+KM_CONSTANT(WHOLE_K_BLOCKS); // K has no partial block, so one TMA box can hold all the K blocks of a stage
+KM_CONSTANT(SCALE_RUN);      // a run of this many columns of a tile's output shares its block scales
+
+// The warpgroups.
+KM_CONSTANT(PRODUCERS);          // warpgroups that load
+KM_CONSTANT(CONSUMERS);          // warpgroups that multiply
+KM_CONSTANT(MMAS);               // sets of 64 rows of P that each consumer takes
+KM_CONSTANT(PARTIALS);           // partial sums of FP8 that a consumer has in flight
+KM_CONSTANT(PRODUCER_REGISTERS); // per thread, after setmaxnreg; 0 where no registers need to be handed over
+KM_CONSTANT(CONSUMER_REGISTERS); // likewise
+KM_CONSTANT(BLOCKS_PER_SM);      // for the launch bounds
+
+// The store. An epilogue subtile is the part of one wgmma's output that passes through shared memory at once.
+KM_CONSTANT(SUBTILE_Q);       // its extent along Q; 0 to store straight from registers
+KM_CONSTANT(SUBTILE_SWIZZLE); // the bytes in a swizzled row of it, 64 or 128; 0 for none
+KM_CONSTANT(STAGING_BUFFERS); // subtiles that each consumer has room for
+KM_CONSTANT(HELD_SUBTILES);   // further ones that wait in registers until the next tile is under way
+
+// Offsets in shared memory, which begins with the stages. src/ops/gemm/hopper/layout.c lays them out.
+KM_CONSTANT(STAGING_AT);    // [CONSUMERS][STAGING_BUFFERS] subtiles
+KM_CONSTANT(SUBTILE_BYTES); // the distance between those
+KM_CONSTANT(A_SCALES_AT);   // float[STAGES][K_BLOCKS][TILE_M]: block scales
+KM_CONSTANT(B_SCALES_AT);   // float[STAGES][K_BLOCKS][B_SCALES]
+KM_CONSTANT(B_SCALES);      // room for one scale per run
+KM_CONSTANT(Q_SCALES_AT);   // float[CONSUMERS][TILE_Q]: outer scales
+KM_CONSTANT(Q_BIAS_AT);     // float[CONSUMERS][TILE_Q]
+KM_CONSTANT(BARRIERS_AT);   // the ring's
+KM_CONSTANT(SCHEDULE_AT);   // the schedule's table
+
+using Input = element<A_DTYPE>;
+using Output = element<OUT_DTYPE>;
+
+constexpr bool FP8 = sizeof(Input) == 1;
+constexpr bool BLOCK_SCALED = SCALING == KM_SCALING_BLOCK;
+constexpr int TILE_M = SWAP ? TILE_Q : TILE_P;
+constexpr int TILE_N = SWAP ? TILE_P : TILE_Q;
+constexpr int BLOCK_K = 128 / sizeof(Input);
+constexpr int TILE_K = K_BLOCKS * BLOCK_K;
+
+static_assert(!FLEXIBLE || (SWAP && !FP8 && A_K_MAJOR && K_BLOCKS == 1 && CLUSTER == 1));
+static_assert(!GROUPED || (CLUSTER == 1 && A_K_MAJOR && !HELD_SUBTILES));
+static_assert(TILE_N % (8 * PARTS) == 0 && (PARTS == 1 || B_K_MAJOR));

@@ -1,0 +1,36 @@
+// Which of a tile's sums a consumer's thread holds.
+//
+// Of one wgmma's 64 by TILE_Q results, a thread has four in each octet (8 rows) of Q. Item i of the four is
+// at row `p_row(mma, i / 2)` of P, and at row `8 * octet + q_row() + i % 2` of Q.
+#pragma once
+
+#include "gemm/hopper/stage.cuh"
+
+constexpr int SUMS = TILE_Q / 2; // per thread and wgmma
+using Sums = float[MMAS][SUMS];
+
+// A consumer thread's place in its tile.
+struct Place {
+    int consumer;
+    int warp; // within the warpgroup
+    int lane;
+
+    KM_METHOD int first_p_row(int mma) const {
+        return (consumer * MMAS + mma) * 64;
+    }
+    KM_METHOD int p_row(int mma, int half) const {
+        return first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
+    }
+    KM_METHOD int q_row() const {
+        return lane % 4 * 2;
+    }
+};
+
+// A position or an extent in the output's terms, from one in wgmma's.
+struct Offset {
+    int m, n;
+};
+
+KM_DEVICE constexpr Offset from_pq(int p, int q) {
+    return SWAP ? Offset{q, p} : Offset{p, q};
+}

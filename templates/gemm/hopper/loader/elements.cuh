@@ -1,0 +1,78 @@
+// The loader for operands with any address and strides. Two warpgroups, one for each operand, read it element
+// by element and lay it out as TMA would.
+#pragma once
+
+#include "gemm/hopper/loader/block_scales.cuh"
+
+constexpr int FULL_ARRIVALS = PRODUCERS * 128 + ScaleLoader::THREADS;
+
+// Neighbouring threads go along whichever dimension is closer in memory. Rows past the edge are left as they
+// are.
+template <typename X>
+KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int first_k, Stage stage) {
+    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD, WORDS = 32 * K_BLOCKS;
+    constexpr bool EVENLY_SPACED = X::IS_B ? PARTS == 1 : !GATHER;
+    static_assert(128 % WORDS == 0 && 128 % X::ROWS == 0 && X::ROWS * WORDS / 128 % AT_ONCE == 0);
+    const km_gemm_view &view = X::IS_B ? p.b : p.a;
+    // The tile's rows are numbered from first_row on, and those from `end` on lie past the edge.
+    const int first_row = X::IS_B ? tile.n : tile.m;
+    const int end = !X::IS_B ? tile.rows_end(p) : PARTS == 1 ? size_n(p) : first_row + TILE_N;
+
+    // The volatile read keeps the compiler from holding all that follows from it in registers between stages.
+    int thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    thread &= 127;
+    const bool along_k = view.column_stride <= view.row_stride || end == 1;
+    const int row_step = along_k ? 128 / WORDS : 0, word_step = along_k ? 0 : 128 / X::ROWS;
+    const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;
+    int row = along_k ? thread / WORDS : thread % X::ROWS;
+    int word = along_k ? thread % WORDS : thread / X::ROWS;
+    const Input *from = address<Input>(view, tile.batch, first_row + row, first_k + word * PER_WORD);
+    u8 *to = shared_memory() + stage.offset(p) + X::OFFSET;
+#pragma unroll 1
+    for (int done = 0; done < X::ROWS * WORDS / 128 && first_row + row < end; done += AT_ONCE) {
+        u32 values[AT_ONCE][PER_WORD];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++, from += stride) {
+            const int own_row = row + i * row_step, own_k = (word + i * word_step) * PER_WORD;
+            const bool inside = first_row + row + i * row_step < end;
+            if (!EVENLY_SPACED && inside)
+                from = address<Input>(view, tile.batch,
+                                      X::IS_B ? b_row(p, tile, own_row) : a_row(p, tile.m + own_row),
+                                      first_k + own_k);
+            const int left = inside ? size_k(p) - first_k - own_k : 0;
+#pragma unroll
+            for (int j = 0; j < PER_WORD; j++)
+                values[i][j] = j < left ? from[j * view.column_stride] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++, row += row_step, word += word_step) {
+            u32 packed = 0;
+#pragma unroll
+            for (int j = 0; j < PER_WORD; j++)
+                packed |= values[i][j] << j * 8 * sizeof(Input);
+            const u32 offset = (u32(word) / 32 * X::ROWS + row) * 128 + u32(word) % 32 * 4;
+            *reinterpret_cast<u32 *>(to + swizzled<128>(offset)) = packed;
+        }
+    }
+}
+
+KM_DEVICE void produce(const km_gemm_params &p, int warp) {
+    Stage stage;
+    for_each_tile(p, [&](const Tile &tile) {
+        ScaleLoader scales(p, tile, threadIdx.x);
+        fill_stages(p, stage, [&](int step) {
+            if (ScaleLoader::takes_part(threadIdx.x)) {
+                scales.load(p, step, stage);
+                barrier_arrive_after_copies(stage.full());
+            }
+            if (warp < 4)
+                copy_elements<A>(p, tile, step * TILE_K, stage);
+            else
+                copy_elements<B>(p, tile, step * TILE_K, stage);
+            fence_async_proxy();
+            barrier_arrive(stage.full());
+        });
+    });
+    wait_for_all_copies();
+}

@@ -1,0 +1,61 @@
+// The loader for rows of a that an index picks, as an expert's tokens are. Hopper's TMA cannot gather, so the
+// whole warpgroup copies a with cp.async, 16 bytes a thread, while one thread has TMA load b.
+#pragma once
+
+#include "gemm/hopper/loader/block_scales.cuh"
+#include "gemm/hopper/loader/boxes.cuh"
+#include "primitives/async_copy.cuh"
+
+constexpr int FULL_ARRIVALS = 1 + 128;
+
+// One thread's share of a tile's rows: the same packet of every sixteenth.
+struct RowGatherer {
+    static constexpr int PASSES = (TILE_M + 15) / 16;
+    int rows[PASSES]; // of a, or -1 past the tile's last
+
+    KM_METHOD RowGatherer(const km_gemm_params &p, const Tile &tile) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int row = pass * 16 + threadIdx.x / 8;
+            rows[pass] = row < live_rows(p, tile) ? a_row(p, tile.m + row) : -1;
+        }
+    }
+
+    KM_METHOD void load(const km_gemm_params &p, int step, Stage stage) const {
+        u8 *to = shared_memory() + stage.offset(p) + A::OFFSET + swizzled<128>(threadIdx.x * 16);
+        const u32 row_bytes = u32(p.a.row_stride) * sizeof(Input);
+#pragma unroll
+        for (int block = 0; block < K_BLOCKS; block++) {
+            const int offset = (step * K_BLOCKS + block) * 128 + threadIdx.x % 8 * 16;
+            const int left = size_k(p) * sizeof(Input) - offset;
+            const int bytes = SHAPE_K && SHAPE_K % TILE_K == 0 ? 16 : max(min(left, 16), 0);
+            const u8 *from = static_cast<const u8 *>(p.a.data) + (bytes ? offset : 0);
+#pragma unroll
+            for (int pass = 0; pass < PASSES; pass++)
+                if (rows[pass] >= 0)
+                    copy_async(to + (block * TILE_M + pass * 16) * 128,
+                               from + u64(u32(rows[pass])) * row_bytes, bytes);
+        }
+    }
+};
+
+KM_DEVICE void produce(const km_gemm_params &p, int warp) {
+    if (warp == 3 && elect_one())
+        prefetch_b(p);
+    Stage stage;
+    for_each_tile<true>(p, [&](const Tile &tile) {
+        const RowGatherer gatherer(p, tile);
+        ScaleLoader scales(p, tile, threadIdx.x);
+        fill_stages(p, stage, [&](int step) {
+            if (warp == 0 && elect_one()) {
+                barrier_expect(stage.full(), TILE_N * K_BLOCKS * 128);
+                load_b(p, tile, step, stage);
+            }
+            gatherer.load(p, step, stage);
+            if (ScaleLoader::takes_part(threadIdx.x))
+                scales.load(p, step, stage);
+            barrier_arrive_after_copies(stage.full());
+        });
+    });
+    wait_for_all_copies();
+}

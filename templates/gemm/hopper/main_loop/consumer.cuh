@@ -1,0 +1,58 @@
+// What both main loops do with a stage: wait for it, name its operands to wgmma, and hand it back.
+#pragma once
+
+#include "gemm/hopper/fragment.cuh"
+#include "primitives/wgmma.cuh"
+
+// The descriptors of a stage's operands, for one consumer.
+struct Descriptors {
+    const km_gemm_params &params;
+    u64 first_p, first_q;
+
+    KM_METHOD Descriptors(const km_gemm_params &p, Stage stage, Place place)
+        : params(p), first_p(wgmma_descriptor(
+                         stage.data(p) + P::OFFSET + 16 * P::at(p, place.first_p_row(0), 0), P::CHUNK_BYTES)),
+          first_q(wgmma_descriptor(stage.data(p) + Q::OFFSET, Q::CHUNK_BYTES)) {}
+
+    // `step` counts the stage's runs of 32 bytes of K.
+    KM_METHOD u64 p(int mma, int step) const {
+        return moved(first_p, P::at(params, mma * 64, step));
+    }
+    KM_METHOD u64 q(int step) const {
+        return moved(first_q, Q::at(params, 0, step));
+    }
+};
+
+// The gathering loader cannot fence its own copies, since it never waits for them.
+KM_DEVICE void acquire(Stage stage) {
+    stage.wait_until_full();
+    if constexpr (GATHER && !UNALIGNED)
+        fence_async_proxy();
+}
+
+// Tells every block that loads into this stage that one warp has finished with it. Each lane reads block
+// scales for itself, and then arrives for itself too: racecheck does not accept one lane's arrival on behalf
+// of the others.
+constexpr int RELEASES_PER_WARP = (BLOCK_SCALED ? 32 : 0) + (CLUSTER > 1 ? CLUSTER : !BLOCK_SCALED);
+constexpr int EMPTY_ARRIVALS = CONSUMERS * 4 * RELEASES_PER_WARP;
+KM_DEVICE void release(Stage stage, Place place) {
+    if (BLOCK_SCALED || (CLUSTER == 1 && place.lane == 0))
+        barrier_arrive(stage.empty());
+    if (CLUSTER > 1 && place.lane < CLUSTER)
+        barrier_arrive_at(stage.empty(), place.lane);
+}
+
+// For a consumer that has no row in a tile.
+KM_DEVICE void pass_stages(const km_gemm_params &p, Place place, Stage &stage) {
+#pragma unroll 1
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
+        stage.wait_until_full();
+        release(stage, place);
+    }
+}
+
+KM_DEVICE void clear(Sums &sums) {
+#pragma unroll
+    for (int i = 0; i < MMAS * SUMS; i++)
+        sums[i / SUMS][i % SUMS] = 0.0f;
+}

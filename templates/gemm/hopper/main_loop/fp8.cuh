@@ -1,0 +1,105 @@
+// The main loop for FP8. wgmma's accumulator is much shorter than FP32, so each partial sum starts from zero
+// and is then added into FP32, with its block scales if there are any.
+#pragma once
+
+#include "gemm/hopper/main_loop/consumer.cuh"
+
+// One thread's block scales for one K block and one wgmma.
+struct BlockScales {
+    static constexpr int OF_Q = Q::IS_B ? PARTS * RUNS_PER_PART : TILE_Q / 4;
+    float of_p[2], of_q[OF_Q];
+
+    KM_METHOD void read(Stage stage, int k_block, int mma, Place place) {
+        const float *a = stage.a_scales(k_block), *b = stage.b_scales(k_block);
+        constexpr bool HALVES_AGREE = P::IS_B && PARTS == 1 && SCALE_RUN >= 16;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int own = place.p_row(mma, half);
+            const int row = TILE_P < CONSUMERS * MMAS * 64 ? min(own, TILE_P - 1) : own;
+            of_p[half] = HALVES_AGREE && half ? of_p[0] : P::IS_B ? b[b_scale_index(row)] : a[row];
+        }
+#pragma unroll
+        for (int i = 0; i < OF_Q; i++)
+            of_q[i] = Q::IS_B ? b[i] : a[place.q_row() + i / 2 * 8 + i % 2];
+    }
+
+    // The scale of the thread's item-th sum.
+    KM_METHOD float of(int item) const {
+        const int octet = item / 4;
+        return combine_scales(of_p[item / 2 % 2],
+                              of_q[Q::IS_B ? b_scale_index(octet * 8) : octet * 2 + item % 2]);
+    }
+};
+
+// With a single stage, all sums are the constant 0. ptxas 13.0 then takes two results that pass through one
+// variable for the same value, and drops an instruction. Elsewhere new variables would only cause spills.
+KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
+    if constexpr (SHAPE_K > 0 && SHAPE_K <= TILE_K)
+        wgmma_into_new(partial, p, q);
+    else
+        wgmma(partial, p, q, false);
+}
+
+// Each partial sum is STEPS instructions. A narrow tile has the registers for several at once, and so waits
+// out wgmma's latency less often.
+template <int STEPS>
+KM_DEVICE void multiply_in_partials(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
+    constexpr int PER_STAGE = 4 * K_BLOCKS / STEPS, AT_ONCE = PARTIALS < PER_STAGE ? PARTIALS : PER_STAGE;
+    constexpr int ROUNDS = PER_STAGE / AT_ONCE * MMAS;
+    clear(sums);
+    float partials[AT_ONCE][SUMS];
+#pragma unroll 1
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
+        const Descriptors operands(p, stage, place);
+        acquire(stage);
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            const int first = round / MMAS * AT_ONCE, mma = round % MMAS;
+            BlockScales scales[AT_ONCE];
+            if constexpr (BLOCK_SCALED) {
+#pragma unroll
+                for (int j = 0; j < AT_ONCE; j++)
+                    scales[j].read(stage, (first + j) * STEPS / 4, mma, place);
+            }
+
+            wgmma_begin();
+#pragma unroll
+            for (int j = 0; j < AT_ONCE; j++)
+                start_partial(partials[j], operands.p(mma, (first + j) * STEPS),
+                              operands.q((first + j) * STEPS));
+#pragma unroll
+            for (int i = 1; i < STEPS; i++)
+#pragma unroll
+                for (int j = 0; j < AT_ONCE; j++)
+                    wgmma(partials[j], operands.p(mma, (first + j) * STEPS + i),
+                          operands.q((first + j) * STEPS + i), true);
+            wgmma_commit();
+
+            wgmma_wait<0>();
+            pin(partials);
+            if (round == ROUNDS - 1)
+                release(stage, place);
+#pragma unroll
+            for (int j = 0; j < AT_ONCE; j++)
+#pragma unroll
+                for (int i = 0; i < SUMS; i++)
+                    sums[mma][i] =
+                        add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? scales[j].of(i) : 1.0f);
+            pin(sums[mma]); // before the next round, which needs the registers
+        }
+    }
+}
+
+// The additions leave a consumer no idle time, so this never calls the last argument.
+template <typename Meanwhile>
+KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stage &stage, Sums &sums,
+                        Meanwhile) {
+    static_assert(!HELD_SUBTILES);
+    constexpr int LONG_K = KM_FP8_LONG_K(SCALING);
+    if constexpr (SHAPE_K > 0)
+        multiply_in_partials<(SHAPE_K >= LONG_K ? 4 : 2)>(p, place, stage, sums);
+    else if (p.k < LONG_K)
+        multiply_in_partials<2>(p, place, stage, sums);
+    else
+        multiply_in_partials<4>(p, place, stage, sums);
+}

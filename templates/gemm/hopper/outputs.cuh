@@ -1,0 +1,100 @@
+// From a consumer's sums to elements of the output, by way of the epilogue.
+#pragma once
+
+#include "gemm/epilogue/terms.cuh"
+#include "gemm/hopper/fragment.cuh"
+
+// The output has the shape of the sums, but for being PARTS times narrower along b. Where b is P, a thread's
+// two rows of it therefore become one.
+constexpr int OUT_Q = TILE_Q / Q::PER_OUTPUT;
+constexpr int OUT_HALVES = 2 / P::PER_OUTPUT;
+constexpr int OUT_ITEMS = 2 * OUT_HALVES; // per thread and octet
+
+// The output's row along P for a thread's item, counted from its wgmma's first.
+KM_DEVICE int out_p_row(Place place, int item) {
+    return (place.warp * OUT_HALVES + item / 2) * 8 + place.lane / 4;
+}
+
+// A tile's outer scales and bias are requested before the main loop, which hides their latency. A thread
+// holds those of its own rows of P, and fetches a share of those along Q for its warpgroup.
+struct Outputs {
+    static constexpr bool SCALED = SCALING == KM_SCALING_OUTER;
+    static constexpr int SHARE = (TILE_Q + 127) / 128;
+    float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2];
+    u32 p_bias_bits[MMAS][2], q_bias_bits[SHARE];
+    Place place;
+
+    template <typename X>
+    static KM_METHOD void load(const km_gemm_params &p, const Tile &tile, int row, float &scale,
+                               u32 &bias_bits) {
+        scale = X::IS_B ? load_column_scale(p, tile, row) : load_row_scale(p, tile, row);
+        bias_bits = X::IS_B ? load_bias_bits(p, tile, row) : 0;
+    }
+
+    KM_METHOD Outputs(const km_gemm_params &p, const Tile &tile, Place where) : place(where) {
+#pragma unroll
+        for (int i = 0; i < MMAS * 2; i++)
+            load<P>(p, tile, place.p_row(i / 2, i % 2), p_scale[i / 2][i % 2], p_bias_bits[i / 2][i % 2]);
+#pragma unroll
+        for (int i = 0; i < SHARE; i++)
+            load<Q>(p, tile, i * 128 + threadIdx.x % 128, q_scale[i], q_bias_bits[i]);
+    }
+
+    KM_METHOD float *shared_along_q(int at) const {
+        return reinterpret_cast<float *>(shared_memory() + at) + place.consumer * TILE_Q;
+    }
+
+    // Call after the main loop.
+    KM_METHOD void prepare(const km_gemm_params &p) {
+        if constexpr (P::IS_B) {
+#pragma unroll
+            for (int i = 0; i < MMAS * 2; i++)
+                p_bias[i / 2][i % 2] = bias_of_bits(p, p_bias_bits[i / 2][i % 2]);
+            pin(p_bias);
+        }
+        if (!SCALED && (P::IS_B || !p.bias))
+            return;
+        sync_warpgroup(place.consumer); // nobody still reads the last tile's
+#pragma unroll
+        for (int i = 0; i < SHARE; i++) {
+            const int row = i * 128 + threadIdx.x % 128;
+            if (row < TILE_Q) {
+                if constexpr (SCALED)
+                    shared_along_q(Q_SCALES_AT)[row] = q_scale[i];
+                if constexpr (Q::IS_B)
+                    shared_along_q(Q_BIAS_AT)[row] = bias_of_bits(p, q_bias_bits[i]);
+            }
+        }
+        sync_warpgroup(place.consumer);
+    }
+
+    // The thread's items in one octet of one wgmma's output, ready for rounding.
+    KM_METHOD void compute(const km_gemm_params &p, const Tile &tile, const Sums &sums, int mma,
+                           int out_octet, float (&out)[OUT_ITEMS]) const {
+        Sum parts[OUT_ITEMS][PARTS];
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            const int octet = out_octet * Q::PER_OUTPUT + part % Q::PER_OUTPUT, q = octet * 8 + place.q_row();
+            float2 scale = {1.0f, 1.0f}, bias = {0.0f, 0.0f};
+            if constexpr (SCALED)
+                scale = reinterpret_cast<const float2 &>(shared_along_q(Q_SCALES_AT)[q]);
+            if (Q::IS_B && p.bias)
+                bias = reinterpret_cast<const float2 &>(shared_along_q(Q_BIAS_AT)[q]);
+#pragma unroll
+            for (int i = 0; i < OUT_ITEMS; i++) {
+                const int half = i / 2 + part % P::PER_OUTPUT;
+                parts[i][part] = {sums[mma][octet * 4 + half * 2 + i % 2],
+                                  combine_scales(p_scale[mma][half], i % 2 ? scale.y : scale.x),
+                                  P::IS_B ? p_bias[mma][half]
+                                  : i % 2 ? bias.y
+                                          : bias.x};
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < OUT_ITEMS; i++) {
+            const Offset at = from_pq(place.first_p_row(mma) / P::PER_OUTPUT + out_p_row(place, i),
+                                      out_octet * 8 + place.q_row() + i % 2);
+            out[i] = output(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts[i]);
+        }
+    }
+};

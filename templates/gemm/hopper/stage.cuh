@@ -1,0 +1,71 @@
+// What a stage of the ring holds: TILE_K of both operands, P first, and their block scales.
+#pragma once
+
+#include "gemm/hopper/tiles.cuh"
+#include "primitives/ring.cuh"
+
+// One operand's share of a stage: [K block][row][128 bytes] if it is K-major, else [row / 64][k][128 bytes].
+template <bool OF_B> struct Operand {
+    static constexpr bool IS_B = OF_B;
+    static constexpr int ROWS = IS_B ? TILE_N : TILE_M;
+    static constexpr bool K_MAJOR = IS_B ? B_K_MAJOR : A_K_MAJOR;
+    static constexpr int OFFSET = IS_B == bool(SWAP) ? 0 : TILE_P * K_BLOCKS * 128;
+    static constexpr int CHUNK_BYTES = TILE_K * 128;
+    // How many of its rows go into one row or column of the output.
+    static constexpr int PER_OUTPUT = IS_B ? PARTS : 1;
+    // One TMA box brings all the stage's K blocks.
+    static constexpr bool ONE_BOX = WHOLE_K_BLOCKS && K_MAJOR && (IS_B ? PARTS == 1 : !GATHER);
+    static_assert(ROWS % (K_MAJOR ? 8 : 64) == 0 && (K_MAJOR || !FP8));
+
+    // Where a row that is a multiple of 64 is for the stage's step-th wgmma, in units of 16 bytes. A box has
+    // no gaps, so the K blocks of an a with few rows lie closer together.
+    static KM_METHOD u32 at(const km_gemm_params &p, int row, int step) {
+        const u32 rows = ONE_BOX && !IS_B ? p.a_box_rows : ROWS;
+        return K_MAJOR ? (step / 4 * rows + row) * 8 + step % 4 * 2
+                       : row / 64 * (CHUNK_BYTES / 16) + step * 128;
+    }
+};
+
+using A = Operand<false>;
+using B = Operand<true>;
+using P = Operand<SWAP>;
+using Q = Operand<!SWAP>;
+
+// A tile has one scale of b for each run of each part. This is the one of a column.
+constexpr int RUNS_PER_PART = TILE_N / PARTS / SCALE_RUN;
+KM_DEVICE constexpr int b_scale_index(int column) {
+    return TileColumn(column).part * RUNS_PER_PART + u32(TileColumn(column).n) / SCALE_RUN;
+}
+
+struct Stage : RingPosition<BARRIERS_AT> {
+    KM_METHOD u32 offset(const km_gemm_params &p) const {
+        return index * ((tile_height(p) + TILE_N) * K_BLOCKS * 128);
+    }
+    KM_METHOD u32 data(const km_gemm_params &p) const {
+        return shared_address(shared_memory()) + offset(p);
+    }
+    KM_METHOD float *a_scales(int k_block) const {
+        return reinterpret_cast<float *>(shared_memory() + A_SCALES_AT) +
+               (index * K_BLOCKS + k_block) * TILE_M;
+    }
+    KM_METHOD float *b_scales(int k_block) const {
+        return reinterpret_cast<float *>(shared_memory() + B_SCALES_AT) +
+               (index * K_BLOCKS + k_block) * B_SCALES;
+    }
+    KM_METHOD void advance(const km_gemm_params &p) {
+        RingPosition::advance(HEIGHT_PER_LAUNCH ? p.ring_stages : STAGES);
+    }
+};
+
+KM_DEVICE int stages_of_k(const km_gemm_params &p) {
+    return (u32(size_k(p)) + TILE_K - 1) / TILE_K;
+}
+
+// For a producer: calls fill(step) for each stage of one tile, once that stage is empty.
+template <typename Fill> KM_DEVICE void fill_stages(const km_gemm_params &p, Stage &stage, Fill fill) {
+#pragma unroll 1
+    for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
+        stage.wait_until_empty();
+        fill(step);
+    }
+}

@@ -1,0 +1,33 @@
+// The store for a tile of few tokens, which goes straight from registers to global memory.
+#pragma once
+
+#include "gemm/hopper/outputs.cuh"
+
+struct Store {
+    static_assert(P::IS_B);
+
+    KM_METHOD void write(const km_gemm_params &p, const Tile &tile, const Outputs &outputs,
+                         const Sums &sums) {
+        const Place place = outputs.place;
+        const int m = tile.m + place.q_row();
+        const int columns = min(TILE_N / PARTS, out_columns(p) - tile.n);
+#pragma unroll
+        for (int mma = 0; mma < MMAS; mma++) {
+            const int n = place.first_p_row(mma) / PARTS + out_p_row(place, 0);
+            Output *to = address<Output>(p.out, tile.batch, m, tile.n + n);
+#pragma unroll
+            for (int octet = 0; octet < TILE_M / 8; octet++, to += 8 * p.out.row_stride) {
+                float values[OUT_ITEMS];
+                outputs.compute(p, tile, sums, mma, octet, values);
+#pragma unroll
+                for (int i = 0; i < OUT_ITEMS; i++)
+                    if (n + i / 2 * 8 < columns && octet * 8 + i % 2 < tile.rows_end(p) - m)
+                        to[i % 2 * p.out.row_stride + i / 2 * 8 * p.out.column_stride] =
+                            narrow<OUT_DTYPE>(values[i]);
+            }
+        }
+    }
+
+    KM_METHOD void catch_up(const km_gemm_params &, Place, int) {}
+    KM_METHOD void drain(const km_gemm_params &, Place) {}
+};

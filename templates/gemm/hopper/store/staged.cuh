@@ -1,0 +1,123 @@
+// The store for larger tiles. Subtiles pass through a consumer's staging buffers in turn, and TMA writes them
+// out while the consumer goes on to its next tile.
+#pragma once
+
+#include "gemm/hopper/store/subtile.cuh"
+#include "primitives/tma.cuh"
+
+constexpr int SUBTILES_PER_MMA = OUT_Q / SUBTILE_Q, SUBTILES = MMAS * SUBTILES_PER_MMA;
+static_assert(SUBTILES % STAGING_BUFFERS == 0);
+
+// The warpgroup copies a subtile that TMA cannot write, in runs of Run.
+template <typename Run>
+KM_DEVICE void copy_subtile(const km_gemm_params &p, Coordinates at, int rows, const u8 *buffer) {
+    constexpr int PER_RUN = sizeof(Run) / sizeof(Output), ACROSS = SUBTILE_N / PER_RUN;
+#pragma unroll 1
+    for (u32 i = threadIdx.x % 128; i < rows * ACROSS; i += 128) {
+        const int m = i / ACROSS, n = i % ACROSS * PER_RUN;
+        if (at.n + n < out_columns(p))
+            *reinterpret_cast<Run *>(address<Output>(p.out, at.batch, at.m + m, at.n + n)) =
+                *reinterpret_cast<const Run *>(buffer + staged_offset(m, n));
+    }
+}
+
+// Stores a tile's index-th subtile. fill(q, buffer) puts a strip of 16 rows of Q into the buffer.
+template <typename Fill>
+KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place place, int index, Fill fill) {
+    const Offset offset = from_pq(place.first_p_row(index / SUBTILES_PER_MMA) / P::PER_OUTPUT,
+                                  index % SUBTILES_PER_MMA * SUBTILE_Q);
+    const Coordinates at = {tile.batch, tile.m + offset.m, tile.n + offset.n};
+    u8 *buffer = shared_memory() + STAGING_AT +
+                 (place.consumer * STAGING_BUFFERS + index % STAGING_BUFFERS) * SUBTILE_BYTES;
+    // A tile whose height comes with the launch may need many low boxes, which the warps share.
+    const bool sends = HEIGHT_PER_LAUNCH || place.warp == 0;
+    const int box_rows = HEIGHT_PER_LAUNCH ? p.out_box_rows : SUBTILE_M;
+    const int rows = FLEXIBLE || GROUPED ? min(SUBTILE_M, live_rows(p, tile) - offset.m) : SUBTILE_M;
+    if (rows <= 0) {
+        if (STAGING_BUFFERS > 1 && sends)
+            commit_stores(); // the wait below counts one group for each turn of a buffer
+        return;
+    }
+
+    if (sends)
+        wait_for_stores<STAGING_BUFFERS - 1>();
+    sync_warpgroup(place.consumer);
+    if (TILE_P >= 64 || place.warp * 16 < TILE_P) {
+#pragma unroll
+        for (int q = 0; q < SUBTILE_Q; q += 16)
+            fill(q, buffer);
+    }
+    fence_async_proxy();
+    sync_warpgroup(place.consumer);
+
+    // TMA writes whole 16-byte units, so it would overrun a row that ends within one. It stops at the
+    // output's last row, but not at a group's.
+    if (UNALIGNED || !p.out_aligned ||
+        (out_columns(p) * sizeof(Output) % 16 && at.n + SUBTILE_N > out_columns(p))) {
+        copy_subtile<Output>(p, at, max(min(rows, tile.rows_end(p) - at.m), 0), buffer);
+    } else if (GROUPED && rows < SUBTILE_M) {
+        copy_subtile<Packet>(p, at, rows, buffer);
+    } else if (sends && elect_one()) {
+        const int batch = GROUPED && !p.out.batch_stride ? 0 : at.batch;
+#pragma unroll 1
+        for (int m = HEIGHT_PER_LAUNCH ? place.warp * box_rows : 0; m < rows; m += 4 * box_rows)
+#pragma unroll
+            for (int n = 0; n < SUBTILE_N; n += BOX_N)
+                store_box({p.tensor_maps[2], at.n + n, at.m + m, 0, batch},
+                          shared_address(buffer) + staged_offset(0, n) + m * BOX_N * sizeof(Output));
+    }
+    // Every lane commits, most of them an empty group. A second elect_one here would make ptxas doubt that
+    // the warp stays converged, and move the main loop out of uniform registers.
+    if (sends)
+        commit_stores();
+}
+
+// All blocks finish their tiles at about the same time, so a staging buffer takes long to drain. A tile's
+// last HELD_SUBTILES need not wait for one: they stay in registers until the next tile's main loop is under
+// way.
+struct Store {
+    static constexpr int FIRST_HELD = SUBTILES - HELD_SUBTILES;
+    RoundedSubtile held[HELD_SUBTILES ? HELD_SUBTILES : 1];
+    Tile held_tile = {-1};
+
+    KM_METHOD void write(const km_gemm_params &p, const Tile &tile, const Outputs &outputs,
+                         const Sums &sums) {
+#pragma unroll
+        for (int i = 0; i < SUBTILES; i++) {
+            const int mma = i / SUBTILES_PER_MMA, first_q = i % SUBTILES_PER_MMA * SUBTILE_Q;
+            if (i < FIRST_HELD) {
+                store_subtile(p, tile, outputs.place, i, [&](int q, u8 *buffer) {
+                    RoundedSubtile rounded;
+                    rounded.take(p, tile, outputs, sums, mma, first_q, q);
+                    rounded.put(outputs.place, q, buffer);
+                });
+            } else {
+#pragma unroll
+                for (int q = 0; q < SUBTILE_Q; q += 16)
+                    held[i - FIRST_HELD].take(p, tile, outputs, sums, mma, first_q, q);
+            }
+        }
+        held_tile = tile;
+    }
+
+    KM_METHOD void write_held(const km_gemm_params &p, Place place, int i) {
+        store_subtile(p, held_tile, place, FIRST_HELD + i,
+                      [&](int q, u8 *buffer) { held[i].put(place, q, buffer); });
+    }
+
+    // Call at each step of the next tile's main loop, over which this spreads the held subtiles.
+    KM_METHOD void catch_up(const km_gemm_params &p, Place place, int step) {
+#pragma unroll
+        for (int i = 0; i < HELD_SUBTILES; i++)
+            if (step == u32(stages_of_k(p)) * (i + 1) / (HELD_SUBTILES + 1) && held_tile.batch >= 0)
+                write_held(p, place, i);
+    }
+
+    // Call after the last tile.
+    KM_METHOD void drain(const km_gemm_params &p, Place place) {
+#pragma unroll
+        for (int i = 0; i < HELD_SUBTILES; i++)
+            write_held(p, place, i);
+        wait_for_stores<0>();
+    }
+};

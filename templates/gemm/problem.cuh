@@ -1,0 +1,42 @@
+// The constants that every GEMM kernel has, and how it addresses its operands.
+#pragma once
+
+#include "gemm/params.h"
+
+KM_CONSTANT(A_DTYPE);   // a kmint_dtype
+KM_CONSTANT(B_DTYPE);   // differs from a's only among the FP8 types
+KM_CONSTANT(OUT_DTYPE); // what the epilogue's results are rounded to
+KM_CONSTANT(SCALING);   // KM_SCALING_*
+KM_CONSTANT(SHAPE_N);   // the rows of b, or 0 where they come at run time
+KM_CONSTANT(SHAPE_K);   // likewise
+KM_CONSTANT(A_K_MAJOR); // K is a's contiguous dimension
+KM_CONSTANT(B_K_MAJOR); // K is b's contiguous dimension
+KM_CONSTANT(UNALIGNED); // the operands may have any address and strides, and are read element by element
+KM_CONSTANT(
+    MAX_GROUPS);     // 0 for the dense schedule; for the grouped one, the most groups that a launch may have
+KM_CONSTANT(GATHER); // row m of the product is row a_index[m] of a and of its scales
+KM_CONSTANT(ACTIVATION); // 0 for the plain epilogue; for the gate, a kmint_activation
+
+constexpr bool GROUPED = MAX_GROUPS > 0;
+
+KM_DEVICE int size_n(const km_gemm_params &p) {
+    return SHAPE_N ? SHAPE_N : p.n;
+}
+
+KM_DEVICE int size_k(const km_gemm_params &p) {
+    return SHAPE_K ? SHAPE_K : p.k;
+}
+
+template <typename T> KM_DEVICE T *address(const km_gemm_view &view, int batch, int row, int column) {
+    return static_cast<T *>(view.data) + batch * view.batch_stride + row * view.row_stride +
+           column * view.column_stride;
+}
+
+// The row of a, and of its scales, behind row m of the product.
+KM_DEVICE int a_row(const km_gemm_params &p, int m) {
+    return GATHER ? p.a_index[m] : m;
+}
+
+KM_DEVICE int smaller(int x, int y) {
+    return x < y ? x : y;
+}
