@@ -185,6 +185,14 @@ typedef enum kmint_activation {
 
 /* ---- Matrix products ---- */
 
+/* Which of the last two dimensions of b's scales runs along N. */
+typedef enum kmint_scale_layout {
+    KMINT_SCALE_LAYOUT_DEFAULT =
+        0,                 /* as their shape and strides show; where these leave a doubt, they are refused */
+    KMINT_SCALE_LAYOUT_NK, /* as a checkpoint holds them, beside its [N, K] weight */
+    KMINT_SCALE_LAYOUT_KN  /* as b's own dimensions, and as torch._scaled_mm takes them */
+} kmint_scale_layout;
+
 /* out = a @ b + bias, summed in FP32 and rounded once.
  *
  * Any strides are honoured, and each size may be anything from 0 to 2^31 - 1024. An operand of rank 2, or
@@ -199,8 +207,11 @@ typedef enum kmint_activation {
  *
  *   scaling          a_scale              b_scale
  *   per tensor       [] or [1]            [] or [1]
- *   per row, column  [M] or [M, 1]        [N] or [1, N]       (either pairs with a per-tensor scale)
- *   per block        [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)]
+ *   per row, column  [M] or [M, 1]        [N], [1, N] or [N, 1]   (either pairs with a per-tensor scale)
+ *   per block        [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)], or its transpose
+ *
+ * Square block scales are read as [N, K] if they are laid out as b is: with K contiguous in both, or N in
+ * both. Otherwise set b_scale_layout.
  */
 typedef struct kmint_gemm_args {
     size_t size;
@@ -212,6 +223,8 @@ typedef struct kmint_gemm_args {
     kmint_tensor b_scale;
     int32_t open_shape; /* nonzero where N or K follows the data: a few kernels then serve all their values,
                            with the same bits */
+    int32_t unused;     /* padding in release 0.1.0, and so never read */
+    kmint_scale_layout b_scale_layout;
 } kmint_gemm_args;
 
 KMINT_API kmint_status kmint_gemm(kmint_context *context, const kmint_gemm_args *args, void *stream);

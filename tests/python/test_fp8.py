@@ -35,6 +35,27 @@ def test_a_block_scaled_linear_layer(device):
     assert_product(out, a, b.T, bias, c=1e-3)
 
 
+def test_transposed_block_scales_of_a_square_layer_are_refused_unless_named(device):
+    a, weight = randn(device, M, 512, dtype=E4M3), randn(device, 512, 512, dtype=E4M3)
+    a_scale, weight_scale = scales(device, M, 4), scales(device, 4, 4)
+    expected = kmint.bmm_fp8(a, weight.T, a_scale, weight_scale, torch.float32)
+    wide = weight.double() * weight_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    assert_product(expected, a.double() * a_scale.repeat_interleave(128, 1), wide.T, c=1e-3)
+    with pytest.raises(ValueError, match="set b_scale_layout"):
+        kmint.bmm_fp8(a, weight.T, a_scale, weight_scale.T, torch.float32)
+    for layout, scale in (("kn", weight_scale.T), ("nk", weight_scale.T.contiguous().T)):
+        assert same_bits(
+            kmint.bmm_fp8(a, weight.T, a_scale, scale, torch.float32, b_scale_layout=layout), expected
+        )
+
+
+def test_a_checkpoints_bf16_scales_per_channel(device):
+    a, weight = randn(device, M, K, dtype=E4M3), randn(device, N, K, dtype=E4M3)
+    a_scale, weight_scale = scales(device, M, 1), scales(device, N, 1).bfloat16()
+    result = kmint.bmm_fp8(a, weight.T, a_scale, weight_scale, torch.float32)
+    assert_product(result, a.double() * a_scale, (weight.double() * weight_scale.double()).T, c=1e-3)
+
+
 @pytest.mark.parametrize("shape", [(K,), (M, K), (2, M, K), (2, 2, M, K)], ids=str)
 @pytest.mark.parametrize(("group_size", "dtype"), [(None, None), (128, E5M2)], ids=["row", "group"])
 def test_quantize(device, shape, group_size, dtype):

@@ -129,11 +129,11 @@ Test(gemm_describe, the_scales_shapes_say_which_scaling_is_meant) {
         {scales(3, 1, BATCH, 0, 0), scales(4, 1, 1, 0, 0), REFUSED},
         {scales(3, 1, 0, 0, 0), scales(4, 1, 1, 0, 0), REFUSED},
         {scales(3, 2, 1, M, 0), scales(4, 1, 1, 0, 0), REFUSED},
-        {scales(3, 2, M, 1, 0), scales(4, 2, N, 1, 0), REFUSED},
+        {scales(3, 2, M, 1, 0), scales(4, 2, N, 1, 0), OUTER},
         {scales(3, 3, 2, M, 1), scales(4, 1, 1, 0, 0), REFUSED},
         {scales(3, 2, M, 4, 0), scales(4, 1, 1, 0, 0), REFUSED},
         {scales(3, 2, M, 1, 0), scales(4, 2, 3, 4, 0), REFUSED},
-        {scales(3, 2, M, 4, 0), scales(4, 2, 4, 3, 0), REFUSED},
+        {scales(3, 2, M, 4, 0), scales(4, 2, 4, 3, 0), BLOCK},
         {scales(3, 2, M, 3, 0), scales(4, 2, 3, 3, 0), REFUSED}, /* without the partial last block */
         {scales(3, 2, M, 4, 0), scales(4, 2, 2, 4, 0), REFUSED},
     };
@@ -151,6 +151,37 @@ Test(gemm_describe, the_scales_shapes_say_which_scaling_is_meant) {
             "[] or [1] per tensor, or [64] or [64, 1] per row of a and [300] or [1, 300] per column "
             "of b; or they must be [64, 4] and [3, 4] per block");
     }
+}
+
+Test(gemm_describe, square_scales_in_another_order_than_b_need_their_layout_stated) {
+    enum { SIDE = 512, BLOCKS = 4 };
+    const kmint_tensor weight = kmint_matrix(region(1), KMINT_E4M3, SIDE, SIDE);
+    const kmint_tensor blocks = scales(4, 2, BLOCKS, BLOCKS, 0);
+    kmint_gemm_args args = {.size = sizeof args,
+                            .a = kmint_matrix(region(0), KMINT_E4M3, M, SIDE),
+                            .out = kmint_matrix(region(2), KMINT_BF16, M, SIDE),
+                            .a_scale = scales(3, 2, M, BLOCKS, 0)};
+    for (int form = 0; form < 12; form++) {
+        const bool b_transposed = form & 1, scale_transposed = form & 2;
+        args.b = b_transposed ? kmint_transposed(weight) : weight;
+        args.b_scale = scale_transposed ? kmint_transposed(blocks) : blocks;
+        args.b_scale_layout = (kmint_scale_layout)(form / 4);
+        if (!args.b_scale_layout && b_transposed == scale_transposed) {
+            expect_refusal(&args, KMINT_ERROR_INVALID, "set b_scale_layout to");
+            continue;
+        }
+        km_call call = accepted(&args);
+        cr_expect_eq(km_gemm_params_of(&call)->b_scale.row_stride,
+                     args.b_scale.strides[args.b_scale_layout == KMINT_SCALE_LAYOUT_KN], "form %d", form);
+    }
+
+    args.a_scale = scales(3, 2, M, 1, 0);
+    args.b_scale = scales(4, 2, SIDE, 1, 0);
+    expect_refusal(&args, KMINT_ERROR_INVALID, "b_scale is [512, 1] in layout kn");
+    args.b_scale_layout = KMINT_SCALE_LAYOUT_DEFAULT;
+    cr_expect_eq(shape_of(&args).scaling, KM_SCALING_OUTER);
+    args.b = weight;
+    expect_refusal(&args, KMINT_ERROR_INVALID, "set b_scale_layout to");
 }
 
 Test(gemm_describe, only_an_empty_output_leaves_nothing_to_do) {

@@ -106,8 +106,52 @@ static kmint_status check_scale(const char *name, const kmint_tensor *scale) {
     return KMINT_OK;
 }
 
-/* The scales' shapes say which scaling is meant. No pair fits both, unless the product is a single block. */
+/* The scaling that scales of these shapes stand for, or KM_SCALING_NONE. `a` is [M, K] and `b` is [N, K]. No
+ * pair fits both, unless the product is a single block. */
+static int scaling_of(const kmint_gemm_args *args, const km_gemm_params *params, matrices a, matrices b) {
+    const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
+    if (!is_or_one(a.batch, params->batch) || !is_or_one(b.batch, params->batch))
+        return KM_SCALING_NONE;
+    if (is_or_one(a.rows, params->m) && a.columns == 1 && is_or_one(b.rows, params->n) && b.columns == 1)
+        return KM_SCALING_OUTER;
+    const bool block = args->a_scale.rank >= 2 && args->b_scale.rank >= 2 && a.rows == params->m &&
+                       a.columns == k_blocks && b.rows == km_ceil_div(params->n, KM_FP8_BLOCK) &&
+                       b.columns == k_blocks;
+    return block ? KM_SCALING_BLOCK : KM_SCALING_NONE;
+}
+
+/* Whether b's scales, whose shape fits [N, K], may as well have been meant as [K, N]. Scales are made beside
+ * their matrix, in its order. So the doubt arises where the sizes are equal and the strides show another
+ * order than b's. */
+static bool may_be_transposed(const kmint_gemm_args *args, int scaling, matrices scale) {
+    const matrices b = transposed(as_matrices(&args->b));
+    if (scale.rows == 1)
+        return false;
+    if (scaling == KM_SCALING_OUTER) /* they may be one per row of b, which no kernel applies */
+        return b.rows == b.columns && !is_k_major(b);
+    const int64_t along_n = scale.view.row_stride, along_k = scale.view.column_stride;
+    return scale.rows == scale.columns && (is_k_major(b) ? along_n < along_k : along_k < along_n);
+}
+
+static kmint_status refuse_scales(const kmint_gemm_args *args, const km_gemm_params *params) {
+    static const char *const stated[] = {"", " in layout nk", " in layout kn"};
+    const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
+    return km_fail(
+        KMINT_ERROR_INVALID,
+        "gemm: a_scale is %s and b_scale is %s%s; each must be [] or [1] per tensor, or [%d] or "
+        "[%d, 1] per row of a and [%d] or [1, %d] per column of b; or they must be [%d, %" PRId64
+        "] and [%" PRId64 ", %" PRId64
+        "] per block. Two-dimensional scales may have a batch of %d in front, and b's may be transposed",
+        km_shape_text(&args->a_scale).text, km_shape_text(&args->b_scale).text, stated[args->b_scale_layout],
+        params->m, params->m, params->n, params->n, params->m, k_blocks, km_ceil_div(params->n, KM_FP8_BLOCK),
+        k_blocks, params->batch);
+}
+
 static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params *params, int *scaling) {
+    const kmint_scale_layout layout = args->b_scale_layout;
+    if (layout > KMINT_SCALE_LAYOUT_KN)
+        return km_fail(KMINT_ERROR_INVALID, "gemm: b_scale_layout is %d; it must be a kmint_scale_layout",
+                       (int)layout);
     if (!km_dtype_is_fp8(args->a.dtype)) {
         *scaling = KM_SCALING_NONE;
         params->a_scale = params->b_scale = (km_gemm_view){0};
@@ -120,28 +164,28 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
     }
     KM_TRY(check_scale("a_scale", &args->a_scale));
     KM_TRY(check_scale("b_scale", &args->b_scale));
-    const int64_t n_blocks = km_ceil_div(params->n, KM_FP8_BLOCK);
-    const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
     const matrices a =
         args->a_scale.rank == 1 ? transposed(as_matrices(&args->a_scale)) : as_matrices(&args->a_scale);
-    const matrices b = as_matrices(&args->b_scale);
-    const bool outer =
-        is_or_one(a.rows, params->m) && a.columns == 1 && b.rows == 1 && is_or_one(b.columns, params->n);
-    const bool block = args->a_scale.rank >= 2 && args->b_scale.rank >= 2 && a.rows == params->m &&
-                       a.columns == k_blocks && b.rows == n_blocks && b.columns == k_blocks;
-    if (!(outer || block) || !is_or_one(a.batch, params->batch) || !is_or_one(b.batch, params->batch))
+    matrices b = as_matrices(&args->b_scale);
+    const bool fits_as_nk = scaling_of(args, params, a, b) != KM_SCALING_NONE;
+    const bool as_kn = args->b_scale.rank < 2 || (layout ? layout == KMINT_SCALE_LAYOUT_KN : !fits_as_nk);
+    if (as_kn)
+        b = transposed(b);
+    const int found = scaling_of(args, params, a, b);
+    if (found == KM_SCALING_NONE)
+        return refuse_scales(args, params);
+    if (!layout && !as_kn && may_be_transposed(args, found, b))
         return km_fail(
             KMINT_ERROR_INVALID,
-            "gemm: a_scale is %s and b_scale is %s; each must be [] or [1] per tensor, or [%d] or "
-            "[%d, 1] per row of a and [%d] or [1, %d] per column of b; or they must be [%d, %" PRId64
-            "] and [%" PRId64 ", %" PRId64
-            "] per block. Two-dimensional scales may have a batch of %d in front",
-            km_shape_text(&args->a_scale).text, km_shape_text(&args->b_scale).text, params->m, params->m,
-            params->n, params->n, params->m, k_blocks, n_blocks, k_blocks, params->batch);
-    *scaling = outer || k_blocks == 1 ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
-    params->b_scale_shift = outer ? 0 : __builtin_ctz(KM_FP8_BLOCK);
+            "gemm: b is %s with strides %s, and b_scale is %s with strides %s, so either of the scales' "
+            "dimensions could be N; set b_scale_layout to \"nk\" if it is the first, as in a checkpoint, "
+            "or to \"kn\" if it is the second, as for torch._scaled_mm (in C, KMINT_SCALE_LAYOUT_NK or _KN)",
+            km_shape_text(&args->b).text, km_strides_text(&args->b).text, km_shape_text(&args->b_scale).text,
+            km_strides_text(&args->b_scale).text);
+    *scaling = params->k > 0 && params->k <= KM_FP8_BLOCK ? KM_SCALING_OUTER : found;
+    params->b_scale_shift = found == KM_SCALING_OUTER ? 0 : __builtin_ctz(KM_FP8_BLOCK);
     params->a_scale = a.view;
-    params->b_scale = outer ? transposed(b).view : b.view;
+    params->b_scale = b.view;
     return KMINT_OK;
 }
 

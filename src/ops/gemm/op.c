@@ -38,7 +38,8 @@ static const km_operand operands[] = {
     {0},
 };
 
-static const km_scalar scalars[] = {KM_FLAG(kmint_gemm_args, open_shape), {0}};
+static const km_scalar scalars[] = {
+    KM_FLAG(kmint_gemm_args, open_shape), KM_INTEGER(kmint_gemm_args, b_scale_layout), {0}};
 
 static km_problem entry_of(const km_problem *problem) {
     km_problem entry = *problem;

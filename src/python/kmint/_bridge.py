@@ -1,6 +1,6 @@
 """How a call reaches the extension: directly, or through PyTorch's dispatcher where something is watching."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -92,6 +92,13 @@ def call(op: str, /, **arguments: Any) -> list[Tensor]:
             results.append(result)
     _native.OPS[op](**arguments)
     return results
+
+
+def choice(op: str, name: str, value: object, numbers: Mapping[Any, int]) -> int:
+    """The library's number for one of an option's values."""
+    if value not in numbers:
+        raise ValueError(f"{op}: {name} is {value!r}; it must be one of {', '.join(map(repr, numbers))}")
+    return numbers[value]
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -1,12 +1,20 @@
 """FP8 products and the quantiser. Neither is differentiable."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, call, output, settled, staged
+from ._bridge import as_rows, call, choice, output, settled, staged
 from ._matmul import batched_shape
 
 _GROUP = 128
+_SCALE_LAYOUTS = {None: 0, "nk": 1, "kn": 2}
+
+
+def widened(scale: Tensor) -> Tensor:
+    """A scale in FP32, which holds every 16-bit one exactly. Widening costs a launch."""
+    return scale.float() if scale.dtype in (torch.bfloat16, torch.float16) else scale
 
 
 def bmm_fp8(
@@ -19,16 +27,18 @@ def bmm_fp8(
     *,
     bias: Tensor | None = None,
     open_shape: bool = False,
+    b_scale_layout: Literal["nk", "kn"] | None = None,
 ) -> Tensor:
     """The scaled product of FP8 `[batch, M, K]` and `[batch, K, N]` in `dtype`. A batch may be left out.
 
-    The scales are FP32 tensors, read on the device at each launch. Their shapes say what they apply to:
+    The scales are tensors, read on the device at each launch. Their shapes say what they apply to:
 
         per tensor         [] or [1]            [] or [1]
-        per row, column    [M] or [M, 1]        [N] or [1, N]
-        per block          [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)]
+        per row, column    [M] or [M, 1]        [N], [1, N] or [N, 1]
+        per block          [M, ceil(K / 128)]   [ceil(N / 128), ceil(K / 128)], or its transpose
 
-    Those with two dimensions may have a batch in front.
+    Those with two dimensions may have a batch in front. Where B's are square, and their strides leave a
+    doubt, `b_scale_layout` must be `"nk"`, as in a checkpoint, or `"kn"`, as for `torch._scaled_mm`.
     """
     a_shape, b_shape = tuple(A.shape), tuple(B.shape)
     if not (2 <= len(a_shape) <= 3 and 2 <= len(b_shape) <= 3):
@@ -37,7 +47,15 @@ def bmm_fp8(
         )
     target = output("bmm_fp8", out, batched_shape(a_shape, b_shape), dtype, A)
     return call(
-        "gemm", a=A, b=B, out=target, bias=bias, a_scale=A_scale, b_scale=B_scale, open_shape=open_shape
+        "gemm",
+        a=A,
+        b=B,
+        out=target,
+        bias=bias,
+        a_scale=widened(A_scale),
+        b_scale=widened(B_scale),
+        b_scale_layout=choice("bmm_fp8", "b_scale_layout", b_scale_layout, _SCALE_LAYOUTS),
+        open_shape=open_shape,
     )[0]
 
 
