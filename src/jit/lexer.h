@@ -1,6 +1,7 @@
 /* Splits CUDA or HIP source into tokens as a C++17 preprocessor does. It expands nothing. */
 #pragma once
 
+#include "backend/arch.h"
 #include "base/buffer.h"
 
 typedef enum km_token_kind {
@@ -15,10 +16,18 @@ typedef struct km_token {
     km_token_kind kind;
     const char *start, *end; /* may span continued lines */
     bool after_space;        /* white space or a comment stands before it */
+    km_vendor vendor;        /* whose compiler is followed, where the two differ */
 } km_token;
 
-/* The first token at or after `text`. The one that follows it is km_next_token(token.end). */
-km_token km_next_token(const char *text);
+km_token km_first_token(const char *text, km_vendor vendor);
+km_token km_next_token(km_token previous);
+
+/* Reads the token again as the start of "name" or <name>, in which neither a backslash nor a comment is
+ * special, and copies as much of the name as fits. */
+km_token km_read_header_name(km_token token, char *name, size_t size);
+
+/* Extends the token to the end of its line, over anything that looks like a comment or a quote. */
+km_token km_read_rest_of_line(km_token token);
 
 /* These two join a token's continued lines. */
 bool km_token_is(km_token token, const char *spelling);

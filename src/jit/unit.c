@@ -1,6 +1,7 @@
 #include "jit/unit.h"
 
 #include "base/error.h"
+#include "jit/includes.h"
 #include "jit/lexer.h"
 
 #include <inttypes.h>
@@ -46,7 +47,7 @@ static void append_text(km_buffer *buffer, const char *text) {
     km_buffer_append(buffer, text, strlen(text));
 }
 
-static kmint_status add_header(km_unit *unit, const kmint_header *header) {
+kmint_status km_unit_add_header(km_unit *unit, const kmint_header *header) {
     kmint_header *headers = realloc(unit->headers, (unit->header_count + 1) * sizeof *headers);
     if (!headers)
         return km_out_of_memory();
@@ -58,7 +59,7 @@ static kmint_status add_header(km_unit *unit, const kmint_header *header) {
     return name ? km_buffer_status(&text) : km_out_of_memory();
 }
 
-static bool has_header(const km_unit *unit, const char *name) {
+bool km_unit_has_header(const km_unit *unit, const char *name) {
     for (size_t i = 0; i < unit->header_count; i++)
         if (strcmp(unit->headers[i].name, name) == 0)
             return true;
@@ -105,9 +106,9 @@ static kmint_status add_included(km_unit *unit, km_template *templates, const ch
         text += sizeof directive - 1;
         text += strspn(text, " \"");
         km_template *file = find_template(templates, text, strcspn(text, "\""));
-        if (!file || has_header(unit, file->name))
+        if (!file || km_unit_has_header(unit, file->name))
             continue;
-        KM_TRY(add_header(unit, &(kmint_header){file->name, file->text}));
+        KM_TRY(km_unit_add_header(unit, &(kmint_header){file->name, file->text}));
         const char *code = bare_code_of(file);
         KM_TRY(code ? add_included(unit, templates, code) : km_out_of_memory());
     }
@@ -169,28 +170,13 @@ static kmint_status check_identifier(const char *what, const char *name) {
     return KMINT_OK;
 }
 
-/* The compiler would read an absolute #include from the disk, where a change does not reach the key. */
-static kmint_status check_text(const char *name, const char *text) {
+static kmint_status check_text(const char *name, const char *text, km_vendor vendor) {
     if (!text)
         return km_fail(KMINT_ERROR_INVALID, "kernel: the text of %s is null", name);
     if (strnlen(text, LONGEST_TEXT + 1) > LONGEST_TEXT)
         return km_fail(KMINT_ERROR_INVALID, "kernel: the text of %s is over the limit of %d MiB", name,
                        LONGEST_TEXT >> 20);
-    for (const char *at = text; *at; at += strcspn(at, "\n")) {
-        at += strspn(at, " \t\r\n\xEF\xBB\xBF");
-        if (*at != '#')
-            continue;
-        at += 1 + strspn(at + 1, " \t");
-        if (strncmp(at, "include", 7) != 0)
-            continue;
-        at += 7 + strspn(at + 7, " \t");
-        if ((at[0] == '"' || at[0] == '<') && at[1] == '/')
-            return km_fail(KMINT_ERROR_INVALID,
-                           "kernel: %s includes %.*s; pass the file as a header, so that the cache sees it "
-                           "change",
-                           name, (int)strcspn(at, "\r\n"), at);
-    }
-    return KMINT_OK;
+    return km_check_includes(name, text, vendor);
 }
 
 static kmint_status check_list(const char *what, const void *items, size_t count) {
@@ -234,10 +220,10 @@ static kmint_status add_headers(km_unit *unit, const kmint_header *headers, size
                            "kernel: a header's name is \"%.80s\"; it must be a relative path without \"..\", "
                            "of at most %d letters, digits, spaces and _ . / + -",
                            name, LONGEST_NAME);
-        if (has_header(unit, name))
+        if (km_unit_has_header(unit, name))
             return km_fail(KMINT_ERROR_INVALID, "kernel: the header %s is given twice", name);
-        KM_TRY(check_text(name, headers[i].text));
-        KM_TRY(add_header(unit, &headers[i]));
+        KM_TRY(check_text(name, headers[i].text, unit->arch->vendor));
+        KM_TRY(km_unit_add_header(unit, &headers[i]));
     }
     return KMINT_OK;
 }
@@ -245,7 +231,7 @@ static kmint_status add_headers(km_unit *unit, const kmint_header *headers, size
 kmint_status km_unit_from_source(const kmint_kernel_source *source, const km_arch *arch, km_unit *unit) {
     *unit = (km_unit){0};
     KM_TRY(check_identifier("name", source->name));
-    KM_TRY(check_text(source->name, source->text));
+    KM_TRY(check_text(source->name, source->text, arch->vendor));
 
     start_unit(unit, arch, source->name);
     kmint_status status = define_constants(unit, source->constants, source->constant_count);

@@ -16,6 +16,10 @@ kmint_status km_unit_from_templates(const km_recipe *recipe, const km_arch *arch
 
 kmint_status km_unit_from_source(const kmint_kernel_source *source, const km_arch *arch, km_unit *unit);
 
+/* Appends a copy of the header. */
+kmint_status km_unit_add_header(km_unit *unit, const kmint_header *header);
+bool km_unit_has_header(const km_unit *unit, const char *name);
+
 /* Safe on a zeroed unit, which is what a failed constructor leaves. */
 void km_unit_free(km_unit *unit);
 

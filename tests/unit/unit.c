@@ -199,8 +199,8 @@ Test(unit, a_templates_code_does) {
 Test(unit, every_line_of_every_template_may_take_a_comment) {
     for (const km_template *file = km_templates; file->name; file++) {
         km_buffer commented = {0}, code = {0}, again = {0};
-        for (km_token token = km_next_token(file->text); token.kind != KM_TOKEN_END;
-             token = km_next_token(token.end)) {
+        for (km_token token = km_first_token(file->text, KM_NVIDIA); token.kind != KM_TOKEN_END;
+             token = km_next_token(token)) {
             const bool ends_line = token.kind == KM_TOKEN_NEWLINE;
             km_buffer_printf(&commented, "%s%.*s",
                              ends_line           ? " // it's new"
