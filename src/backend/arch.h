@@ -24,7 +24,8 @@ typedef struct km_arch {
     bool dependent_launch; /* a kernel may start before the one ahead of it has finished */
 } km_arch;
 
-/* Looks up an architecture, or a card's name for it, in any case. The error lists the known names. */
+/* Looks up an architecture by its name, its compute capability or a card's name, as people and vendors' tools
+ * spell them: "sm90", "9.0", "NVIDIA H100 80GB HBM3", "gfx942:xnack-". The error lists the known names. */
 kmint_status km_arch_find(const char *target, const km_arch **arch);
 
 /* The architecture whose code runs on an NVIDIA device of this compute capability. */

@@ -22,6 +22,45 @@ Test(arch, cards_name_their_architecture_in_any_case) {
         cr_expect_eq(find(km_arch_at(i)->name), km_arch_at(i));
 }
 
+Test(arch, names_are_taken_as_people_and_tools_spell_them) {
+    static const char *const names[][2] = {{"sm90", "sm_90a"},
+                                           {"SM-90A", "sm_90a"},
+                                           {"9.0", "sm_90a"},
+                                           {"90", "sm_90a"},
+                                           {"9.0a", "sm_90a"},
+                                           {"compute_90", "sm_90a"},
+                                           {"8.6+PTX", "sm_86"},
+                                           {"10.0", "sm_100"},
+                                           {"sm_103a", "sm_100"},
+                                           {"sm_100f", "sm_100"},
+                                           {"sm_121a", "sm_120"},
+                                           {" a100 ", "sm_80"},
+                                           {"H100 SXM", "sm_90a"},
+                                           {"NVIDIA H100 80GB HBM3", "sm_90a"},
+                                           {"NVIDIA-H100-80GB-HBM3", "sm_90a"},
+                                           {"NVIDIA H20-3e", "sm_90a"},
+                                           {"NVIDIA A100-SXM4-80GB MIG 1g.10gb", "sm_80"},
+                                           {"NVIDIA A10G", "sm_86"},
+                                           {"NVIDIA RTX A6000", "sm_86"},
+                                           {"NVIDIA GeForce RTX 4090", "sm_89"},
+                                           {"NVIDIA RTX 6000 Ada Generation", "sm_89"},
+                                           {"NVIDIA RTX PRO 6000 Blackwell Server Edition", "sm_120"},
+                                           {"AMD Instinct MI300X VF", "gfx942"},
+                                           {"AMD Instinct MI250X/MI250", "gfx90a"},
+                                           {"gfx942:sramecc+:xnack-", "gfx942"}};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        cr_expect_str_eq(find(names[i][0])->name, names[i][1], "%s", names[i][0]);
+}
+
+Test(arch, a_name_is_never_taken_for_another_card) {
+    static const char *const names[] = {
+        "h100 a100", "h100 v100", "sm_90 sm_75",     "8.0;9.0", "sm_87",          "10.1",   "sm_900", "h1000",
+        "a1",        "Tesla T4",  "Quadro RTX 6000", "gfx1100", "gfx942 gfx1100", "NVIDIA", "9"};
+    const km_arch *arch;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        cr_expect_eq(km_arch_find(names[i], &arch), KMINT_ERROR_INVALID, "%s", names[i]);
+}
+
 Test(arch, an_unknown_name_gets_the_list) {
     const km_arch *arch;
     KM_ASSERT_FAILS(km_arch_find("v100", &arch), KMINT_ERROR_INVALID,
@@ -38,6 +77,9 @@ Test(arch, a_device_gets_the_newest_code_that_it_can_run) {
         cr_expect_eq(arch->version, versions[i][2]);
     }
     KM_ASSERT_FAILS(km_arch_of_capability(7, 5, &arch), KMINT_ERROR_UNSUPPORTED, "capability 7.5");
+    KM_ASSERT_FAILS(km_arch_of_capability(8, 7, &arch), KMINT_ERROR_UNSUPPORTED, "capability 8.7");
+    KM_ASSERT_FAILS(km_arch_of_capability(9, 1, &arch), KMINT_ERROR_UNSUPPORTED, "capability 9.1");
+    KM_ASSERT_FAILS(km_arch_of_capability(10, 1, &arch), KMINT_ERROR_UNSUPPORTED, "capability 10.1");
     KM_ASSERT_FAILS(km_arch_of_capability(11, 0, &arch), KMINT_ERROR_UNSUPPORTED, "capability 11.0");
 }
 
