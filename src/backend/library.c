@@ -1,5 +1,6 @@
 #include "backend/library.h"
 
+#include "backend/exit_gate.h"
 #include "base/error.h"
 #include "base/util.h"
 
@@ -39,27 +40,33 @@ static bool find_in(const km_library_search *search, const char *root, const cha
     return false;
 }
 
-static bool find_in_wheels(const km_library_search *search, const char *site_packages, char *path) {
+/* With `wanted_only`, takes nothing but the copy that the search's `wanted_in` names. */
+static bool find_in_wheels(const km_library_search *search, const char *site_packages, bool wanted_only,
+                           char *path) {
+    km_library_search narrowed = *search;
+    const char *const wanted[] = {wanted_only ? search->wanted_in(site_packages) : NULL, NULL};
+    narrowed.names = wanted_only ? wanted : search->names;
     for (size_t i = 0; search->wheels[i]; i++)
-        if (find_in(search, site_packages, search->wheels[i], path))
+        if (find_in(&narrowed, site_packages, search->wheels[i], path))
             return true;
     return false;
 }
 
-static bool find_in_prefix(const km_library_search *search, const char *prefix, char *path) {
+static bool find_in_prefix(const km_library_search *search, const char *prefix, bool wanted_only,
+                           char *path) {
     if (!prefix || !prefix[0] || snprintf(path, PATH_MAX, "%s/lib/python3*/*-packages", prefix) >= PATH_MAX)
         return false;
     glob_t matches = {0};
     glob(path, 0, NULL, &matches);
     bool found = false;
     for (size_t i = 0; !found && i < matches.gl_pathc; i++)
-        found = find_in_wheels(search, matches.gl_pathv[i], path);
+        found = find_in_wheels(search, matches.gl_pathv[i], wanted_only, path);
     globfree(&matches);
-    return found || find_in(search, prefix, "lib", path);
+    return found || (!wanted_only && find_in(search, prefix, "lib", path));
 }
 
 /* The environment that kmint is installed in, active or not: as PREFIX/bin/kmint, or as a Python package. */
-static bool find_beside_kmint(const km_library_search *search, char *path) {
+static bool find_beside_kmint(const km_library_search *search, bool wanted_only, char *path) {
     static const char suffix[] = "-packages/";
     Dl_info info;
     struct link_map *map;
@@ -70,14 +77,14 @@ static bool find_beside_kmint(const km_library_search *search, char *path) {
     char *end = strstr(own, suffix);
     if (end) {
         end[sizeof suffix - 2] = '\0';
-        return find_in_wheels(search, own, path);
+        return find_in_wheels(search, own, wanted_only, path);
     }
     *strrchr(own, '/') = '\0';
     end = strrchr(own, '/');
     if (!end || strcmp(end, "/bin") != 0)
         return false;
     *end = '\0';
-    return find_in_prefix(search, own, path);
+    return find_in_prefix(search, own, wanted_only, path);
 }
 
 static bool find_in_folder(const km_library_search *search, const char *folder, char *path) {
@@ -94,12 +101,16 @@ static bool find_in_folder(const km_library_search *search, const char *folder, 
     return false;
 }
 
+static bool find_in_environments(const km_library_search *search, bool wanted_only, char *path) {
+    return find_beside_kmint(search, wanted_only, path) ||
+           find_in_prefix(search, secure_getenv("VIRTUAL_ENV"), wanted_only, path) ||
+           find_in_prefix(search, secure_getenv("CONDA_PREFIX"), wanted_only, path);
+}
+
 static bool find(const km_library_search *search, char *path) {
-    if (find_by_name(search, RTLD_NOLOAD, path))
-        return true;
-    if (search->wheels &&
-        (find_beside_kmint(search, path) || find_in_prefix(search, secure_getenv("VIRTUAL_ENV"), path) ||
-         find_in_prefix(search, secure_getenv("CONDA_PREFIX"), path)))
+    if ((search->wanted_in && find_in_environments(search, true, path)) ||
+        find_by_name(search, RTLD_NOLOAD, path) ||
+        (search->wheels && find_in_environments(search, false, path)))
         return true;
     for (size_t i = 0; search->folders && search->folders[i]; i++)
         if (find_in_folder(search, search->folders[i], path))
@@ -220,7 +231,12 @@ static _Thread_local struct {
 
 static void start(void) {
     km_once *once = starting.once;
-    once->status = starting.set_up();
+    kmint_status (*set_up)(void) = starting.set_up;
+    once->status = km_exit_gate_enter();
+    if (once->status == KMINT_OK) {
+        once->status = set_up();
+        km_exit_gate_leave();
+    }
     snprintf(once->message, sizeof once->message, "%s", kmint_last_error());
 }
 

@@ -13,10 +13,13 @@ typedef struct km_library_search {
     const char *const *folders; /* optional: each may start with a path variable: "$CUDA_HOME/lib64" */
     const char *advice;         /* what to do when it is not found */
     kmint_status missing;
+    /* Optional: the one of `names` that a Python environment's own packages use, or NULL. */
+    const char *(*wanted_in)(const char *site_packages);
 } km_library_search;
 
-/* Tries a copy that is already loaded, the environment that holds kmint, the active virtual or conda
- * environment, the folders, and last the loader. Only that last step loads anything. */
+/* Tries the copy that an environment wants, one that is already loaded, any in an environment, the folders,
+ * and last the loader. The environments are the one that holds kmint, then the active virtual and conda ones.
+ * Only the last step loads anything. */
 kmint_status km_library_locate(const km_library_search *search, char path[PATH_MAX]);
 
 kmint_status km_library_load(const km_library_search *search, const char *path, void **library);

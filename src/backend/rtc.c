@@ -1,7 +1,9 @@
 #include "backend/rtc.h"
 
+#include "backend/exit_gate.h"
 #include "base/error.h"
 
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,8 +44,8 @@ static int read_code(const km_rtc *rtc, void *program, km_buffer *code) {
     return bytes ? rtc->code(program, bytes) : KM_RTC_OUT_OF_MEMORY;
 }
 
-int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
-                   km_buffer *log) {
+static int run_program(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+                       km_buffer *log) {
     const char *all[KM_RTC_MAX_OPTIONS + KM_MAX_OPTIONS];
     int count = 0;
     for (size_t i = 0; options[i]; i++)
@@ -63,8 +65,24 @@ int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *op
     return result;
 }
 
+/* NVRTC before 12.6.2 leaves the thread in the C locale, after which Python, for one, reads files as ASCII.
+ */
+int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+                   km_buffer *log) {
+    if (km_exit_gate_enter() != KMINT_OK)
+        return KM_RTC_EXITING;
+    const locale_t callers = uselocale((locale_t)0);
+    const int result = run_program(rtc, unit, options, code, log);
+    uselocale(callers);
+    km_exit_gate_renew();
+    km_exit_gate_leave();
+    return result;
+}
+
 kmint_status km_rtc_status(const km_rtc *rtc, int result, const km_unit *unit, const km_buffer *log,
                            const char *before, const char *after) {
+    if (result == KM_RTC_EXITING)
+        return KMINT_ERROR_COMPILE;
     if (result == KM_RTC_OUT_OF_MEMORY || log->failed)
         return km_out_of_memory();
     if (result != 0)

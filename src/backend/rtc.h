@@ -6,6 +6,9 @@
 /* Results that have the same number in both. */
 enum { KM_RTC_OUT_OF_MEMORY = 1, KM_RTC_INVALID_OPTION = 5 };
 
+/* The result, with its message set, where the compiler was not run because the process is exiting. */
+enum { KM_RTC_EXITING = -1 };
+
 typedef struct km_rtc {
     const char *(*error_text)(int result);
     int (*create)(void **program, const char *source, const char *name, int header_count,
