@@ -55,8 +55,9 @@ static int open_file(km_store *store, int flags) {
     for (const char *letter = store->path; *letter; letter++)
         km_buffer_printf(&uri, strchr("%?#", *letter) ? "%%%02x" : "%c", *letter);
     km_buffer_printf(&uri, "%s", store->is_pack ? "?immutable=1" : "");
+    const char *vfs = store->is_pack ? NULL : km_sql_cache_vfs();
     const int result =
-        uri.failed ? SQLITE_NOMEM : sqlite3_open_v2(uri.data, &store->db, flags | SQLITE_OPEN_URI, NULL);
+        uri.failed ? SQLITE_NOMEM : sqlite3_open_v2(uri.data, &store->db, flags | SQLITE_OPEN_URI, vfs);
     km_buffer_free(&uri);
     KM_SQL_TRY(result);
     sqlite3_extended_result_codes(store->db, true);

@@ -64,6 +64,11 @@ int64_t km_wall_clock(void);
  * commit makes the file shrink when records are evicted. */
 #define KM_LAYOUT_PRAGMAS "PRAGMA page_size = 8192; PRAGMA auto_vacuum = FULL;"
 
+/* ---- vfs.c ---- */
+
+/* The name of the SQLite VFS that caches are opened with. */
+const char *km_sql_cache_vfs(void);
+
 /* ---- sql.c ---- */
 
 /* The columns of `kernels` that km_sql_read_record and km_sql_insert_record handle, in their order. */

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { KERNELS = 3, TRIALS = 1000 };
@@ -207,6 +208,8 @@ static struct {
     int error, calls_left, failures;
 } fault = {.kind = NOTHING};
 
+static bool has_ofd_locks = true;
+
 static bool fails(unsigned kind) {
     if (kind != fault.kind || fault.calls_left-- > 0)
         return false;
@@ -223,12 +226,19 @@ static ssize_t failing_write(int file, const void *bytes, size_t size, off_t off
     return fails(WRITES) ? -1 : pwrite(file, bytes, size, offset);
 }
 
-static int failing_lock(int file, int command, ...) {
+/* Stands in for the C library's. The key locks, which use F_SETLK, are left working. */
+int fcntl(int fd, int cmd, ...) {
     va_list arguments;
-    va_start(arguments, command);
+    va_start(arguments, cmd);
     struct flock *range = va_arg(arguments, struct flock *);
     va_end(arguments);
-    return command == F_SETLK && range->l_type != F_UNLCK && fails(LOCKS) ? -1 : fcntl(file, command, range);
+    if (!has_ofd_locks && (cmd == F_OFD_SETLK || cmd == F_OFD_GETLK)) {
+        errno = EINVAL;
+        return -1;
+    }
+    if (cmd == F_OFD_SETLK && range->l_type != F_UNLCK && fails(LOCKS))
+        return -1;
+    return (int)syscall(SYS_fcntl, fd, cmd, range);
 }
 
 static void install_faults(void) {
@@ -237,7 +247,6 @@ static void install_faults(void) {
     system->xSetSystemCall(system, "pread64", (sqlite3_syscall_ptr)failing_read);
     system->xSetSystemCall(system, "pwrite", (sqlite3_syscall_ptr)failing_write);
     system->xSetSystemCall(system, "pwrite64", (sqlite3_syscall_ptr)failing_write);
-    system->xSetSystemCall(system, "fcntl", (sqlite3_syscall_ptr)failing_lock);
 }
 
 static const struct {
@@ -314,4 +323,12 @@ Test(cache_damage, an_error_at_every_system_call_ends_as_a_miss) {
         cr_assert_gt(calls, 10, "fault %zu was not injected", i);
     }
     km_buffer_free(&known.sound);
+}
+
+Test(cache_damage, a_sandbox_without_ofd_locks_still_has_a_cache) {
+    has_ofd_locks = false;
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    km_jit_close(jit);
 }
