@@ -16,6 +16,14 @@ enum {
     KM_TAKES_MANY_CACHES = 1 << 3 /* --cache, any number of times */
 };
 
+/* What a command does with a cache, which decides what it makes of a folder on a network file system. Calls
+ * keep their cache on the node instead, and so does a command, except as this says. */
+typedef enum km_cache_role {
+    KM_READS_CACHE,   /* reads a folder that is typed, wherever it is */
+    KM_FOLLOWS_CALLS, /* refuses one that is typed */
+    KM_MANAGES_CACHE  /* refuses one that is typed or is in KMINT_CACHE */
+} km_cache_role;
+
 typedef struct km_option {
     const char *name;
     char letter;       /* 0 for none */
@@ -47,7 +55,8 @@ typedef struct km_command {
     const char *name;
     const char *operands; /* for the usage line; NULL if it takes none */
     const char *summary;
-    unsigned takes;                        /* every command takes --json and --help */
+    unsigned takes; /* every command takes --json and --help */
+    km_cache_role cache_role;
     km_option own[KM_MAX_OWN_OPTIONS + 1]; /* a NULL name ends them */
     int (*run)(const km_args *args);       /* returns the exit status */
 } km_command;

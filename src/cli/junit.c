@@ -5,7 +5,6 @@
 
 #include <errno.h>
 #include <string.h>
-#include <sys/stat.h>
 
 static void append_attribute(km_buffer *xml, const char *name, const char *value) {
     km_buffer printable = {0};
@@ -44,34 +43,29 @@ void km_junit_case(km_junit *junit, const char *group, const char *name, const c
     km_buffer_printf(xml, failure ? "/></testcase>\n" : "/>\n");
 }
 
-kmint_status km_junit_check_path(const char *path) {
-    struct stat status;
-    FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "re") : NULL;
-    if (!file)
-        return KMINT_OK;
-    const int first = fgetc(file);
-    fclose(file);
-    if (first != EOF && first != '<')
-        return km_fail(KMINT_ERROR_INVALID,
-                       "--junit %s: that file exists and is not an XML report, so it is not overwritten",
-                       path);
-    return KMINT_OK;
+/* How every report starts. */
+#define OPENING "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite name=\"kmint check\""
+
+static bool is_report(const char *head) {
+    return memcmp(head, OPENING, strlen(OPENING)) == 0;
 }
 
-kmint_status km_junit_write(const km_junit *junit, const char *suite, const char *path) {
+kmint_status km_junit_check_path(const char *path) {
+    return km_check_output("--junit", path, is_report, "a report of kmint's");
+}
+
+kmint_status km_junit_write(const km_junit *junit, const char *path) {
     KM_TRY(km_buffer_status(&junit->properties));
     KM_TRY(km_buffer_status(&junit->cases));
     FILE *file = fopen(path, "we");
     if (!file)
         return km_fail(KMINT_ERROR_INVALID, "cannot write %s: %s", path, strerror(errno));
     const int written = fprintf(file,
-                                "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"
-                                "<testsuites>\n"
-                                "  <testsuite name=\"%s\" tests=\"%zu\" failures=\"%zu\" errors=\"0\">\n"
-                                "    <properties>\n%s    </properties>\n%s"
-                                "  </testsuite>\n"
-                                "</testsuites>\n",
-                                suite, junit->tests, junit->failures, km_buffer_text(&junit->properties),
+                                OPENING " tests=\"%zu\" failures=\"%zu\" errors=\"0\">\n"
+                                        "    <properties>\n%s    </properties>\n%s"
+                                        "  </testsuite>\n"
+                                        "</testsuites>\n",
+                                junit->tests, junit->failures, km_buffer_text(&junit->properties),
                                 km_buffer_text(&junit->cases));
     if (fclose(file) != 0 || written < 0)
         return km_fail(KMINT_ERROR_CACHE, "cannot write %s: %s", path, strerror(errno));

@@ -1,4 +1,4 @@
-/* A JUnit XML report of one suite. Start from {0}. */
+/* The JUnit XML report of kmint check. Start from {0}. */
 #pragma once
 
 #include "base/buffer.h"
@@ -16,8 +16,8 @@ void km_junit_property(km_junit *junit, const char *name, const char *value);
 void km_junit_case(km_junit *junit, const char *group, const char *name, const char *failure,
                    const char *message);
 
-/* Refuses a path that holds something other than XML, as when a manifest follows a bare --junit. */
+/* Refuses a path that holds anything but an earlier report, as when a manifest follows a bare --junit. */
 kmint_status km_junit_check_path(const char *path);
 
-kmint_status km_junit_write(const km_junit *junit, const char *suite, const char *path);
+kmint_status km_junit_write(const km_junit *junit, const char *path);
 void km_junit_free(km_junit *junit);

@@ -1,7 +1,7 @@
 /* The kmint program: finds the command, parses its options and runs it. */
 #include "base/error.h"
 #include "cli/command.h"
-#include "cli/output.h"
+#include "cli/places.h"
 
 #include <errno.h>
 #include <string.h>
@@ -44,10 +44,12 @@ static int run_command(const km_command *command, int argc, char **argv) {
     const kmint_status status = km_args_parse(command, argc, argv, &args, &wants_help);
     if (status != KMINT_OK)
         return km_exit_status(km_fail(status, "%s: %s", command->name, kmint_last_error()));
-    if (!wants_help)
-        return command->run(&args);
-    km_command_print_help(command);
-    return KM_EXIT_OK;
+    if (wants_help) {
+        km_command_print_help(command);
+        return KM_EXIT_OK;
+    }
+    const int refusal = km_exit_status(km_refuse_network_cache(command->cache_role, &args));
+    return refusal ? refusal : command->run(&args);
 }
 
 static int run(int argc, char **argv) {

@@ -7,6 +7,8 @@
 #include <math.h>
 #include <string.h>
 
+static const char never_warmed[] = "never warmed";
+
 typedef struct km_stored {
     km_key key;
     km_fingerprint fingerprint;
@@ -16,7 +18,7 @@ typedef struct km_stored {
     km_problem problem; /* its op is KM_OP_COUNT for a user's kernel, or one of another release */
 } km_stored;
 
-/* A row that there is no memory for only makes an explanation less specific. */
+/* If memory runs out the row is skipped, which only makes an explanation less specific. */
 static void add_row(const km_row *row, void *user) {
     km_inventory *inventory = user;
     km_stored *rows = row->intact ? km_array_grow(inventory->rows, inventory->count, sizeof *rows) : NULL;
@@ -40,8 +42,9 @@ void km_inventory_free(km_inventory *inventory) {
     free(inventory->rows);
 }
 
-/* How unlike two problems are. Each field of an entry counts 1, and the buckets less than 1 together. A
- * ratio of sizes breaks ties. */
+/* How unlike two problems are. Each differing field that a manifest states adds about 1. Derived fields, such
+ * as the bucket of M, add less than 1 together, so a distance under 1 means the same manifest entry. Ties go
+ * to the problem whose values are nearer in ratio. */
 static double distance(const km_listed_kernel *kernel, const km_stored *stored) {
     if (kernel->source)
         return strcmp(kernel->problem_text, stored->problem_text) == 0 ? 0 : INFINITY;
@@ -135,9 +138,9 @@ static void explain_other_compiler(const km_inventory *inventory, const km_liste
 km_miss km_explain_miss(km_inventory *inventory, km_jit *jit, const km_listed_kernel *kernel,
                         const km_unit *unit, const km_probe *probe) {
     if (!inventory->read)
-        km_jit_survey(jit, add_row, inventory);
+        km_jit_survey(jit, !inventory->packs_only, add_row, inventory);
     inventory->read = true;
-    km_miss miss = {.reason = "never warmed"};
+    km_miss miss = {.reason = never_warmed};
     switch (probe->outcome) {
     case KM_DAMAGED: miss.reason = "damaged"; break;
     case KM_UNAVAILABLE: miss.reason = "unreadable"; break;
@@ -147,4 +150,11 @@ km_miss km_explain_miss(km_inventory *inventory, km_jit *jit, const km_listed_ke
     if (probe->outcome == KM_DAMAGED || probe->outcome == KM_UNAVAILABLE)
         km_buffer_printf(&miss.detail, "see the warning about the cache or a pack");
     return miss;
+}
+
+void km_note_cached_copy(km_miss *miss) {
+    if (miss->reason == never_warmed)
+        miss->reason = "not packed";
+    km_buffer_printf(&miss->detail, "%sthe cache has it, which counts only with --with-cache",
+                     miss->detail.size ? "; " : "");
 }

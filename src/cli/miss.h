@@ -9,6 +9,7 @@ typedef struct km_inventory {
     struct km_stored *rows;
     size_t count;
     bool read;
+    bool packs_only; /* leave the cache out */
 } km_inventory;
 
 typedef struct km_miss {
@@ -21,5 +22,8 @@ typedef struct km_miss {
 /* The caller frees `detail`. */
 km_miss km_explain_miss(km_inventory *inventory, km_jit *jit, const km_listed_kernel *kernel,
                         const km_unit *unit, const km_probe *probe);
+
+/* Amends the explanation of a kernel that the packs lack but the cache has. */
+void km_note_cached_copy(km_miss *miss);
 
 void km_inventory_free(km_inventory *inventory);

@@ -1,7 +1,11 @@
 #include "cli/output.h"
 
+#include "base/error.h"
+
+#include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* The length of the character at `text`, or 0 if it is broken UTF-8, a control or one that XML forbids. */
 static size_t printable_length(const unsigned char *text) {
@@ -99,4 +103,12 @@ void km_print_report(json_object *report) {
     puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED |
                                                     JSON_C_TO_STRING_NOSLASHESCAPE));
     json_object_put(report);
+}
+
+kmint_status km_check_output(const char *option, const char *path, km_file_kind is_own, const char *what) {
+    const int error = km_file_check_own(path, is_own);
+    if (error == EEXIST)
+        return km_fail(KMINT_ERROR_INVALID, "%s %s: that file exists and is not %s, so it is not overwritten",
+                       option, path, what);
+    return error ? km_fail(KMINT_ERROR_INVALID, "%s %s: %s", option, path, strerror(error)) : KMINT_OK;
 }

@@ -8,6 +8,30 @@
 #include <time.h>
 #include <unistd.h>
 
+kmint_status km_refuse_network_cache(km_cache_role role, const km_args *args) {
+    km_settings settings;
+    if (role == KM_READS_CACHE)
+        return KMINT_OK;
+    KM_TRY(km_settings_read(&args->options, &settings));
+    km_folder folder;
+    km_folder_locate(settings.cache, &folder);
+    if (!folder.on_network || !(role == KM_MANAGES_CACHE ? folder.named : settings.cache_typed))
+        return KMINT_OK;
+    km_folder_divert(&folder);
+    return km_fail(
+        KMINT_ERROR_CACHE,
+        "the cache folder %s is on a network file system, where SQLite's locks are not safe, and calls "
+        "use %s in its place; name a local folder, or share kernels with `kmint pack -o FILE` and "
+        "KMINT_PACKS",
+        settings.cache, folder.path);
+}
+
+kmint_status km_require_typed_cache(const km_args *args, const km_store *cache) {
+    if (args->options.cache && access(km_store_name(cache), F_OK) != 0)
+        return km_fail(KMINT_ERROR_INVALID, "--cache %s: %s", args->options.cache, strerror(errno));
+    return KMINT_OK;
+}
+
 static kmint_status check_pack_operand(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0)
@@ -39,14 +63,11 @@ int km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
     km_settings settings;
     km_jit *jit = NULL;
     kmint_status status = open_tiers(args, first_pack, &settings, &jit);
-    if (status != KMINT_OK)
-        return km_exit_status(status);
-
-    /* The environment's cache may simply not have been used yet; a folder that was typed is a slip. */
-    if (args->options.cache && access(km_store_folder(jit->cache)->path, F_OK) != 0) {
-        km_set_error("--cache %s: %s", args->options.cache, strerror(errno));
+    if (status == KMINT_OK)
+        status = km_require_typed_cache(args, jit->cache);
+    if (status != KMINT_OK) {
         km_jit_close(jit);
-        return km_exit_status(KMINT_ERROR_INVALID);
+        return km_exit_status(status);
     }
 
     km_places places = {calloc(jit->pack_count + 1, sizeof(km_store *)), 0, NULL, settings.cache_bytes};

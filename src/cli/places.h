@@ -1,4 +1,4 @@
-/* The caches and packs that ls, show, stats and verify look into. */
+/* The caches and packs that commands work on. */
 #pragma once
 
 #include "cli/command.h"
@@ -17,6 +17,13 @@ typedef kmint_status (*km_places_work)(const km_args *args, const km_places *pla
 /* Runs `work` on the packs that the operands name from `first_pack` on, and on the cache if --cache is given.
  * With no pack named, it runs on the packs and the cache that a call would use. Returns the exit status. */
 int km_inspect(const km_args *args, size_t first_pack, km_places_work work);
+
+/* Fails if the cache is on a network file system, and a command of this role must not swap it for the node's.
+ */
+kmint_status km_refuse_network_cache(km_cache_role role, const km_args *args);
+
+/* Fails if --cache names no folder. The environment's cache may simply not have been used yet. */
+kmint_status km_require_typed_cache(const km_args *args, const km_store *cache);
 
 /* A cache that does not exist yet is empty, which is no failure. */
 static inline kmint_status km_outcome_status(km_outcome outcome) {

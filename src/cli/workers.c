@@ -23,9 +23,16 @@ typedef struct outcome {
     size_t kernel;
     kmint_status status;
     km_origin origin;
+    bool shared; /* the remote has it, or there is none */
     double seconds;
     char message[8192];
 } outcome;
+
+typedef struct warming {
+    const km_job *job;
+    km_jit *jit;
+    km_spool *spool; /* NULL unless a pack is being baked */
+} warming;
 
 static atomic_size_t *next_kernel; /* in memory that the workers share */
 static volatile sig_atomic_t interrupted;
@@ -34,31 +41,39 @@ static void hand_out_no_more(void) {
     atomic_store(next_kernel, SIZE_MAX / 2);
 }
 
-/* The kernels in hand are finished. A second signal ends the program, and the workers with it. */
+/* Workers finish the kernels that they are compiling. A second signal ends the program, and the workers with
+ * it. */
 static void on_interrupt(int signal) {
     (void)signal;
     interrupted = 1;
     hand_out_no_more();
 }
 
-static kmint_status warm_one(km_jit *jit, const km_listed_kernel *kernel, km_origin *origin) {
+static kmint_status warm_one(const warming *all, outcome *result) {
     km_unit unit;
     km_request request;
-    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
-    request.must_store = true;
-    km_buffer code = {0};
-    const kmint_status status = km_jit_fetch(jit, &request, &code, origin);
-    km_buffer_free(&code);
+    KM_TRY(km_listed_kernel_request(&all->job->list.kernels[result->kernel], &unit, &request));
+    request.driver_version = all->job->driver_version;
+    request.must_store = !all->spool;
+    request.for_pack = all->spool != NULL;
+    km_buffer sealed = {0};
+    km_record record;
+    kmint_status status = km_jit_fetch_record(all->jit, &request, &sealed, &record, &result->origin);
+    if (status == KMINT_OK)
+        result->shared = result->origin == KM_FROM_REMOTE || km_jit_share(all->jit, &record);
+    if (status == KMINT_OK && all->spool)
+        status = km_spool_put(all->spool, result->kernel, &sealed);
+    km_buffer_free(&sealed);
     km_unit_free(&unit);
     return status;
 }
 
-static _Noreturn void work(km_jit *jit, const km_kernel_list *list, int socket) {
+static _Noreturn void work(const warming *all, int socket) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    for (size_t i; (i = atomic_fetch_add(next_kernel, 1)) < list->count;) {
+    for (size_t i; (i = atomic_fetch_add(next_kernel, 1)) < all->job->list.count;) {
         outcome result = {.kernel = i};
         const double start = km_now();
-        result.status = warm_one(jit, &list->kernels[i], &result.origin);
+        result.status = warm_one(all, &result);
         result.seconds = km_now() - start;
         if (result.status != KMINT_OK)
             snprintf(
@@ -72,7 +87,7 @@ static _Noreturn void work(km_jit *jit, const km_kernel_list *list, int socket) 
         if (send(socket, &result, sizeof result, 0) < 0)
             break;
     }
-    km_jit_close(jit);
+    km_jit_close(all->jit);
     _exit(0);
 }
 
@@ -98,6 +113,7 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
         draw_bar(counts, list->count);
     while (recv(socket, &result, sizeof result, 0) == sizeof result) {
         const km_listed_kernel *kernel = &list->kernels[result.kernel];
+        counts->unshared += result.status == KMINT_OK && !result.shared;
         if (result.status != KMINT_OK) {
             counts->failed++;
             if (!stopped)
@@ -120,7 +136,7 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
     fputs(terminal ? erase_line : "", stderr);
 }
 
-static kmint_status run_workers(km_jit *jit, const km_kernel_list *list, int jobs, km_warm_counts *counts) {
+static kmint_status run_workers(const warming *all, int jobs, km_warm_counts *counts) {
     int sockets[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets) != 0)
         return km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(errno));
@@ -129,12 +145,12 @@ static kmint_status run_workers(km_jit *jit, const km_kernel_list *list, int job
     for (pid_t pid; started < jobs && (pid = fork()) >= 0; started++) {
         if (pid == 0) {
             close(sockets[0]);
-            work(jit, list, sockets[1]);
+            work(all, sockets[1]);
         }
     }
     const int fork_error = errno;
     close(sockets[1]);
-    collect(list, sockets[0], counts);
+    collect(&all->job->list, sockets[0], counts);
     close(sockets[0]);
     for (int i = 0, ending = 0; i < started && wait(&ending) > 0; i++)
         if (WIFSIGNALED(ending))
@@ -142,8 +158,7 @@ static kmint_status run_workers(km_jit *jit, const km_kernel_list *list, int job
     return started ? KMINT_OK : km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(fork_error));
 }
 
-static kmint_status run_interruptibly(km_jit *jit, const km_kernel_list *list, int jobs,
-                                      km_warm_counts *counts) {
+static kmint_status run_interruptibly(const warming *all, int jobs, km_warm_counts *counts) {
     next_kernel = mmap(NULL, sizeof *next_kernel, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (next_kernel == MAP_FAILED)
         return km_out_of_memory();
@@ -152,7 +167,7 @@ static kmint_status run_interruptibly(km_jit *jit, const km_kernel_list *list, i
     struct sigaction before[2];
     sigaction(SIGINT, &action, &before[0]);
     sigaction(SIGTERM, &action, &before[1]);
-    const kmint_status status = run_workers(jit, list, jobs, counts);
+    const kmint_status status = run_workers(all, jobs, counts);
     sigaction(SIGINT, &before[0], NULL);
     sigaction(SIGTERM, &before[1], NULL);
     munmap(next_kernel, sizeof *next_kernel);
@@ -179,19 +194,30 @@ static kmint_status confirm_stored(const km_kernel_list *list, kmint_options opt
     return status;
 }
 
-kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_warm_counts *counts) {
+kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_spool *spool,
+                         km_warm_counts *counts) {
     *counts = (km_warm_counts){0};
     const double start = km_now();
     const size_t total = job->list.count;
-    km_jit *jit = NULL;
-    KM_TRY(km_jit_open(options, &jit));
-    const kmint_status status = run_interruptibly(jit, &job->list, (int)km_min(jobs, (int64_t)total), counts);
-    km_jit_close(jit);
+    warming all = {.job = job, .spool = spool};
+    KM_TRY(km_jit_open(options, &all.jit));
+    const kmint_status status = run_interruptibly(&all, (int)km_min(jobs, (int64_t)total), counts);
+    km_jit_close(all.jit);
     counts->seconds = km_now() - start;
     KM_TRY(status);
     const size_t stored = counts->compiled + counts->hits;
     if (stored < total)
         return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
                        interrupted ? "interrupted: " : "", stored, total);
-    return counts->compiled && counts->hits ? confirm_stored(&job->list, *options) : KMINT_OK;
+    if (spool)
+        return KMINT_OK;
+    if (counts->compiled && counts->hits)
+        KM_TRY(confirm_stored(&job->list, *options));
+    if (counts->unshared)
+        return km_fail(
+            KMINT_ERROR_CACHE,
+            "%zu of %zu kernels did not reach the remote, though the cache has them all; run this "
+            "again when the remote takes writes, or with KMINT_REMOTE unset to warm this node alone",
+            counts->unshared, total);
+    return KMINT_OK;
 }

@@ -10,6 +10,8 @@ typedef struct km_jit km_jit;
 
 typedef enum km_origin { KM_FROM_PACK, KM_FROM_CACHE, KM_FROM_REMOTE, KM_FROM_COMPILER } km_origin;
 
+typedef bool (*km_record_test)(const km_record *record);
+
 typedef struct km_request {
     const km_unit *unit;
     km_key key;
@@ -17,6 +19,10 @@ typedef struct km_request {
     const char *entry;   /* the manifest entry that would warm it; NULL for a user's kernel */
     int driver_version;  /* of the driver that will load the code; 0 when only warming */
     bool must_store;     /* warming: fail unless the writable cache holds the code afterwards */
+    bool for_pack;       /* as warming, but a cache that cannot keep the code is no failure */
+    /* Optional: tells this release's kernels from another's. With it, a miss in the packs reports their
+     * faults. */
+    km_record_test is_current;
 } km_request;
 
 /* Fills the zero fields of `options`, which may be NULL, from the environment. Tiers open on first use. */
@@ -29,6 +35,16 @@ kmint_status km_jit_fetch(km_jit *jit, const km_request *request, km_buffer *cod
 /* As km_jit_fetch, with the whole record: `record` points into `sealed`, which the caller frees. */
 kmint_status km_jit_fetch_record(km_jit *jit, const km_request *request, km_buffer *sealed, km_record *record,
                                  km_origin *origin);
+
+/* Returns KMINT_ERROR_DRIVER if the driver refuses the code, which is valid only during the call. */
+typedef kmint_status (*km_code_loader)(const void *code, size_t size, void *user);
+
+/* Fetches code and loads it. Stored code that the driver refuses is a miss: the search goes on without it. */
+kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader load, void *user);
+
+/* Sends a warmed record to the remote, as a call does by itself with what it compiles. False, with the cause
+ * logged, if there is a remote and it does not have the record afterwards. */
+bool km_jit_share(km_jit *jit, const km_record *record);
 
 /* Writes the counts and the times of hits, which otherwise wait for a write, km_jit_close or exit. */
 void km_jit_flush(km_jit *jit);

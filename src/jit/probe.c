@@ -26,23 +26,29 @@ const char *km_jit_remote_name(const km_jit *jit) {
     return jit->remote ? km_remote_name(jit->remote) : NULL;
 }
 
-km_probe km_jit_probe(km_jit *jit, const km_request *request) {
+km_probe km_jit_probe_packs(km_jit *jit, const km_request *request) {
     km_buffer sealed = {0};
     km_record record;
-    km_query query = {.key = request->key, .driver_version = request->driver_version};
-    const km_store *store = jit->cache;
-    km_probe probe = {.outcome = km_jit_find_in_packs(jit, &query, &sealed, &record, &store)};
-    if (probe.outcome != KM_DONE) {
-        const km_compiler_info *compiler;
-        km_jit_query(request, &query, &compiler);
-        const km_outcome outcome = km_jit_report(jit, km_store_find(jit->cache, &query, &sealed, &record));
-        probe.outcome = outcome == KM_DONE ? outcome : km_worse(probe.outcome, outcome);
-        probe.origin = KM_FROM_CACHE;
-        probe.compiler = query.compiler;
-    }
-    probe.where = km_store_name(store);
+    const km_query query = {.key = request->key, .driver_version = request->driver_version};
+    const km_outcome outcome = km_jit_find_in_packs(jit, &query, &sealed, &record);
     km_buffer_free(&sealed);
-    return probe;
+    return (km_probe){.outcome = outcome, .origin = KM_FROM_PACK};
+}
+
+km_probe km_jit_probe(km_jit *jit, const km_request *request) {
+    const km_probe in_packs = km_jit_probe_packs(jit, request);
+    if (in_packs.outcome == KM_DONE)
+        return in_packs;
+    km_buffer sealed = {0};
+    km_record record;
+    km_query query;
+    const km_compiler_info *compiler;
+    km_jit_query(request, &query, &compiler);
+    const km_outcome outcome = km_jit_report(jit, km_store_find(jit->cache, &query, &sealed, &record));
+    km_buffer_free(&sealed);
+    return (km_probe){.outcome = outcome == KM_DONE ? outcome : km_worse(in_packs.outcome, outcome),
+                      .origin = KM_FROM_CACHE,
+                      .compiler = query.compiler};
 }
 
 static uint64_t hash_text(const char *text) {
@@ -68,10 +74,11 @@ km_fingerprint km_unit_fingerprint(const km_unit *unit) {
     return fingerprint;
 }
 
-void km_jit_survey(km_jit *jit, km_row_visitor visit, void *user) {
+void km_jit_survey(km_jit *jit, bool with_cache, km_row_visitor visit, void *user) {
     for (size_t i = 0; i < jit->pack_count; i++)
         km_jit_report(jit, km_store_each(jit->packs[i], "", visit, user));
-    km_jit_report(jit, km_store_each(jit->cache, "", visit, user));
+    if (with_cache)
+        km_jit_report(jit, km_store_each(jit->cache, "", visit, user));
 }
 
 kmint_status km_seen_each(const char *folder, km_text_visitor visit, void *user) {

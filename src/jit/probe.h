@@ -19,12 +19,14 @@ const char *km_jit_remote_name(const km_jit *jit);
 typedef struct km_probe {
     km_outcome outcome;   /* KM_DONE for a hit, whose checksum held; else why it would miss */
     km_origin origin;     /* of a hit: a pack or the cache */
-    const char *where;    /* of a hit: the pack's path or the cache's folder */
     const char *compiler; /* the build that the cache was asked for; NULL for any, or after a hit in a pack */
 } km_probe;
 
 /* Reads the request's unit, key and driver version. Each distinct fault is logged once, as a warning. */
 km_probe km_jit_probe(km_jit *jit, const km_request *request);
+
+/* The same, as if the cache were empty. */
+km_probe km_jit_probe_packs(km_jit *jit, const km_request *request);
 
 /* Hashes of a unit's parts, which tell what has changed between two units of one target. */
 typedef struct km_fingerprint {
@@ -36,8 +38,9 @@ typedef struct km_fingerprint {
 km_fingerprint km_unit_fingerprint(const km_unit *unit);
 km_fingerprint km_record_fingerprint(const km_record *record);
 
-/* Visits every row of the packs and the cache. A record's problem is only one of those that share its key. */
-void km_jit_survey(km_jit *jit, km_row_visitor visit, void *user);
+/* Visits every row of the packs, and of the cache if asked to. A record's problem is only one of those that
+ * share its key. */
+void km_jit_survey(km_jit *jit, bool with_cache, km_row_visitor visit, void *user);
 
 /* Visits the manifest entries, each a JSON object, that calls recorded in a cache. `folder` is NULL for the
  * one that the environment names. Fails if there is no cache there, or if it cannot all be read. */

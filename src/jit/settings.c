@@ -1,6 +1,7 @@
 #include "jit/settings.h"
 
 #include "base/error.h"
+#include "base/util.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -47,22 +48,32 @@ kmint_status km_parse_bytes(const char *name, const char *text, uint64_t *bytes)
     return KMINT_OK;
 }
 
-/* Leaves `choice` alone unless it is zero, and then sets it to the word's position, counting from one. */
-static kmint_status read_choice(const char *name, const char *const *words, int otherwise, int *choice) {
-    int count = 0;
-    while (words[count])
-        count++;
+/* A setting's values in the order of its enum, which counts from one. The first spelling of each is kmint's
+ * own. */
+typedef const char *const spellings[4];
+
+static bool is_spelled(const char *text, spellings words) {
+    text += strspn(text, " ");
+    const size_t length = strcspn(text, " \r");
+    for (size_t i = 0; words[i]; i++)
+        if (strlen(words[i]) == length && strncasecmp(text, words[i], length) == 0)
+            return text[length + strspn(text + length, " \r")] == '\0';
+    return false;
+}
+
+/* Leaves `choice` alone unless it is zero, and then sets it from the variable. */
+static kmint_status read_choice(const char *name, spellings *values, int count, int otherwise, int *choice) {
     if (*choice < 0 || *choice > count)
         return km_fail(KMINT_ERROR_INVALID, "the option for %s is %d; it must be from 0 to %d", name, *choice,
                        count);
     if (*choice != 0)
         return KMINT_OK;
-    const char *text = variable(name, words[otherwise - 1]);
+    const char *text = variable(name, values[otherwise - 1][0]);
     km_buffer known = {0};
     for (int i = 0; i < count; i++) {
-        if (strcasecmp(text, words[i]) == 0)
+        if (is_spelled(text, values[i]))
             *choice = i + 1;
-        km_buffer_printf(&known, "%s%s", i == 0 ? "" : i + 1 < count ? ", " : " or ", words[i]);
+        km_buffer_printf(&known, "%s%s", i == 0 ? "" : i + 1 < count ? ", " : " or ", values[i][0]);
     }
     if (*choice == 0)
         km_set_error("%s is \"%s\"; it must be %s", name, text, km_buffer_text(&known));
@@ -72,14 +83,17 @@ static kmint_status read_choice(const char *name, const char *const *words, int 
 
 kmint_status km_settings_read(const kmint_options *options, km_settings *settings) {
     const kmint_options given = options ? *options : (kmint_options){0};
-    static const char *const modes[] = {"on-miss", "never", NULL};
-    static const char *const levels[] = {"off", "warning", "info", "debug", NULL};
+    static spellings modes[] = {{"on-miss", "on_miss"}, {"never"}};
+    /* Errors are returned and never logged, so logging only errors means logging nothing. */
+    static spellings levels[] = {{"off", "none", "error"}, {"warning", "warn"}, {"info"}, {"debug", "trace"}};
     int mode = (int)given.compile, level = (int)given.log_level;
-    KM_TRY(read_choice("KMINT_COMPILE", modes, KMINT_COMPILE_ON_MISS, &mode));
-    KM_TRY(read_choice("KMINT_LOG", levels, KMINT_LOG_WARNING, &level));
+    KM_TRY(read_choice("KMINT_COMPILE", modes, KM_COUNT(modes), KMINT_COMPILE_ON_MISS, &mode));
+    KM_TRY(read_choice("KMINT_LOG", levels, KM_COUNT(levels), KMINT_LOG_WARNING, &level));
 
+    const bool cache_typed = given.cache && given.cache[0];
     *settings = (km_settings){
-        .cache = given.cache && given.cache[0] ? given.cache : variable("KMINT_CACHE", NULL),
+        .cache = cache_typed ? given.cache : variable("KMINT_CACHE", NULL),
+        .cache_typed = cache_typed,
         .packs = given.packs ? given.packs : variable("KMINT_PACKS", ""),
         .remote = given.remote ? given.remote : variable("KMINT_REMOTE", ""),
         .cache_bytes = given.cache_bytes ? given.cache_bytes : default_cache_bytes,
@@ -98,6 +112,11 @@ kmint_status km_settings_read(const kmint_options *options, km_settings *setting
 
 km_store *km_settings_open_cache(const km_settings *settings) {
     const km_store_options options = {settings->cache, settings->mode, settings->cache_bytes,
-                                      settings->deadlines.busy};
-    return km_store_open_cache(&options);
+                                      settings->deadlines.busy, settings->cache_typed};
+    km_store *cache = km_store_open_cache(&options);
+    if (cache && settings->cache && km_store_folder(cache)->diverted)
+        km_log(&settings->logger, KMINT_LOG_WARNING,
+               "the cache folder %s is on a network file system, where SQLite's locks are not safe; using %s",
+               settings->cache, km_store_name(cache));
+    return cache;
 }

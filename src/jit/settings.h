@@ -15,6 +15,7 @@ typedef struct km_deadlines {
 /* The strings are those of the options or of the environment, not copies. */
 typedef struct km_settings {
     const char *cache;  /* NULL for the default folder */
+    bool cache_typed;   /* it came from the options, not the environment; see km_store_options */
     const char *packs;  /* "" for none */
     const char *remote; /* "" for none */
     uint64_t cache_bytes;
@@ -30,5 +31,6 @@ kmint_status km_settings_read(const kmint_options *options, km_settings *setting
 /* Reads a number of bytes such as 2048, 500M, 1.5 GiB or 2GB. `name` is for the message. */
 kmint_status km_parse_bytes(const char *name, const char *text, uint64_t *bytes);
 
-/* The writable cache that these settings name; NULL when out of memory. */
+/* The writable cache that these settings name; NULL when out of memory. Warns if it is not in the named
+ * folder. */
 km_store *km_settings_open_cache(const km_settings *settings);

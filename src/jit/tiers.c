@@ -4,12 +4,17 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <xxhash.h>
+
+enum { WARNED_BYTES = KM_WARNINGS_KEPT * sizeof(uint64_t) };
 
 static kmint_status open_packs(km_jit *jit, const char *list) {
     char *paths = strdup(list);
-    jit->packs = calloc(strlen(list) / 2 + 1, sizeof(km_store *));
-    bool opened = paths && jit->packs;
+    const size_t most = strlen(list) / 2 + 1;
+    jit->packs = calloc(most, sizeof(km_store *));
+    jit->pack_summaries = calloc(most, sizeof *jit->pack_summaries);
+    bool opened = paths && jit->packs && jit->pack_summaries;
     char *rest = paths;
     for (const char *path; opened && (path = strsep(&rest, ":"));) {
         if (!path[0])
@@ -29,7 +34,10 @@ kmint_status km_jit_open_with(const km_settings *settings, km_jit **jit) {
     opened->deadlines = settings->deadlines;
     opened->logger = settings->logger;
     opened->cache = km_settings_open_cache(settings);
-    kmint_status status = opened->cache ? open_packs(opened, settings->packs) : km_out_of_memory();
+    void *warned = mmap(NULL, WARNED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    opened->warned = warned == MAP_FAILED ? NULL : warned;
+    kmint_status status =
+        opened->cache && opened->warned ? open_packs(opened, settings->packs) : km_out_of_memory();
     if (status == KMINT_OK && settings->remote[0])
         status = km_remote_open(settings->remote, settings->deadlines.remote, settings->deadlines.remote_rest,
                                 &opened->remote);
@@ -50,9 +58,14 @@ kmint_status km_jit_open(const kmint_options *options, km_jit **jit) {
 void km_jit_close(km_jit *jit) {
     if (!jit)
         return;
-    for (size_t i = 0; i < jit->pack_count; i++)
+    for (size_t i = 0; i < jit->pack_count; i++) {
         km_store_close(jit->packs[i]);
+        free(jit->pack_summaries[i]);
+    }
     free(jit->packs);
+    free((void *)jit->pack_summaries);
+    if (jit->warned)
+        munmap((void *)jit->warned, WARNED_BYTES);
     km_store_close(jit->cache);
     km_remote_close(jit->remote);
     free(jit);
@@ -79,7 +92,7 @@ void km_jit_stats(const km_jit *jit, kmint_stats *stats) {
     stats->compile_seconds = 1e-6 * (double)jit->counts[KM_COMPILE_MICROSECONDS];
 }
 
-/* A fault that lasts meets every kernel, and deserves one line. */
+/* A lasting fault recurs for every kernel, but is logged once. */
 static bool is_news(km_jit *jit, const char *message) {
     const uint64_t hash = XXH3_64bits(message, strlen(message)) | 1;
     for (size_t i = 0; i < KM_WARNINGS_KEPT; i++) {
@@ -92,9 +105,14 @@ static bool is_news(km_jit *jit, const char *message) {
     return atomic_exchange(&jit->warned[hash / 2 % KM_WARNINGS_KEPT], hash) != hash;
 }
 
+void km_jit_warn(km_jit *jit, const char *message) {
+    if (is_news(jit, message))
+        km_log(&jit->logger, KMINT_LOG_WARNING, "%s", message);
+}
+
 km_outcome km_jit_report(km_jit *jit, km_outcome outcome) {
-    if (outcome >= KM_UNAVAILABLE && is_news(jit, kmint_last_error()))
-        km_log(&jit->logger, KMINT_LOG_WARNING, "%s", kmint_last_error());
+    if (outcome >= KM_UNAVAILABLE)
+        km_jit_warn(jit, kmint_last_error());
     return outcome;
 }
 
@@ -125,15 +143,12 @@ kmint_status km_jit_query(const km_request *request, km_query *query, const km_c
     return KMINT_OK;
 }
 
-km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record,
-                                const km_store **pack) {
+km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record) {
     km_outcome reason = KM_ABSENT;
     for (size_t i = 0; i < jit->pack_count; i++) {
         const km_outcome outcome = km_jit_report(jit, km_store_find(jit->packs[i], query, sealed, record));
-        if (outcome == KM_DONE) {
-            *pack = jit->packs[i];
+        if (outcome == KM_DONE)
             return KM_DONE;
-        }
         reason = km_worse(reason, outcome);
     }
     return reason;

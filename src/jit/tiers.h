@@ -9,8 +9,11 @@
 
 enum { KM_WARNINGS_KEPT = 64 };
 
+typedef struct km_pack_summary km_pack_summary;
+
 struct km_jit {
     km_store **packs;
+    _Atomic(km_pack_summary *) *pack_summaries; /* one for each pack; NULL until it has been reviewed */
     size_t pack_count;
     km_store *cache;
     km_remote *remote; /* NULL for none */
@@ -20,13 +23,18 @@ struct km_jit {
     km_logger logger;
 
     atomic_bool cache_examined; /* before the first kernel that must be stored */
-    _Atomic uint64_t warned[KM_WARNINGS_KEPT];
+    /* The hashes of KM_WARNINGS_KEPT messages. Forked children share them, so workers do not repeat each
+     * other. */
+    _Atomic uint64_t *warned;
     _Atomic int64_t counts[KM_COUNTER_COUNT];
 };
 
 kmint_status km_jit_open_with(const km_settings *settings, km_jit **jit);
 
-/* Logs the thread's error message if `outcome` is a fault and the message is new. Returns `outcome`. */
+/* Logs a warning, unless it has been logged before. */
+void km_jit_warn(km_jit *jit, const char *message);
+
+/* Warns with the thread's error message if `outcome` is a fault. Returns `outcome`. */
 km_outcome km_jit_report(km_jit *jit, km_outcome outcome);
 
 /* What the cache and the remote must hold to serve a request: the installed compiler's code or, if there is
@@ -34,9 +42,8 @@ km_outcome km_jit_report(km_jit *jit, km_outcome outcome);
  * compile, if it cannot; `compiler` is set if it can. */
 kmint_status km_jit_query(const km_request *request, km_query *query, const km_compiler_info **compiler);
 
-/* Tries each pack in turn. `pack` is set on a hit. */
-km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record,
-                                const km_store **pack);
+/* Tries each pack in turn. After a fault, the error message is the last one's. */
+km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record);
 
 /* A miss's reason, given those of two tiers. */
 static inline km_outcome km_worse(km_outcome a, km_outcome b) {

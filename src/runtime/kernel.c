@@ -1,6 +1,8 @@
 /* Loaded kernels, and the entry points for users' own. */
 #include "runtime/context.h"
 
+#include "manifest/stored.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,21 +34,32 @@ static kmint_kernel *file_kernel(kmint_context *context, const km_table_key *key
     return (kmint_kernel *)item;
 }
 
-static kmint_status load(kmint_context *context, const km_request *request, kmint_kernel *kernel) {
-    km_buffer code = {0};
-    km_origin origin;
-    km_function function = {0};
-    kmint_status status = km_jit_fetch(context->jit, request, &code, &origin);
-    if (status == KMINT_OK) {
-        status = kernel->driver->load(code.data, code.size, request->unit->entry, &function);
-        if (status != KMINT_OK)
-            km_set_error("%s; it is %s, for %s on %s", kmint_last_error(), km_key_format(request->key).hex,
-                         request->problem, kernel->device.name);
-    }
-    km_buffer_free(&code);
-    KM_TRY(status);
+typedef struct loading {
+    const km_request *request;
+    const kmint_kernel *kernel;
+    km_function function;
+} loading;
 
-    kernel->function = function;
+static kmint_status load_code(const void *code, size_t size, void *user) {
+    loading *job = user;
+    const km_request *request = job->request;
+    /* In a stored record the code starts at any byte, but a driver reads it as an aligned ELF file. */
+    km_buffer aligned = {0};
+    km_buffer_append(&aligned, code, size);
+    kmint_status status = km_buffer_status(&aligned);
+    if (status == KMINT_OK)
+        status = job->kernel->driver->load(aligned.data, size, request->unit->entry, &job->function);
+    km_buffer_free(&aligned);
+    if (status != KMINT_OK)
+        km_set_error("%s; it is %s, for %s on %s", kmint_last_error(), km_key_format(request->key).hex,
+                     request->problem, job->kernel->device.name);
+    return status;
+}
+
+static kmint_status load(kmint_context *context, const km_request *request, kmint_kernel *kernel) {
+    loading job = {.request = request, .kernel = kernel};
+    KM_TRY(km_jit_load(context->jit, request, load_code, &job));
+    kernel->function = job.function;
     atomic_fetch_add(&context->loaded, 1);
     km_log(km_jit_logger(context->jit), KMINT_LOG_DEBUG, "loaded %s on %s: %s",
            km_key_format(request->key).hex, kernel->device.name, request->problem);
@@ -57,6 +70,7 @@ kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, cons
                            km_request request, const kmint_kernel **kernel) {
     request.key = km_unit_key(request.unit);
     request.driver_version = device->driver_version;
+    request.is_current = km_record_is_current;
     km_table_key key = {.device_context = device_context};
     memcpy(key.words, &request.key, sizeof request.key);
     kmint_kernel *filed = file_kernel(context, &key, device);

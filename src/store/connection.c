@@ -6,9 +6,11 @@
 #include "store/connection.h"
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/util.h"
 #include "store/lock.h"
 
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -17,10 +19,27 @@
 enum { APPLICATION_ID = 0x6b6d6974, BUSY_POLL_MICROSECONDS = 500 };
 
 /* Results of connecting, beside SQLite's and KM_SQL_REFUSED. */
-enum { NO_FILE = -2, NEWER_FORMAT = -3 };
+enum { NO_FILE = -2, NEWER_FORMAT = -3, FOREIGN_FILE = -4 };
 
 /* After one wait has run out, the other process is probably stopped, and later ones are this short. */
 static const double stalled_wait_seconds = 0.02;
+
+static uint32_t header_word(const char *head, size_t offset) {
+    uint32_t word;
+    memcpy(&word, head + offset, sizeof word);
+    return be32toh(word);
+}
+
+/* It reads SQLite's header without SQLite, which on opening another program's database could roll back its
+ * journal, or checkpoint its write-ahead log. */
+bool km_is_store_file(const char *head) {
+    enum { PAGE_SIZE_AND_VERSIONS = 16, SCHEMA_COOKIE = 40, AUTO_VACUUM = 52, APPLICATION = 68 };
+    /* Between KM_LAYOUT_PRAGMAS and its tables, a new cache has those settings and no application ID yet. */
+    const bool being_created = header_word(head, PAGE_SIZE_AND_VERSIONS) == (8192 << 16 | 0x0101) &&
+                               header_word(head, AUTO_VACUUM) == 1 && header_word(head, SCHEMA_COOKIE) == 0;
+    const uint32_t application = header_word(head, APPLICATION);
+    return application == APPLICATION_ID || (application == 0 && being_created);
+}
 
 void km_store_disconnect(km_store *store) {
     sqlite3_close(store->db);
@@ -84,6 +103,15 @@ static int create_tables(km_store *store) {
     return km_sql_exec(store->db, "COMMIT");
 }
 
+static bool is_trusted(const km_store *store, const char *path, const struct stat *status) {
+    /* Root may look into any user's cache. But a probe of the environment's cache must predict a call by
+     * root, which would refuse to run that user's code. */
+    const km_store_options *options = &store->options;
+    const bool inspecting =
+        options->mode == KM_STORE_INSPECT || (options->mode == KM_STORE_FROZEN && options->typed);
+    return km_folder_trust(&store->folder, path, status, inspecting && geteuid() == 0) == KMINT_OK;
+}
+
 static int connect_file(km_store *store, bool create) {
     const bool exists = stat(store->path, &store->file) == 0;
     if (!exists && (store->is_pack || errno != ENOENT))
@@ -92,9 +120,12 @@ static int connect_file(km_store *store, bool create) {
         return NO_FILE;
     if (exists && !S_ISREG(store->file.st_mode))
         return km_sql_refuse("%s is not a regular file", store->path);
-    if (exists && faccessat(AT_FDCWD, store->path, R_OK, AT_EACCESS) != 0 && errno == EACCES)
-        return km_sql_refuse("%s", strerror(errno));
-    if (exists && !store->is_pack && km_folder_trust(&store->folder, store->path, &store->file) != KMINT_OK)
+    const int error = km_file_check_own(store->path, km_is_store_file);
+    if (error == EEXIST)
+        return store->is_pack ? SQLITE_NOTADB : FOREIGN_FILE;
+    if (error != 0)
+        return km_sql_refuse("%s", strerror(error));
+    if (exists && !store->is_pack && !is_trusted(store, store->path, &store->file))
         return KM_SQL_REFUSED;
 
     KM_SQL_TRY(open_file(store, store->options.mode == KM_STORE_FROZEN
@@ -136,17 +167,22 @@ static int connect_cache(km_store *store, bool create) {
         return errno == ENOENT && !create ? NO_FILE : km_sql_refuse("%s", strerror(errno));
     if (!S_ISDIR(status.st_mode))
         return km_sql_refuse("it is a file, but a cache is a folder; a pack goes in KMINT_PACKS");
-    if (km_folder_trust(folder, folder->path, &status) != KMINT_OK)
+    if (!is_trusted(store, folder->path, &status))
         return KM_SQL_REFUSED;
 
     snprintf(store->path, sizeof store->path, "%s/" KM_STORE_FILE, folder->path);
     const int result = connect_or_create(store, create);
-    if (result != NEWER_FORMAT)
+    if (result != NEWER_FORMAT && result != FOREIGN_FILE)
         return result;
-    /* That file is a later release's, so this one keeps its own beside it. */
+    /* That file is a later release's or another program's, so this release keeps its own beside it. */
     km_store_disconnect(store);
-    snprintf(store->path, sizeof store->path, "%s/kernels-v%d.db", folder->path, KM_STORE_FORMAT);
-    return connect_or_create(store, create);
+    snprintf(store->path, sizeof store->path, "%s/" KM_STORE_SECOND_FILE, folder->path);
+    const int second = connect_or_create(store, create);
+    if (second == NO_FILE && result == FOREIGN_FILE)
+        return km_sql_refuse(
+            "its " KM_STORE_FILE
+            " is not kmint's, and is left alone; the next compile starts " KM_STORE_SECOND_FILE " beside it");
+    return second;
 }
 
 static int connect_store(km_store *store, bool create) {
@@ -172,24 +208,32 @@ static bool is_damage(const km_store *store, int result) {
     }
 }
 
-/* Many processes may find the same damage. Only the first may move the file, or it would be a new one. */
-static bool set_aside(const km_store *store) {
+/* Moves a damaged database out of the way, and returns a clause for the message. Many processes may find the
+ * same damage. Only the first may move the file: the others would move its replacement. */
+static const char *set_aside(const km_store *store) {
     char aside[PATH_MAX], journal[PATH_MAX + 16];
     snprintf(aside, sizeof aside, "%s/" KM_ASIDE_NAME, store->folder.path);
     snprintf(journal, sizeof journal, "%s-journal", store->path);
+    const char *remedy = "";
     km_lock lock;
-    bool gone = km_lock_acquire(store->folder.path, (km_key){{0}}, store->options.busy_seconds, &lock);
-    if (gone && is_same_file(store)) {
+    /* Another program may have written over the file since it was opened. */
+    if (km_lock_acquire(store->folder.path, KM_FOLDER_KEY, store->options.busy_seconds, &lock) &&
+        is_same_file(store) && km_file_check_own(store->path, km_is_store_file) == 0) {
         unlink(journal);
-        gone = rename(store->path, aside) == 0;
+        if (km_file_check_own(aside, km_is_store_file) != 0)
+            remedy = unlink(store->path) == 0 ? "; it was removed" : "";
+        else if (rename(store->path, aside) == 0)
+            remedy = "; it was set aside as " KM_ASIDE_NAME;
     }
     km_lock_release(&lock);
-    return gone;
+    return remedy;
 }
 
 static void describe_fault(const km_store *store, int result) {
     if (result == NEWER_FORMAT)
         km_set_error("a later release wrote it; this one reads format %d", KM_STORE_FORMAT);
+    else if (result == FOREIGN_FILE)
+        km_set_error("%s is not kmint's, and is left alone; move it, or name another folder", store->path);
     else if (result == SQLITE_READONLY_ROLLBACK)
         km_set_error("a write was interrupted; the next process that may write there will undo it");
     else if ((result & 0xff) == SQLITE_BUSY)
@@ -214,9 +258,8 @@ static km_outcome explain(km_store *store, int result) {
         return KM_UNAVAILABLE;
     }
     km_buffer_free(&store->uses);
-    const bool moved = store->options.mode == KM_STORE_USE && set_aside(store);
-    km_set_error("%s is damaged, or is not kmint's%s", store->path,
-                 moved ? "; it was set aside as " KM_ASIDE_NAME : "");
+    const char *remedy = store->options.mode == KM_STORE_USE ? set_aside(store) : "";
+    km_set_error("%s is damaged%s%s", store->path, store->is_pack ? ", or is not a pack" : "", remedy);
     return KM_DAMAGED;
 }
 
@@ -240,5 +283,8 @@ km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work wo
         store->stalled = false;
     else if (result > 0 && (result & 0xff) == SQLITE_BUSY)
         store->stalled = true;
+    /* Without a free inode the journal cannot be opened, and a quota gives an I/O error. */
+    const int kind = result > 0 ? result & 0xff : SQLITE_OK;
+    store->disk_failed = kind == SQLITE_FULL || kind == SQLITE_CANTOPEN || kind == SQLITE_IOERR;
     return result == SQLITE_OK ? KM_DONE : explain(store, result);
 }

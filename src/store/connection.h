@@ -25,7 +25,8 @@ struct km_store {
     sqlite3 *db;
     struct stat file; /* as it was when `db` was opened */
     double busy_until;
-    bool stalled; /* the last wait for another process ran out */
+    bool stalled;     /* the last wait for another process ran out */
+    bool disk_failed; /* the last work failed in the way that it does on a full disk */
 
     /* Not yet written: */
     km_buffer uses; /* of km_use */
@@ -57,12 +58,24 @@ void km_store_drop_pending(km_store *store);
 /* Microseconds since 1970. */
 int64_t km_wall_clock(void);
 
+/* A km_file_kind: a cache's database or a pack, of any release, even a damaged one. */
+bool km_is_store_file(const char *head);
+
 /* What a damaged file is renamed to, inside the folder. */
 #define KM_ASIDE_NAME "kernels.damaged"
 
 /* Takes effect only before a database's first table. Large pages make a hit a few reads; vacuuming at each
  * commit makes the file shrink when records are evicted. */
 #define KM_LAYOUT_PRAGMAS "PRAGMA page_size = 8192; PRAGMA auto_vacuum = FULL;"
+
+/* ---- failures.c: the count of kernels that a full disk kept out of the database ---- */
+
+/* False if even this could not be recorded. */
+bool km_failures_add(const km_folder *folder, int64_t count);
+void km_failures_reset(const km_folder *folder);
+
+/* Not for a process that is compiling into the folder: it would lose its key locks. */
+int64_t km_failures_read(const km_folder *folder);
 
 /* ---- vfs.c ---- */
 

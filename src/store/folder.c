@@ -1,9 +1,12 @@
 #include "store/folder.h"
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/util.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,26 +62,23 @@ void km_folder_locate(const char *named, km_folder *folder) {
     *folder = (km_folder){.named = named != NULL};
     const char *caches = absolute_variable("XDG_CACHE_HOME");
     const char *home = absolute_variable("HOME");
-    char working[PATH_MAX];
-    if (named && named[0] == '/')
-        join(folder, "", named + 1);
-    else if (named && home && named[0] == '~' &&
-             (!named[1] || named[1] == '/')) /* as Docker's ENV leaves it */
-        join(folder, home, named[1] ? named + 2 : "");
-    else if (named && getcwd(working, sizeof working)) /* so that a later chdir does not move the cache */
-        join(folder, working, named);
+    if (named && !km_path_absolute(named, folder->path, sizeof folder->path))
+        folder->path[0] = '\0';
     else if (!named && caches)
         join(folder, caches, "kmint");
     else if (!named && home)
         join(folder, home, ".cache/kmint");
+    folder->on_network = is_on_network(folder->path);
+}
 
-    folder->diverted = is_on_network(folder->path);
-    if (folder->diverted) {
-        const char *temporary = absolute_variable("TMPDIR");
-        char name[32];
-        snprintf(name, sizeof name, "kmint-%u", geteuid());
-        join(folder, temporary && !is_on_network(temporary) ? temporary : "/tmp", name);
-    }
+void km_folder_divert(km_folder *folder) {
+    if (!folder->on_network)
+        return;
+    const char *temporary = absolute_variable("TMPDIR");
+    char name[32];
+    snprintf(name, sizeof name, "kmint-%u", geteuid());
+    join(folder, temporary && !is_on_network(temporary) ? temporary : "/tmp", name);
+    folder->diverted = true;
 }
 
 kmint_status km_folder_create(const km_folder *folder) {
@@ -94,28 +94,55 @@ kmint_status km_folder_create(const km_folder *folder) {
     return KMINT_OK;
 }
 
-kmint_status km_folder_trust(const km_folder *folder, const char *path, const struct stat *status) {
+kmint_status km_folder_trust(const km_folder *folder, const char *path, const struct stat *status,
+                             bool any_owner) {
     /* Anyone can plant a link in a temporary folder. */
     struct stat link;
     if (folder->diverted && lstat(path, &link) == 0 && S_ISLNK(link.st_mode))
         return km_fail(KMINT_ERROR_CACHE, "%s is a symbolic link; a cache in a temporary folder must not be",
                        path);
 
-    const bool own = status->st_uid == geteuid();
-    const bool own_group = own && status->st_gid == getegid();
-    const bool open_to_others = (status->st_mode & S_IWOTH) || ((status->st_mode & S_IWGRP) && !own_group);
-    if ((own || status->st_uid == 0) && !open_to_others)
+    const bool group_writes = status->st_mode & S_IWGRP;
+    const bool own_group = status->st_gid == getegid() || group_member(status->st_gid);
+    /* A folder given to a group may have any owner: OpenShift runs an image under another user than the one
+     * that built it. Nobody chose the temporary folder, though, so another member could have made it first.
+     */
+    const bool shared = group_writes && own_group && !folder->diverted;
+    const bool trusted_owner = any_owner || shared || status->st_uid == geteuid() || status->st_uid == 0;
+    const bool open_to_others = (status->st_mode & S_IWOTH) || (group_writes && !own_group && !any_owner);
+    if (trusted_owner && !open_to_others)
         return KMINT_OK;
     struct statvfs system;
     if (statvfs(path, &system) == 0 && (system.f_flag & ST_RDONLY))
         return KMINT_OK;
     if (open_to_others)
         return km_fail(KMINT_ERROR_CACHE,
-                       "other users may write %s (mode %03o); a cache holds executable code, so it must be "
-                       "private (chmod go-w, or name a new folder inside it)",
+                       "other users may write %s (mode %03o); a cache holds executable code, so only you and "
+                       "your groups may (chmod go-w, or name a new folder inside it)",
                        path, status->st_mode & 0777);
-    return km_fail(KMINT_ERROR_CACHE,
-                   "%s belongs to user %u; a cache holds executable code, so it must be your own (user %u). "
-                   "Share kernels in a pack",
-                   path, status->st_uid, geteuid());
+    return km_fail(
+        KMINT_ERROR_CACHE,
+        "%s belongs to user %u; a cache holds executable code, so it must be your own (user %u), or "
+        "writable by a group of yours. Share kernels in a pack",
+        path, status->st_uid, geteuid());
+}
+
+/* A real allocation, because statvfs does not show a user's quota. */
+int km_folder_try_writing(const km_folder *folder) {
+    enum { TRIAL_BYTES = 1 << 20 };
+    char copy[KM_FOLDER_BYTES], trial[PATH_MAX];
+    if (!folder->path[0])
+        return ENOENT;
+    memcpy(copy, folder->path, sizeof copy);
+    char *existing = copy;
+    while (access(existing, F_OK) != 0 && errno == ENOENT)
+        existing = dirname(existing);
+    snprintf(trial, sizeof trial, "%s/.kmint-XXXXXX", existing);
+    const int file = mkostemp(trial, O_CLOEXEC);
+    if (file < 0)
+        return errno;
+    unlink(trial);
+    const int error = posix_fallocate(file, 0, TRIAL_BYTES);
+    close(file);
+    return error;
 }

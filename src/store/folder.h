@@ -11,15 +11,25 @@ enum { KM_FOLDER_BYTES = PATH_MAX - 64 };
 
 typedef struct km_folder {
     char path[KM_FOLDER_BYTES];
-    bool named;    /* the user chose a folder */
-    bool diverted; /* the chosen or default folder is on a network file system, and `path` is on the node */
+    bool named;      /* the user chose a folder */
+    bool on_network; /* the chosen or default folder is on a network file system */
+    bool diverted;   /* for that reason, `path` is another folder, on the node */
 } km_folder;
 
 /* `named` may be NULL. Leaves the path empty if there is neither a name nor a home. Creates nothing. */
 void km_folder_locate(const char *named, km_folder *folder);
 
+/* Moves a folder that is on a network file system to the node's temporary folder. */
+void km_folder_divert(km_folder *folder);
+
 /* Creates the folder and its parents, private to this user. */
 kmint_status km_folder_create(const km_folder *folder);
 
-/* Fails if someone other than this user or root could have put code in `path`, the folder or a file in it. */
-kmint_status km_folder_trust(const km_folder *folder, const char *path, const struct stat *status);
+/* Fails if someone other than this user, this user's groups or root could have put code in `path`, the folder
+ * or a file in it. With `any_owner`, it fails only if everyone could. */
+kmint_status km_folder_trust(const km_folder *folder, const char *path, const struct stat *status,
+                             bool any_owner);
+
+/* Tries whether the folder, or the nearest one above it that exists, has room for a few kernels. Returns 0,
+ * or the errno of a trial file, which is removed at once. */
+int km_folder_try_writing(const km_folder *folder);

@@ -1,5 +1,5 @@
-/* Each key is one byte of an empty file, locked with fcntl: the system frees it when its holder dies, and
- * a forked child does not inherit it.
+/* Each key is one byte of a file with no data, locked with fcntl: the system frees it when its holder dies,
+ * and a forked child does not inherit it.
  *
  * Such locks belong to the process, and closing any descriptor of the file drops them all. So a list of the
  * held ones keeps this process's threads apart, and lets them share one descriptor until the last is done. */
@@ -73,7 +73,7 @@ static bool try_acquire(const char *path, km_lock *lock) {
 
 bool km_lock_acquire(const char *folder, km_key key, double seconds, km_lock *lock) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/kernels.lock", folder);
+    snprintf(path, sizeof path, "%s/" KM_LOCK_FILE, folder);
     uint64_t bits;
     memcpy(&bits, key.bytes, sizeof bits);
     *lock = (km_lock){.byte = (off_t)(bits >> 2), .file = -1};

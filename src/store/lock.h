@@ -6,13 +6,19 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+/* The file in a cache's folder whose bytes are locked. */
+#define KM_LOCK_FILE "kernels.lock"
+
+/* No kernel has this key. It guards changes to the folder's files that are made outside SQLite. */
+#define KM_FOLDER_KEY ((km_key){{0}})
+
 /* It must stay where it is from km_lock_acquire to km_lock_release. */
 typedef struct km_lock {
     struct km_lock *next;
     dev_t device;
     ino_t inode;
     off_t byte;
-    int file;
+    int file; /* the open lock file while the lock is held, else -1 */
 } km_lock;
 
 /* False if the key was still held after `seconds`. Where the folder offers no locks there is nobody to wait

@@ -1,62 +1,93 @@
-/* Writes a pack. Its bytes depend on the records alone: it is built in memory, in order of key, with no
- * time or path in it. */
+/* Writes a pack. Its bytes depend on the records alone: no time or path is in it. */
 #include "store/connection.h"
 
 #include "base/error.h"
+#include "base/file.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static int compare_keys(const void *left, const void *right) {
-    return memcmp(&((const km_record *)left)->key, &((const km_record *)right)->key, sizeof(km_key));
+static kmint_status refuse(const char *path, const char *reason) {
+    return km_fail(KMINT_ERROR_INVALID, "cannot write the pack %s: %s", path, reason);
 }
 
-static int fill(sqlite3 *db, const km_record *records, size_t count) {
-    KM_SQL_TRY(km_sql_exec(db, KM_LAYOUT_PRAGMAS "BEGIN"));
+/* Sets `target` to the file that is to be replaced. A symbolic link is the user's, so it is followed. */
+static kmint_status resolve_output(const char *path, char target[PATH_MAX]) {
+    struct stat status;
+    if (lstat(path, &status) != 0)
+        snprintf(target, PATH_MAX, "%s", path);
+    else if (!realpath(path, target) || stat(target, &status) != 0 || !S_ISREG(status.st_mode))
+        return refuse(path, "it exists and is not a regular file");
+
+    char copy[PATH_MAX];
+    const char *name = basename(memcpy(copy, target, sizeof copy));
+    if (strcmp(name, KM_STORE_FILE) == 0 || fnmatch("kernels-v[0-9].db", name, 0) == 0)
+        return refuse(path, "that is the name of a cache's database; try kernels.pack");
+    const int error = km_file_check_own(target, km_is_store_file);
+    if (error != 0)
+        return refuse(path, error == EEXIST ? "that file exists and is not a pack, so it is not overwritten"
+                                            : strerror(error));
+    const char *folder = dirname(copy);
+    if (access(folder, W_OK | X_OK) != 0)
+        return km_fail(KMINT_ERROR_INVALID, "cannot write in %s: %s", folder, strerror(errno));
+    return KMINT_OK;
+}
+
+kmint_status km_pack_check_output(const char *path) {
+    char target[PATH_MAX] = "";
+    return resolve_output(path, target);
+}
+
+static int fill(sqlite3 *db, size_t count, km_pack_source source, void *user) {
+    KM_SQL_TRY(
+        km_sql_exec(db, "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;" KM_LAYOUT_PRAGMAS "BEGIN"));
     KM_SQL_TRY(km_sql_exec(db, km_schema));
-    for (size_t i = 0; i < count; i++)
-        KM_SQL_TRY(km_sql_insert_record(db, &records[i]));
+    for (size_t i = 0; i < count; i++) {
+        km_record record;
+        if (source(i, &record, user) != KMINT_OK)
+            return KM_SQL_REFUSED;
+        KM_SQL_TRY(km_sql_insert_record(db, &record));
+    }
     return km_sql_exec(db, "COMMIT");
 }
 
-/* Servers may have the old pack open, and take it to be immutable, so it is replaced and never rewritten. */
-static kmint_status replace_file(const char *path, const void *bytes, size_t size) {
-    struct stat old;
-    if (stat(path, &old) == 0 && !S_ISREG(old.st_mode))
-        return km_fail(KMINT_ERROR_CACHE, "cannot write the pack %s: it is not a regular file", path);
-    char draft[PATH_MAX];
-    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-    const int file = mkostemp(draft, O_CLOEXEC);
-    FILE *stream = file < 0 ? NULL : fdopen(file, "wb");
-    /* Whatever the umask: the user who bakes a pack is seldom the one who serves from it. */
-    const bool written = stream && fwrite(bytes, 1, size, stream) == size && fflush(stream) == 0 &&
-                         fchmod(file, 0644) == 0 && fsync(file) == 0 && rename(draft, path) == 0;
-    const int error = errno;
-    if (stream)
-        fclose(stream);
-    if (written)
-        return KMINT_OK;
-    if (file >= 0)
-        unlink(draft);
-    return km_fail(KMINT_ERROR_CACHE, "cannot write the pack %s: %s", path, strerror(error));
+/* Nobody else knows the draft's name, so it needs no lock, and any file system will do. */
+static bool write_draft(const char *draft, size_t count, km_pack_source source, void *user) {
+    sqlite3 *db;
+    int result = sqlite3_open_v2(draft, &db, SQLITE_OPEN_READWRITE, "unix-none");
+    if (result == SQLITE_OK)
+        result = fill(db, count, source, user);
+    sqlite3_close(db);
+    if (result > 0)
+        km_set_error("%s", sqlite3_errstr(result));
+    return result == SQLITE_OK;
 }
 
-kmint_status km_pack_write(const char *path, km_record *records, size_t count) {
-    qsort(records, count, sizeof *records, compare_keys);
-    sqlite3 *db;
-    int result = sqlite3_open(":memory:", &db);
-    if (result == SQLITE_OK)
-        result = fill(db, records, count);
-    sqlite3_int64 size = 0;
-    unsigned char *bytes = result == SQLITE_OK ? sqlite3_serialize(db, "main", &size, 0) : NULL;
-    sqlite3_close(db);
-    if (!bytes)
-        return km_fail(KMINT_ERROR_CACHE, "cannot build the pack %s: %s", path,
-                       sqlite3_errstr(result == SQLITE_OK ? SQLITE_NOMEM : result));
-    const kmint_status status = replace_file(path, bytes, (size_t)size);
-    sqlite3_free(bytes);
-    return status;
+static bool system_call(bool succeeded) {
+    if (!succeeded)
+        km_set_error("%s", strerror(errno));
+    return succeeded;
+}
+
+/* Servers may have the old pack open, and take it to be immutable, so it is replaced and never rewritten. */
+kmint_status km_pack_write(const char *path, size_t count, km_pack_source source, void *user) {
+    char target[PATH_MAX] = "", draft[PATH_MAX + 8];
+    KM_TRY(resolve_output(path, target));
+    snprintf(draft, sizeof draft, "%s.XXXXXX", target);
+    const int file = mkostemp(draft, O_CLOEXEC);
+    /* Mode 644 whatever the umask: the user who bakes a pack is seldom the one who serves from it. */
+    const bool written =
+        system_call(file >= 0) && write_draft(draft, count, source, user) &&
+        system_call(fchmod(file, 0644) == 0 && fsync(file) == 0 && rename(draft, target) == 0);
+    if (file >= 0)
+        close(file);
+    if (file >= 0 && !written)
+        unlink(draft);
+    return written ? KMINT_OK
+                   : km_fail(KMINT_ERROR_CACHE, "cannot write the pack %s: %s", path, kmint_last_error());
 }

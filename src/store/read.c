@@ -55,8 +55,9 @@ typedef struct listing {
     char prefix[sizeof(km_key_text) + 1];
     km_buffer ids;
     size_t next;
-    km_row_visitor visit;
-    void *user;
+    bool found; /* the row at `next` was still there; `row` then points into `sealed` */
+    km_row row;
+    km_buffer sealed;
 } listing;
 
 static int list_ids(km_store *store, void *user) {
@@ -75,42 +76,44 @@ static int list_ids(km_store *store, void *user) {
     return km_sql_finish(rows, list->ids.failed ? SQLITE_NOMEM : step);
 }
 
-static int visit_next(km_store *store, void *user) {
-    const listing *list = user;
+static int copy_next(km_store *store, void *user) {
+    listing *list = user;
     sqlite3_stmt *found;
     KM_SQL_TRY(sqlite3_prepare_v2(store->db,
                                   "SELECT " KM_RECORD_COLUMNS
                                   ", used_at FROM kernels LEFT JOIN uses ON kernel = id WHERE id = ?",
                                   -1, &found, NULL));
     sqlite3_bind_int64(found, 1, ((const int64_t *)list->ids.data)[list->next]);
-    int step = sqlite3_step(found);
-    if (step == SQLITE_ROW) {
-        km_buffer sealed = {0};
-        km_row row = {.used_at = sqlite3_column_int64(found, KM_RECORD_COLUMN_COUNT)};
-        row.intact = km_sql_read_record(found, &row.record, &sealed);
-        if (sealed.failed)
-            step = SQLITE_NOMEM;
-        else
-            list->visit(&row, list->user);
-        km_buffer_free(&sealed);
-    }
-    return km_sql_finish(found, step);
+    const int step = sqlite3_step(found);
+    list->found = step == SQLITE_ROW;
+    if (!list->found)
+        return km_sql_finish(found, step);
+    km_row *row = &list->row;
+    row->used_at = sqlite3_column_int64(found, KM_RECORD_COLUMN_COUNT);
+    row->intact = km_sql_read_record(found, &row->record, &list->sealed);
+    const bool copied =
+        !list->sealed.failed && km_record_unseal(list->sealed.data, list->sealed.size, &row->record);
+    return km_sql_finish(found, copied ? step : SQLITE_NOMEM);
 }
 
-/* Each row is a read of its own, so that a long listing does not keep writers out. */
+/* Each row is a read of its own, which ends before the row is visited. So neither a long listing nor a
+ * visitor that blocks on a full pipe keeps writers out. */
 km_outcome km_store_each(km_store *store, const char *key_prefix, km_row_visitor visit, void *user) {
-    listing list = {.visit = visit, .user = user};
+    listing list = {0};
     snprintf(list.prefix, sizeof list.prefix, "%s", key_prefix);
     km_outcome outcome = km_store_run(store, KM_READ, list_ids, &list);
-    for (; outcome == KM_DONE && list.next < list.ids.size / sizeof(int64_t); list.next++)
-        outcome = km_store_run(store, KM_READ, visit_next, &list);
+    for (; outcome == KM_DONE && list.next < list.ids.size / sizeof(int64_t); list.next++) {
+        outcome = km_store_run(store, KM_READ, copy_next, &list);
+        if (outcome == KM_DONE && list.found)
+            visit(&list.row, user);
+    }
     km_buffer_free(&list.ids);
+    km_buffer_free(&list.sealed);
     return outcome;
 }
 
 typedef struct seen_listing {
-    km_text_visitor visit;
-    void *user;
+    km_buffer entries; /* each ends in a NUL */
     int damaged;
 } seen_listing;
 
@@ -121,17 +124,20 @@ static int list_seen(km_store *store, void *user) {
         sqlite3_prepare_v2(store->db, "SELECT entry, checksum FROM seen ORDER BY entry", -1, &rows, NULL));
     int step;
     while ((step = sqlite3_step(rows)) == SQLITE_ROW) {
-        if (!km_sql_seen_is_intact(rows))
+        if (km_sql_seen_is_intact(rows))
+            km_buffer_printf(&list->entries, "%s%c", km_sql_text(rows, 0), '\0');
+        else
             list->damaged++;
-        else if (list->visit)
-            list->visit(km_sql_text(rows, 0), list->user);
     }
-    return km_sql_finish(rows, step);
+    return km_sql_finish(rows, list->entries.failed ? SQLITE_NOMEM : step);
 }
 
 km_outcome km_store_each_seen(km_store *store, km_text_visitor visit, void *user) {
-    seen_listing list = {visit, user, 0};
+    seen_listing list = {0};
     const km_outcome outcome = km_store_run(store, KM_READ, list_seen, &list);
+    for (size_t at = 0; visit && at < list.entries.size; at += strlen(list.entries.data + at) + 1)
+        visit(list.entries.data + at, user);
+    km_buffer_free(&list.entries);
     if (outcome != KM_DONE || list.damaged == 0)
         return outcome;
     km_set_error("recorded problems in %s fail their checksums (%d); kmint prune removes them",
@@ -141,7 +147,7 @@ km_outcome km_store_each_seen(km_store *store, km_text_visitor visit, void *user
 
 static int check_structure(km_store *store, void *user) {
     (void)user;
-    /* A changed name in the schema's text is sound to SQLite, until a statement needs it. */
+    /* integrity_check misses a damaged table or column name, so compile a statement that uses each name. */
     KM_SQL_TRY(km_sql_exec(
         store->db, "EXPLAIN SELECT " KM_RECORD_COLUMNS ", id, kernel, used_at FROM kernels, uses;"
                    "EXPLAIN DELETE FROM kernels;"
@@ -175,5 +181,8 @@ static int total(km_store *store, void *user) {
 
 km_outcome km_store_total(km_store *store, km_store_totals *totals) {
     *totals = (km_store_totals){0};
-    return km_store_run(store, KM_READ, total, totals);
+    const km_outcome outcome = km_store_run(store, KM_READ, total, totals);
+    if (!store->is_pack)
+        totals->counters[KM_STORE_FAILURES] += km_failures_read(&store->folder);
+    return outcome;
 }

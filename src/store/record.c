@@ -75,5 +75,10 @@ km_outcome km_query_judge(const km_query *query, const km_record *record) {
         return KM_DAMAGED;
     if (query->compiler && strcmp(query->compiler, record->compiler) != 0)
         return KM_OTHER_COMPILER;
+    for (size_t i = 0; i < query->refused_count; i++) {
+        const km_key checksum = km_checksum(record->code, record->code_size);
+        if (memcmp(&checksum, &query->refused[i], sizeof checksum) == 0)
+            return KM_OTHER_COMPILER;
+    }
     return km_driver_loads(query->driver_version, record->compiler_version) ? KM_DONE : KM_OTHER_COMPILER;
 }

@@ -27,8 +27,10 @@ typedef struct km_record {
 /* Which of a key's records will do. */
 typedef struct km_query {
     km_key key;
-    const char *compiler; /* an exact build; NULL for any */
-    int driver_version;   /* 0 for any */
+    const char *compiler;  /* an exact build; NULL for any */
+    int driver_version;    /* 0 for any */
+    const km_key *refused; /* the checksums of code that the driver has refused to load */
+    size_t refused_count;
 } km_query;
 
 /* How a request to a tier ended. The last two set the thread's error message. Where a look-up has several
@@ -48,5 +50,6 @@ static inline bool km_driver_loads(int driver_version, int compiler_version) {
     return driver_version == 0 || compiler_version / 1000 <= driver_version / 1000;
 }
 
-/* KM_DONE or KM_OTHER_COMPILER; KM_DAMAGED, with no message, for a record filed under the wrong key. */
+/* KM_DONE, or KM_OTHER_COMPILER for code that will not do; KM_DAMAGED, with no message, for a record filed
+ * under the wrong key. */
 km_outcome km_query_judge(const km_query *query, const km_record *record);

@@ -165,10 +165,10 @@ static bool succeeded(redisReply *reply) {
 }
 
 /* With `sealed` it stores that record; without, it lists the key's records. */
-static redisReply *request(const km_remote *remote, km_key key, const char *compiler,
+static redisReply *request(const km_remote *remote, double seconds, km_key key, const char *compiler,
                            const km_buffer *sealed) {
-    const double deadline = km_now() + remote->timeout_seconds;
-    const long microseconds = (long)(1e6 * remote->timeout_seconds);
+    const double deadline = km_now() + seconds;
+    const long microseconds = (long)(1e6 * seconds);
     redisContext *link = redisConnectWithTimeout(
         remote->host, remote->port, (struct timeval){microseconds / 1000000, microseconds % 1000000});
     bool ready = link && !link->err;
@@ -194,17 +194,16 @@ static redisReply *request(const km_remote *remote, km_key key, const char *comp
 
 static km_outcome give_up(km_remote *remote, _Atomic double *resting_until, const char *action) {
     *resting_until = km_now() + remote->rest_seconds;
-    km_set_error("cannot %s the remote %s: %s; it is left alone for %g s", action, remote->name,
-                 kmint_last_error(), remote->rest_seconds);
+    km_set_error("cannot %s the remote %s: %s", action, remote->name, kmint_last_error());
     return KM_UNAVAILABLE;
 }
 
-km_outcome km_remote_find(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record) {
-    if (km_now() < remote->resting_until)
-        return KM_ABSENT;
-    redisReply *reply = request(remote, query->key, NULL, NULL);
+static km_outcome find(km_remote *remote, double seconds, const km_query *query, km_buffer *sealed,
+                       km_record *record) {
+    redisReply *reply = request(remote, seconds, query->key, NULL, NULL);
     if (!reply)
         return give_up(remote, &remote->resting_until, "read");
+    remote->resting_until = 0;
     km_outcome outcome = KM_ABSENT;
     for (size_t i = 0; reply->type == REDIS_REPLY_ARRAY && i < reply->elements && outcome != KM_DONE; i++) {
         sealed->size = 0;
@@ -221,13 +220,25 @@ km_outcome km_remote_find(km_remote *remote, const km_query *query, km_buffer *s
     return outcome;
 }
 
+km_outcome km_remote_find(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record) {
+    if (km_now() < remote->resting_until)
+        return KM_ABSENT;
+    return find(remote, remote->timeout_seconds, query, sealed, record);
+}
+
+km_outcome km_remote_insist(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record) {
+    const double patience = km_now() < remote->resting_until ? 1 : 10;
+    return find(remote, patience * remote->timeout_seconds, query, sealed, record);
+}
+
 km_outcome km_remote_put(km_remote *remote, const km_record *record) {
     if (km_now() < remote->resting_until || km_now() < remote->writes_resting_until)
         return KM_ABSENT;
     km_buffer sealed = {0};
     km_record_seal(record, &sealed);
-    const bool stored = km_buffer_status(&sealed) == KMINT_OK &&
-                        succeeded(request(remote, record->key, record->compiler, &sealed));
+    const bool stored =
+        km_buffer_status(&sealed) == KMINT_OK &&
+        succeeded(request(remote, remote->timeout_seconds, record->key, record->compiler, &sealed));
     km_buffer_free(&sealed);
     return stored ? KM_DONE : give_up(remote, &remote->writes_resting_until, "write to");
 }

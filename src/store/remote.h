@@ -16,3 +16,7 @@ const char *km_remote_name(const km_remote *remote);
 /* As km_store_find and km_store_put. While the server is left alone, these return KM_ABSENT. */
 km_outcome km_remote_find(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record);
 km_outcome km_remote_put(km_remote *remote, const km_record *record);
+
+/* As km_remote_find, for a caller that fails without an answer, and so always asks. It waits ten times the
+ * usual time-out, which rides out a pause of the server, unless the previous request failed too. */
+km_outcome km_remote_insist(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record);

@@ -4,11 +4,12 @@
  * connection, because a child may neither use nor close one that it inherits. */
 #include "store/connection.h"
 
+#include "base/file.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static km_store *stores;
@@ -74,6 +75,10 @@ km_store *km_store_open_cache(const km_store_options *options) {
     store->options.folder = NULL;
     store->opened_at = km_wall_clock();
     km_folder_locate(options->folder, &store->folder);
+    if (options->mode == KM_STORE_USE || !options->typed)
+        km_folder_divert(&store->folder);
+    else if (store->folder.on_network) /* without reliable locks, even rolling back a journal is unsafe */
+        store->options.mode = KM_STORE_FROZEN;
     return enlist(store);
 }
 
@@ -83,10 +88,9 @@ km_store *km_store_open_pack(const char *path) {
         return NULL;
     store->is_pack = true;
     store->options.mode = KM_STORE_FROZEN;
-    /* Absolute, so that a later chdir does not lose it. Links stay: an operator may repoint one. */
-    char *working = path[0] == '/' ? NULL : getcwd(NULL, 0);
-    snprintf(store->path, sizeof store->path, "%s%s%s", working ? working : "", working ? "/" : "", path);
-    free(working);
+    /* A path that is too long stays as it was typed, for the message when it fails to open. */
+    if (!km_path_absolute(path, store->path, sizeof store->path))
+        snprintf(store->path, sizeof store->path, "%s", path);
     return enlist(store);
 }
 
@@ -128,7 +132,8 @@ void km_store_flush(km_store *store) {
 
 void km_store_count(km_store *store, km_counter counter, int64_t amount) {
     lock_stores();
-    store->counts[counter] += amount;
+    if (!(counter == KM_STORE_FAILURES && store->disk_failed && km_failures_add(&store->folder, amount)))
+        store->counts[counter] += amount;
     unlock_stores();
 }
 

@@ -1,7 +1,8 @@
 /* Records in an SQLite file: the writable cache, or a pack.
  *
  * A store connects when it is used, and follows its file if that is replaced. It is thread-safe and works in
- * a forked child. It never logs: a fault is an outcome and a message. Visitors must not call any store. */
+ * a forked child. It never logs: a fault is an outcome and a message. Visitors run with no lock held,
+ * so they may block. */
 #pragma once
 
 #include "store/folder.h"
@@ -9,8 +10,10 @@
 
 enum { KM_STORE_FORMAT = 1 };
 
-/* The database in a cache's folder. */
+/* The database in a cache's folder, and its name where a later release's or another program's file has that.
+ */
 #define KM_STORE_FILE "kernels.db"
+#define KM_STORE_SECOND_FILE "kernels-v1.db"
 
 typedef struct km_store km_store;
 
@@ -25,6 +28,9 @@ typedef struct km_store_options {
     km_store_mode mode;
     uint64_t cap_bytes;
     double busy_seconds; /* the longest wait for another process's transaction */
+    /* The folder was typed on a command line. A mode that only reads then reads that very folder, even on a
+     * network file system, where any other cache is diverted to the node. */
+    bool typed;
 } km_store_options;
 
 /* These open no file, and return NULL only when out of memory. */
@@ -104,7 +110,8 @@ km_outcome km_store_put(km_store *store, const km_record *record, bool spare_own
 /* Writes only if the entry is new. */
 km_outcome km_store_note_seen(km_store *store, const char *entry);
 
-/* Counts and the times of hits wait in memory for the next write, a flush, or the process's exit. */
+/* Counts and the times of hits wait in memory for the next write, a flush, or the process's exit. A failure
+ * to store on a full disk is recorded at once. */
 void km_store_count(km_store *store, km_counter counter, int64_t amount);
 void km_store_flush(km_store *store);
 
@@ -115,10 +122,18 @@ typedef struct km_pruning {
     bool zero_counters;
 } km_pruning;
 
-/* Also removes damaged rows, and a file that was set aside. */
+/* Also removes damaged rows, and a database that was set aside. Close the store afterwards: on a full disk it
+ * is left without a journal. */
 km_outcome km_store_prune(km_store *store, const km_pruning *pruning);
 
 /* ---- Writing a pack ---- */
 
-/* Sorts `records`, whose keys differ, and replaces `path` in one step. Equal records give equal bytes. */
-kmint_status km_pack_write(const char *path, km_record *records, size_t count);
+/* Fails unless a pack may be written at `path`: its folder is writable, and no file but a pack is there. */
+kmint_status km_pack_check_output(const char *path);
+
+/* Gives one record, which must stay valid until the next call. */
+typedef kmint_status (*km_pack_source)(size_t index, km_record *record, void *user);
+
+/* Takes `count` records with distinct keys, one at a time, and replaces `path` in one step. The same records
+ * in the same order give the same bytes. */
+kmint_status km_pack_write(const char *path, size_t count, km_pack_source source, void *user);

@@ -2,6 +2,7 @@
 #include "store/connection.h"
 
 #include "base/error.h"
+#include "base/file.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -120,12 +121,13 @@ static int put(km_store *store, void *user) {
     KM_SQL_TRY(km_sql_finish(removal, sqlite3_step(removal)));
     KM_SQL_TRY(km_sql_insert_record(store->db, adding->record));
 
-    /* The newcomer has no use yet, so it cannot be evicted, whatever the clock has done. */
+    /* Eviction goes by `uses`, where the new record has no row yet, so it is safe even if the clock went
+     * back. */
     const km_use use = {sqlite3_last_insert_rowid(store->db), km_wall_clock()};
     const int64_t evict_before = adding->spare_own ? store->opened_at : INT64_MAX;
     KM_SQL_TRY(keep_under_cap(store, evict_before));
     KM_SQL_TRY(write_uses(store->db, &use, 1));
-    return keep_under_cap(store, evict_before); /* the use may have taken a page */
+    return keep_under_cap(store, evict_before); /* that row may have grown the file */
 }
 
 km_outcome km_store_put(km_store *store, const km_record *record, bool spare_own) {
@@ -164,8 +166,8 @@ static int add_seen(km_store *store, void *user) {
 
 km_outcome km_store_note_seen(km_store *store, const char *entry) {
     sighting seen = {entry, false};
-    const km_outcome outcome = km_store_run(store, KM_READ, find_seen, &seen);
-    if (seen.known || outcome > KM_ABSENT)
+    const km_outcome outcome = km_store_run(store, KM_OPEN, find_seen, &seen);
+    if (seen.known || outcome != KM_DONE)
         return outcome;
     return km_store_run(store, KM_CREATE, add_seen, &seen);
 }
@@ -212,14 +214,33 @@ static int prune(km_store *store, void *user) {
     return pruning->zero_counters ? km_sql_exec(db, "DELETE FROM counters") : SQLITE_OK;
 }
 
+/* Without secure_delete, which some builds of SQLite turn on, freed pages are not copied into the journal. */
+static int journal_in_memory(km_store *store, void *user) {
+    (void)user;
+    return km_sql_exec(store->db, "PRAGMA journal_mode = MEMORY; PRAGMA secure_delete = OFF");
+}
+
+/* A full disk has no room for the journal. A crash without one can damage the cache, so it is a last resort.
+ */
+static km_outcome prune_on_any_disk(km_store *store, const km_pruning *pruning) {
+    km_outcome outcome = km_store_run(store, KM_UPDATE, prune, (void *)pruning);
+    if (outcome != KM_UNAVAILABLE || !store->disk_failed)
+        return outcome;
+    outcome = km_store_run(store, KM_READ, journal_in_memory, NULL);
+    return outcome == KM_DONE ? km_store_run(store, KM_UPDATE, prune, (void *)pruning) : outcome;
+}
+
 km_outcome km_store_prune(km_store *store, const km_pruning *pruning) {
     km_outcome outcome = km_store_check_structure(store);
     if (outcome == KM_DONE)
-        outcome = km_store_run(store, KM_UPDATE, prune, (void *)pruning);
-    if (outcome != KM_UNAVAILABLE) {
-        char aside[PATH_MAX];
-        snprintf(aside, sizeof aside, "%s/" KM_ASIDE_NAME, store->folder.path);
+        outcome = prune_on_any_disk(store, pruning);
+    if (outcome == KM_UNAVAILABLE)
+        return outcome;
+    if (pruning->zero_counters)
+        km_failures_reset(&store->folder);
+    char aside[PATH_MAX];
+    snprintf(aside, sizeof aside, "%s/" KM_ASIDE_NAME, store->folder.path);
+    if (km_file_check_own(aside, km_is_store_file) == 0)
         unlink(aside);
-    }
     return outcome;
 }

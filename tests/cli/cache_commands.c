@@ -11,8 +11,6 @@
 
 TestSuite(cache_commands, .init = km_enter_scratch, .fini = km_leave_scratch);
 
-#define succeeds(...) km_exited(km_shell(__VA_ARGS__), 0)
-
 static void warm_tiny(int count) {
     km_write_tiny_manifest("m.json", count);
     succeeds("kmint warm m.json --target h100 -j 1");
@@ -97,8 +95,8 @@ Test(cache_commands, pack_refuses_a_bad_output_before_any_work) {
                               {"-o .", "not a regular file"},
                               {"-o a:b", "colon"},
                               {"-o kernels.db", "a cache's database"},
-                              {"-o other.json", "or of a manifest"},
-                              {"input -o ./input", "would overwrite the input input"}};
+                              {"-o other.json", "name of a manifest"},
+                              {"input -o ./input", "is not a pack"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         km_assert_contains(km_exited(km_shell("kmint pack m.json --target h100 %s", cases[i][0]), 2)->err,
                            cases[i][1]);
@@ -106,11 +104,12 @@ Test(cache_commands, pack_refuses_a_bad_output_before_any_work) {
 }
 
 Test(cache_commands, a_failed_pack_keeps_the_old_one) {
-    km_write_file("a.pack", "old");
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("kmint pack m.json --target h100 -o a.pack && cp a.pack old");
     km_write_file("m.json",
                   "{\"problems\": [{\"op\": \"kernel\", \"name\": \"k\", \"source\": \"#error no\"}]}");
     km_exited(km_shell("kmint pack m.json --target h100 -o a.pack"), 1);
-    cr_assert_str_eq(succeeds("cat a.pack*")->out, "old");
+    succeeds("cat a.pack* | cmp - old");
 }
 
 Test(cache_commands, looking_into_no_cache_creates_none) {
@@ -120,6 +119,7 @@ Test(cache_commands, looking_into_no_cache_creates_none) {
     km_assert_contains(km_exited(km_shell("kmint ls absent.pack"), 2)->err, "No such file");
     km_assert_contains(km_exited(km_shell("kmint ls ."), 2)->err, "--cache");
     km_assert_contains(km_exited(km_shell("kmint verify --cache typo"), 2)->err, "--cache typo: No such");
+    km_assert_contains(km_exited(km_shell("kmint prune --cache typo"), 2)->err, "--cache typo: No such");
 }
 
 Test(cache_commands, a_tilde_that_no_shell_expanded_means_home) {

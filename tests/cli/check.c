@@ -81,7 +81,7 @@ Test(cli_check, changes_nothing_and_names_what_it_assumed) {
     km_assert_contains(run->out, "no NVRTC is installed");
     km_assert_contains(run->out, "a.pack\n");
     km_assert_contains(run->out, "2 found (2 in packs), 0 missing");
-    run = km_exited(km_shell("KMINT_PACKS=typo.pack kmint check m.json --target h100"), 0);
+    run = km_exited(km_shell("KMINT_PACKS=typo.pack kmint check m.json --target h100"), 1);
     km_assert_contains(run->out, "typo.pack, which CANNOT BE READ");
 }
 

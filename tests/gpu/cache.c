@@ -1,6 +1,7 @@
 /* The cache and packs under real processes on a real GPU. The test's own process stays clear of the driver
  * and the compiler, so that each child starts as a new rank would. */
 #include "support/gpu.h"
+#include "support/pack.h"
 
 #include "base/error.h"
 #include "base/util.h"
@@ -161,7 +162,7 @@ Test(cache_on_gpu, a_pack_runs_with_no_compiler_to_be_found) {
     shelf kept = {0};
     cr_assert_eq(km_store_each(cache, "", shelve, &kept), KM_DONE);
     km_store_close(cache);
-    KM_ASSERT_OK(km_pack_write("all.pack", kept.records, kept.count));
+    km_write_pack_of("all.pack", kept.records, kept.count);
 
     setenv("KMINT_NVRTC", "/absent/libnvrtc.so", 1);
     options = options_for("empty");

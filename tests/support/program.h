@@ -22,6 +22,8 @@ __attribute__((format(printf, 1, 2))) const km_run *km_shell(const char *format,
 /* Asserts the exit status, showing the output if it differs, and returns `run`. */
 const km_run *km_exited(const km_run *run, int status);
 
+#define succeeds(...) km_exited(km_shell(__VA_ARGS__), 0)
+
 /* Asserts that `text` holds `part`. */
 void km_assert_contains(const char *text, const char *part);
 

@@ -1,6 +1,8 @@
 /* Damaged files and failing system calls end as misses, and warming heals. */
 #include "unit/cache_support.h"
 
+#include "store/connection.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <sqlite3.h>
@@ -73,7 +75,7 @@ static void assert_warming_heals(const fixture *known, int trial) {
     if (!sound || count_misses(known, "", trial) != 0)
         cr_assert_fail("trial %d: not healed: %s\n%s", trial, kmint_last_error(), km_warnings());
     km_forget_warnings();
-    unlink(km_test_path("cache/kernels-v1.db").text); /* made when a flip raises the format's number */
+    unlink(km_test_path("cache/kernels-v1.db").text); /* made when a flip hits the format or the ID */
 }
 
 /* Most of a small file is unused, so flips aim at the header and at bytes that are not zero. */
@@ -162,11 +164,12 @@ Test(cache_damage, a_bad_row_costs_one_compile_and_one_line) {
     }
 }
 
-Test(cache_damage, a_foreign_file_is_set_aside_intact) {
+Test(cache_damage, a_foreign_file_is_left_where_it_is) {
     const km_path database = km_test_path("cache/kernels.db");
     cr_assert_eq(mkdir(km_test_path("cache").text, 0700), 0);
     for (int kind = 0; kind < 2; kind++) {
         unlink(database.text);
+        unlink(km_test_path("cache/kernels-v1.db").text);
         if (kind == 0)
             km_write_bytes(database.text, "These are somebody's notes.\n", 28);
         else
@@ -174,12 +177,34 @@ Test(cache_damage, a_foreign_file_is_set_aside_intact) {
         km_buffer foreign = km_read_bytes(database.text);
         km_jit *jit = km_jit_of(km_cache_settings("cache"));
         KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
-        km_assert_one_warning("set aside");
+        km_assert_one_warning("is not kmint's");
         KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
-        cr_assert(km_file_holds(km_test_path("cache/kernels.damaged").text, &foreign));
+        cr_assert(km_file_holds(database.text, &foreign));
         km_buffer_free(&foreign);
         km_jit_close(jit);
     }
+}
+
+Test(cache_damage, a_cache_whose_creator_was_killed_is_not_taken_for_a_foreign_file) {
+    cr_assert_eq(mkdir(km_test_path("cache").text, 0700), 0);
+    km_run_sql(km_test_path("cache/kernels.db").text, KM_LAYOUT_PRAGMAS);
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    cr_assert(km_warning_count() == 0 && access(km_test_path("cache/kernels-v1.db").text, F_OK) != 0);
+    km_jit_close(jit);
+}
+
+Test(cache_damage, a_foreign_file_written_over_an_open_cache_is_left_too) {
+    const km_path database = km_test_path("cache/kernels.db");
+    km_jit *jit = km_jit_of(km_cache_settings("cache"));
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    km_write_bytes(database.text, "These are somebody's notes.\n", 28);
+    km_buffer foreign = km_read_bytes(database.text);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_COMPILER);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
+    cr_assert(km_file_holds(database.text, &foreign));
+    km_buffer_free(&foreign);
+    km_jit_close(jit);
 }
 
 Test(cache_damage, a_newer_format_is_left_untouched) {
@@ -277,6 +302,10 @@ Test(cache_damage, a_call_survives_a_full_disk_io_errors_and_a_busy_database) {
         KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_COMPILER);
         km_assert_one_warning(faults[i].warning);
         cr_assert_eq(km_stats_of(jit).store_failures, 2);
+        km_store_totals totals;
+        if (i == 0)
+            cr_assert(km_store_total(jit->cache, &totals) == KM_DONE &&
+                      totals.counters[KM_STORE_FAILURES] == 2);
         KM_ASSERT_FAILS(km_warm_tiny(jit, 0).status, KMINT_ERROR_CACHE, faults[i].warning);
         fault.kind = NOTHING;
         km_jit_close(jit);

@@ -1,6 +1,7 @@
 /* Where the cache goes, which folders are trusted, and the settings. */
 #include "unit/cache_support.h"
 
+#include <grp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statfs.h>
@@ -87,12 +88,59 @@ Test(cache_folder, another_users_is_not_used) {
     const km_folder folder = {0};
     struct stat status;
     cr_assert_eq(stat(km_test_path("cache").text, &status), 0);
-    KM_ASSERT_OK(km_folder_trust(&folder, km_test_folder(), &status));
+    KM_ASSERT_OK(km_folder_trust(&folder, km_test_folder(), &status, false));
     status.st_uid = geteuid() + 1;
-    KM_ASSERT_FAILS(km_folder_trust(&folder, km_test_folder(), &status), KMINT_ERROR_CACHE,
+    KM_ASSERT_FAILS(km_folder_trust(&folder, km_test_folder(), &status, false), KMINT_ERROR_CACHE,
                     "belongs to user");
     if (geteuid() == 0 && chown(km_test_path("cache").text, NOBODY, NOBODY) == 0)
         assert_works_without_cache(km_jit_of(km_cache_settings("cache")), "belongs to user 65534");
+}
+
+static void give_cache_to(uid_t user, gid_t group, mode_t folder_mode) {
+    const char *names[] = {"cache", "cache/kernels.db", "cache/kernels.lock"};
+    for (size_t i = 0; i < 3; i++)
+        cr_assert(chown(km_test_path(names[i]).text, user, group) == 0 &&
+                  chmod(km_test_path(names[i]).text, i == 0 ? folder_mode : folder_mode & 0666) == 0);
+}
+
+Test(cache_folder, one_that_a_group_of_the_process_may_write_is_used) {
+    enum { FS_GROUP = 2000, OTHER_GROUP = 3000, BUILDER = 1001 };
+    if (geteuid() != 0)
+        cr_skip_test("only root can take on other users and groups");
+    const struct {
+        uid_t owner;
+        gid_t group, primary_group;
+        mode_t mode;
+        const char *refusal;
+    } cases[] = {
+        {NOBODY, FS_GROUP, NOBODY, 02770, NULL}, /* Kubernetes' fsGroup, at a pod's second start */
+        {0, 0, 0, 0770, NULL},                   /* OpenShift: root:0 with g=u, run as any user in group 0 */
+        {BUILDER, 0, 0, 0770, NULL},
+        {NOBODY, OTHER_GROUP, NOBODY, 0770, "other users may write"},
+        {BUILDER, FS_GROUP, NOBODY, 0750, "belongs to user 1001"},
+        {NOBODY, FS_GROUP, NOBODY, 02777, "other users may write"},
+    };
+    fill_cache();
+    cr_assert(chmod(km_test_folder(), 0755) == 0 && setgroups(1, &(gid_t){FS_GROUP}) == 0);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        give_cache_to(cases[i].owner, cases[i].group, cases[i].mode);
+        cr_assert(setegid(cases[i].primary_group) == 0 && setresuid(NOBODY, NOBODY, 0) == 0);
+        km_jit *jit = km_jit_of(km_cache_settings("cache"));
+        const km_record record = km_made_up_record(0, 100);
+        const km_outcome outcome = km_store_put(jit->cache, &record, false);
+        cr_assert(cases[i].refusal ? outcome == KM_UNAVAILABLE && strstr(kmint_last_error(), cases[i].refusal)
+                                   : outcome == KM_DONE && km_fetch_tiny(jit, 0).origin == KM_FROM_CACHE,
+                  "case %zu: %s", i, kmint_last_error());
+        km_jit_close(jit);
+        cr_assert_eq(setresuid(0, 0, 0), 0);
+    }
+}
+
+Test(cache_folder, a_temporary_folder_that_another_member_of_the_group_made_is_not_used) {
+    const struct stat status = {.st_uid = geteuid() + 1, .st_gid = getegid(), .st_mode = 0770};
+    KM_ASSERT_OK(km_folder_trust(&(km_folder){0}, km_test_folder(), &status, false));
+    KM_ASSERT_FAILS(km_folder_trust(&(km_folder){.diverted = true}, km_test_folder(), &status, false),
+                    KMINT_ERROR_CACHE, "belongs to user");
 }
 
 /* Root may write whatever the modes say, so a test that runs as root becomes another user for a while. */
@@ -149,7 +197,7 @@ Test(cache_folder, on_a_network_file_system_the_cache_stays_on_the_node) {
     km_jit_close(jit);
 
     jit = km_jit_of(km_cache_settings("nfs/named"));
-    KM_ASSERT_FAILS(km_warm_tiny(jit, 0).status, KMINT_ERROR_CACHE, "kmint pack");
+    km_assert_one_warning("nfs/named is on a network file system");
     KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
     km_jit_close(jit);
     cr_assert_eq(rmdir(km_test_path("nfs").text), 0, "something was written there");
@@ -225,6 +273,22 @@ Test(cache_folder, options_come_before_the_environment_and_slips_are_refused) {
     cr_assert_eq(settings.cache_bytes, UINT64_C(2) << 30);
     KM_ASSERT_OK(km_settings_read(&(kmint_options){.compile = KMINT_COMPILE_ON_MISS}, &settings));
     cr_assert(settings.may_compile);
+
+    const struct {
+        const char *text;
+        kmint_log_level level;
+    } levels[] = {{"warn", KMINT_LOG_WARNING},
+                  {"WARN", KMINT_LOG_WARNING},
+                  {"error", KMINT_LOG_OFF},
+                  {" info\r", KMINT_LOG_INFO}};
+    for (size_t i = 0; i < sizeof levels / sizeof *levels; i++) {
+        setenv("KMINT_LOG", levels[i].text, 1);
+        KM_ASSERT_OK(km_settings_read(NULL, &settings));
+        cr_assert_eq(settings.logger.level, levels[i].level, "%s", levels[i].text);
+    }
+    setenv("KMINT_LOG", "info debug", 1);
+    KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID, "off, warning, info or debug");
+    unsetenv("KMINT_LOG");
 
     setenv("KMINT_CACHE_SIZE", "0", 1);
     KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID, "more than zero");

@@ -61,7 +61,7 @@ Test(cache_keys, another_compiler_build_misses_in_the_cache_but_is_served_from_a
     km_jit_close(jit);
 
     const km_path pack = km_test_path("pinned.pack");
-    KM_ASSERT_OK(km_pack_write(pack.text, &record, 1));
+    km_write_pack_of(pack.text, &record, 1);
     km_settings settings = km_cache_settings("empty");
     settings.packs = pack.text;
     jit = km_jit_of(settings);

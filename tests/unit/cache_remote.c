@@ -2,6 +2,7 @@
 #include "unit/cache_support.h"
 
 #include "base/util.h"
+#include "support/program.h"
 
 #include <arpa/inet.h>
 #include <hiredis/hiredis.h>
@@ -79,15 +80,9 @@ static km_jit *open_node(const char *name) {
 
 Test(cache_remote, a_second_empty_node_compiles_nothing) {
     start_server();
-    km_jit *first = km_jit_of(km_cache_settings("first"));
-    KM_ASSERT_FROM(km_fetch_tiny(first, 2), KM_FROM_COMPILER);
-    km_jit_close(first);
-    cr_assert_eq(tell_server("DBSIZE"), 0);
-
-    first = open_node("first");
-    km_jit *second = open_node("second");
+    km_jit *first = open_node("first"), *second = open_node("second");
     for (int i = 0; i < 3; i++) {
-        const km_fetched made = i < 2 ? km_fetch_tiny(first, i) : km_warm_tiny(first, i);
+        const km_fetched made = km_fetch_tiny(first, i);
         const km_fetched shared = km_fetch_tiny(second, i);
         KM_ASSERT_FROM(shared, KM_FROM_REMOTE);
         cr_assert_arr_eq(&made.digest, &shared.digest, sizeof(km_key));
@@ -181,6 +176,63 @@ Test(cache_remote, a_hung_server_costs_one_time_out_and_is_tried_again_later) {
     km_buffer_free(&sealed);
     km_jit_close(jit);
     stop_server();
+}
+
+Test(cache_remote, a_node_that_may_not_compile_outlasts_a_pause_and_always_asks_again) {
+    start_server();
+    km_jit *jit = open_node("builder");
+    for (int i = 0; i < 3; i++)
+        KM_ASSERT_FROM(km_fetch_tiny(jit, i), KM_FROM_COMPILER);
+    km_jit_close(jit);
+    km_settings settings = node_settings("server", ENCODED_PASSWORD "@", "");
+    settings.may_compile = false;
+    settings.deadlines.remote = 0.2;
+    jit = km_jit_of(settings);
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_REMOTE);
+
+    tell_server("CLIENT PAUSE 500");
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 1), KM_FROM_REMOTE);
+
+    kill(server, SIGSTOP);
+    KM_ASSERT_FAILS(km_fetch_tiny(jit, 2).status, KMINT_ERROR_NOT_CACHED, "did not answer in time");
+    const double start = km_now();
+    KM_ASSERT_FAILS(km_fetch_tiny(jit, 2).status, KMINT_ERROR_NOT_CACHED, "did not answer in time");
+    cr_assert_lt(km_now() - start, 1.5, "only the first wait is long");
+    kill(server, SIGCONT);
+    tell_server("PING");
+    KM_ASSERT_FROM(km_fetch_tiny(jit, 2), KM_FROM_REMOTE);
+    km_jit_close(jit);
+    stop_server();
+}
+
+static const km_run *warm_as(const char *login, int exit_status) {
+    return km_exited(
+        km_shell("KMINT_REMOTE=redis://%s@127.0.0.1:%d kmint warm m.json --target h100 -j 2 --json", login,
+                 port),
+        exit_status);
+}
+
+Test(cache_remote, warm_fails_unless_every_kernel_is_on_it, .init = km_enter_scratch,
+     .fini = km_leave_scratch) {
+    start_server();
+    tell_server("ACL SETUSER writer on >pen ~kmint:* +hvals +hset");
+    tell_server("ACL SETUSER reader on >lamp ~kmint:* +hvals");
+    km_write_tiny_manifest("m.json", 3);
+    const km_run *run = warm_as("writer:mistyped", 1);
+    km_assert_contains(run->err, "WRONGPASS");
+    cr_assert(km_report_count(run, "/compiled") == 3 && km_report_count(run, "/not_on_remote") == 3);
+    km_assert_contains(warm_as("reader:lamp", 1)->err, "3 of 3 kernels did not reach the remote");
+
+    /* What the node already had is sent too, and then a reader has nothing left to send. */
+    cr_assert_eq(km_report_count(warm_as("writer:pen", 0), "/compiled"), 0);
+    cr_assert_eq(tell_server("DBSIZE"), 3);
+    cr_assert_str_empty(warm_as("reader:lamp", 0)->err);
+    stop_server();
+
+    const int silent = bind_free_port(); /* ours, but not listening */
+    km_assert_contains(warm_as("writer:pen", 1)->err, "Connection refused");
+    succeeds("KMINT_REMOTE=redis://127.0.0.1:%d kmint pack m.json --target h100 -o a.pack", port);
+    close(silent);
 }
 
 Test(cache_remote, a_dead_server_costs_one_line) {

@@ -143,7 +143,7 @@ km_path km_bake_tiny_pack(const char *name, int count) {
     }
     km_jit_close(jit);
     const km_path path = km_test_path(name);
-    KM_ASSERT_OK(km_pack_write(path.text, records, (size_t)count));
+    km_write_pack_of(path.text, records, (size_t)count);
     for (int i = 0; i < count; i++)
         km_buffer_free(&sealed[i]);
     return path;

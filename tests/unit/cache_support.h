@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit/tiers.h"
+#include "support/pack.h"
 #include "support/test.h"
 
 #include <sys/types.h>

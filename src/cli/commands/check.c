@@ -1,11 +1,12 @@
-/* kmint check: proves that nothing would compile. It compiles nothing, and touches no cache. */
+/* kmint check: proves that nothing would compile. It compiles nothing, and changes no cache. */
 #include "base/error.h"
 #include "cli/job.h"
 #include "cli/junit.h"
 #include "cli/miss.h"
 #include "cli/output.h"
+#include "jit/tiers.h"
 
-enum { JUNIT };
+enum { JUNIT, WITH_CACHE };
 
 typedef struct checker {
     const km_job *job;
@@ -13,6 +14,7 @@ typedef struct checker {
     km_inventory inventory;
     size_t hits[KM_FROM_CACHE + 1]; /* by origin */
     size_t misses;
+    size_t unreadable_packs;
     km_buffer text;
     json_object *json;
     km_junit junit;
@@ -44,11 +46,13 @@ static void describe_compilers(checker *c) {
 
 static void describe_pack(checker *c, const char *path) {
     km_store *pack = km_store_open_pack(path);
-    km_store_totals totals;
     km_buffer line = {0};
     km_buffer_printf(&line, "%s", path);
-    if (!pack || km_store_total(pack, &totals) != KM_DONE) {
-        km_buffer_printf(&line, ", which CANNOT BE READ and serves nothing");
+    if (!pack || km_store_check_structure(pack) != KM_DONE) {
+        c->unreadable_packs++;
+        km_junit_case(&c->junit, "packs", path, "unreadable", kmint_last_error());
+        km_buffer_printf(&line, ", which CANNOT BE READ");
+        km_jit_report(c->jit, KM_UNAVAILABLE);
         km_put_text(json_object_object_get(c->json, "unreadable_packs"), NULL, path);
     }
     assume(c, "pack", km_buffer_text(&line));
@@ -68,9 +72,12 @@ static void describe_assumptions(checker *c) {
     }
     if (json_object_array_length(packs) == 0)
         assume(c, "packs", "none");
-    const char *cache = km_jit_cache_name(c->jit);
+    const char *cache = c->inventory.packs_only ? "" : km_jit_cache_name(c->jit);
     km_put_text(c->json, "cache", *cache ? cache : NULL);
-    assume(c, "cache", *cache ? cache : "none");
+    assume(c, "cache",
+           c->inventory.packs_only ? "not counted, as packs are named; see --with-cache"
+           : *cache                ? cache
+                                   : "none");
     if (km_jit_remote_name(c->jit))
         assume(c, "remote", "not asked, as it may evict anything at any time");
 }
@@ -100,7 +107,7 @@ static kmint_status check_kernel(checker *c, const km_listed_kernel *kernel) {
     km_request request;
     KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
     request.driver_version = c->job->driver_version;
-    const km_probe probe = km_jit_probe(c->jit, &request);
+    const km_probe probe = (c->inventory.packs_only ? km_jit_probe_packs : km_jit_probe)(c->jit, &request);
     km_miss miss = {0};
     km_buffer message = {0};
     if (probe.outcome == KM_DONE) {
@@ -108,6 +115,8 @@ static kmint_status check_kernel(checker *c, const km_listed_kernel *kernel) {
     } else {
         c->misses++;
         miss = km_explain_miss(&c->inventory, c->jit, kernel, &unit, &probe);
+        if (c->inventory.packs_only && km_jit_probe(c->jit, &request).outcome == KM_DONE)
+            km_note_cached_copy(&miss);
         report_miss(c, kernel, &miss, &message);
     }
     /* A user's kernels may share a name, and CI servers merge cases that do. */
@@ -131,10 +140,14 @@ static void summarise(checker *c) {
     km_job_print_size(c->job, &c->text);
     km_buffer_printf(&c->text, ": %zu found (%zu in packs), %zu missing", hits, c->hits[KM_FROM_PACK],
                      c->misses);
+    if (c->unreadable_packs)
+        km_buffer_printf(&c->text, "; %zu pack%s cannot be read", c->unreadable_packs,
+                         km_plural(c->unreadable_packs));
 }
 
 static kmint_status check(const km_args *args, checker *c) {
     KM_TRY(km_jit_open_frozen(&args->options, &c->jit));
+    c->inventory.packs_only = km_jit_pack_name(c->jit, 0) && !args->own[WITH_CACHE];
     describe_assumptions(c);
     km_put_array(c->json, "missing");
     for (size_t i = 0; i < c->job->list.count; i++)
@@ -145,7 +158,7 @@ static kmint_status check(const km_args *args, checker *c) {
         km_print_report(json_object_get(c->json));
     else
         km_print_line(stdout, "%s", c->text.data);
-    return args->own[JUNIT] ? km_junit_write(&c->junit, "kmint check", args->own[JUNIT]) : KMINT_OK;
+    return args->own[JUNIT] ? km_junit_write(&c->junit, args->own[JUNIT]) : KMINT_OK;
 }
 
 static int run(const km_args *args) {
@@ -156,7 +169,8 @@ static int run(const km_args *args) {
         status = km_job_open(args, &job);
     if (status == KMINT_OK)
         status = check(args, &c);
-    const int exit_status = status == KMINT_OK && c.misses > 0 ? KM_EXIT_FAILED : km_exit_status(status);
+    const bool failed = c.misses > 0 || c.unreadable_packs > 0;
+    const int exit_status = status == KMINT_OK && failed ? KM_EXIT_FAILED : km_exit_status(status);
     km_junit_free(&c.junit);
     json_object_put(c.json);
     km_buffer_free(&c.text);
@@ -169,8 +183,10 @@ static int run(const km_args *args) {
 const km_command km_command_check = {
     .name = "check",
     .operands = "[MANIFEST]...",
-    .summary = "Prove that every kernel of manifests or a model is in the packs or the cache",
+    .summary = "Prove that every kernel of manifests or a model is in the packs or, with none, the cache",
     .takes = KM_TAKES_INPUTS | KM_TAKES_CACHE,
-    .own = {[JUNIT] = {"junit", 0, "FILE", "also write a JUnit XML report"}},
+    .cache_role = KM_FOLLOWS_CALLS,
+    .own = {[JUNIT] = {"junit", 0, "FILE", "also write a JUnit XML report"},
+            [WITH_CACHE] = {"with-cache", 0, NULL, "count the cache too, where KMINT_PACKS names packs"}},
     .run = run,
 };

@@ -3,13 +3,12 @@
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/output.h"
-#include "jit/probe.h"
-#include "jit/settings.h"
-#include "store/remote.h"
+#include "jit/packs.h"
+#include "jit/tiers.h"
+#include "manifest/stored.h"
 
 #include <errno.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,12 +17,13 @@ typedef struct findings {
     json_object *json;
     json_object *problems;
     const km_compiler_info *compilers[KM_AMD + 1]; /* by vendor; NULL if not installed */
+    const km_arch *arch;                           /* of the GPU; NULL if there is none */
     int64_t stored_kernels;
 } findings;
 
 #define say(f, label, format, ...) km_buffer_printf(&(f)->text, "%-9s " format "\n", label, __VA_ARGS__)
 
-/* The latest failure is something that the user must put right. */
+/* Records the thread's error message as something that the user must put right. */
 static void note_problem(findings *f) {
     km_put_text(f->problems, NULL, kmint_last_error());
 }
@@ -59,6 +59,7 @@ static void examine_gpu(findings *f) {
         say(f, "GPU", "%s. Warming needs none: give --target", kmint_last_error());
         return;
     }
+    f->arch = device.arch;
     char version[32];
     snprintf(version, sizeof version, "%d.%d", device.driver_version / 1000,
              device.driver_version % 1000 / 10);
@@ -80,8 +81,6 @@ static void examine_gpu(findings *f) {
 static km_outcome examine_store(findings *f, const char *label, km_store *store, json_object *json) {
     km_store_totals totals = {0};
     const km_outcome outcome = km_store_total(store, &totals);
-    if (outcome != KM_DONE && outcome != KM_ABSENT)
-        note_problem(f);
     f->stored_kernels += totals.kernels;
     km_put_text(json, "path", km_store_name(store));
     km_put_count(json, "kernels", (uint64_t)totals.kernels);
@@ -91,55 +90,45 @@ static km_outcome examine_store(findings *f, const char *label, km_store *store,
     return outcome;
 }
 
-/* The folder or, if that is yet to be made, the nearest one above it must take new files. */
 static kmint_status check_writable(const km_folder *folder) {
     if (!folder->path[0])
         return km_fail(KMINT_ERROR_CACHE, "there is no home folder for a cache; set KMINT_CACHE");
-    char path[sizeof folder->path];
-    memcpy(path, folder->path, sizeof path);
-    for (char *existing = path; access(existing, W_OK) != 0; existing = dirname(existing))
-        if (errno != ENOENT)
-            return km_fail(KMINT_ERROR_CACHE, "cannot write to %s: %s; set KMINT_CACHE to another folder",
-                           existing, strerror(errno));
-    return KMINT_OK;
+    char database[PATH_MAX];
+    snprintf(database, sizeof database, "%s/" KM_STORE_FILE, folder->path);
+    const int error = access(database, W_OK) != 0 && errno != ENOENT ? errno : km_folder_try_writing(folder);
+    if (error == 0)
+        return KMINT_OK;
+    return km_fail(KMINT_ERROR_CACHE, "cannot write to %s: %s; %sset KMINT_CACHE to another folder",
+                   folder->path, strerror(error),
+                   error == ENOSPC || error == EDQUOT ? "make room, as with kmint prune, or " : "");
 }
 
-static kmint_status examine_cache(findings *f, const km_settings *settings) {
-    km_store *cache = km_settings_open_cache(settings);
-    if (!cache)
-        return km_out_of_memory();
+static void examine_cache(findings *f, const km_settings *settings, km_store *cache) {
     json_object *json = km_put_object(f->json, "cache");
-    const km_outcome outcome = examine_store(f, "cache", cache, json);
+    if (examine_store(f, "cache", cache, json) > KM_ABSENT ||
+        (settings->may_compile && check_writable(km_store_folder(cache)) != KMINT_OK))
+        note_problem(f);
     km_put_count(json, "cap_bytes", settings->cache_bytes);
     if (km_store_folder(cache)->diverted)
         say(f, "", "%s", "on this node, because the folder asked for is on a network file system");
-    if ((outcome == KM_DONE || outcome == KM_ABSENT) && settings->may_compile &&
-        check_writable(km_store_folder(cache)) != KMINT_OK)
-        note_problem(f);
-    km_store_close(cache);
-    return KMINT_OK;
 }
 
-static kmint_status examine_packs(findings *f, const km_jit *jit) {
+static void note_pack_problem(const char *message, void *user) {
+    const findings *f = user;
+    km_put_text(f->problems, NULL, message);
+}
+
+static void examine_packs(findings *f, km_jit *jit) {
     json_object *packs = km_put_array(f->json, "packs");
-    const char *path = NULL;
-    for (size_t i = 0; (path = km_jit_pack_name(jit, i)); i++) {
-        km_store *pack = km_store_open_pack(path);
-        if (!pack)
-            return km_out_of_memory();
-        examine_store(f, "pack", pack, km_put_object(packs, NULL));
-        km_store_close(pack);
-    }
-    return KMINT_OK;
+    for (size_t i = 0; i < jit->pack_count; i++)
+        examine_store(f, "pack", jit->packs[i], km_put_object(packs, NULL));
+    km_jit_review_packs(jit, f->arch, km_record_is_current, note_pack_problem, f);
 }
 
-static kmint_status examine_remote(findings *f, const km_settings *settings, const km_jit *jit) {
-    km_put_text(f->json, "remote", km_jit_remote_name(jit));
-    if (!km_jit_remote_name(jit))
-        return KMINT_OK;
-    km_remote *remote = NULL;
-    KM_TRY(km_remote_open(settings->remote, settings->deadlines.remote, settings->deadlines.remote_rest,
-                          &remote));
+static void examine_remote(findings *f, km_remote *remote) {
+    km_put_text(f->json, "remote", remote ? km_remote_name(remote) : NULL);
+    if (!remote)
+        return;
     km_buffer sealed = {0};
     km_record record;
     const bool answers = km_remote_find(remote, &(km_query){0}, &sealed, &record) != KM_UNAVAILABLE;
@@ -147,29 +136,26 @@ static kmint_status examine_remote(findings *f, const km_settings *settings, con
         note_problem(f);
     say(f, "remote", "%s %s", km_remote_name(remote), answers ? "answers" : "does not answer");
     km_buffer_free(&sealed);
-    km_remote_close(remote);
-    return KMINT_OK;
 }
 
-static kmint_status examine(findings *f, const kmint_options *options, const km_jit *jit) {
-    km_settings settings;
-    KM_TRY(km_settings_read(options, &settings));
-    settings.mode = KM_STORE_FROZEN;
+static kmint_status examine(findings *f, const km_settings *settings, km_jit *jit) {
     km_put_text(f->json, "version", kmint_version());
     km_put_count(f->json, "numerics_version", (uint64_t)kmint_numerics_version());
     say(f, "kmint", "%s, numerics version %d", kmint_version(), kmint_numerics_version());
     examine_compilers(f);
     examine_gpu(f);
-    KM_TRY(examine_cache(f, &settings));
-    KM_TRY(examine_packs(f, jit));
-    KM_TRY(examine_remote(f, &settings, jit));
-    km_put_flag(f->json, "may_compile", settings.may_compile);
-    say(f, "compiling", "%s", settings.may_compile ? "on a miss" : "never");
+    examine_cache(f, settings, jit->cache);
+    examine_packs(f, jit);
+    examine_remote(f, jit->remote);
+    km_put_flag(f->json, "may_compile", settings->may_compile);
+    say(f, "compiling", "%s", settings->may_compile ? "on a miss" : "never");
 
-    const bool can_compile = settings.may_compile && (f->compilers[KM_NVIDIA] || f->compilers[KM_AMD]);
-    if (!can_compile && f->stored_kernels == 0 && !km_jit_remote_name(jit)) {
-        km_set_error("no kernel is stored, and %s",
-                     settings.may_compile ? "no compiler is installed" : "KMINT_COMPILE forbids compiling");
+    const bool has_compiler =
+        f->arch ? f->compilers[f->arch->vendor] != NULL : f->compilers[KM_NVIDIA] || f->compilers[KM_AMD];
+    if (!(settings->may_compile && has_compiler) && f->stored_kernels == 0 && !jit->remote) {
+        km_set_error("no kernel is stored, and %s", !settings->may_compile ? "KMINT_COMPILE forbids compiling"
+                                                    : f->arch ? "no compiler is installed for this GPU"
+                                                              : "no compiler is installed");
         note_problem(f);
     }
     return km_buffer_status(&f->text);
@@ -179,9 +165,13 @@ static int run(const km_args *args) {
     findings f = {.json = json_object_new_object()};
     f.problems = km_put_array(f.json, "problems");
     km_jit *jit = NULL;
-    kmint_status status = km_jit_open_frozen(&args->options, &jit);
+    km_settings settings;
+    kmint_status status = km_settings_read(&args->options, &settings);
+    settings.mode = KM_STORE_FROZEN;
     if (status == KMINT_OK)
-        status = examine(&f, &args->options, jit);
+        status = km_jit_open_with(&settings, &jit);
+    if (status == KMINT_OK)
+        status = examine(&f, &settings, jit);
     const size_t problems = json_object_array_length(f.problems);
     for (size_t i = 0; i < problems; i++)
         say(&f, "problem", "%s", json_object_get_string(json_object_array_get_idx(f.problems, i)));
@@ -199,5 +189,6 @@ const km_command km_command_doctor = {
     .name = "doctor",
     .summary = "Show the compilers, GPU and caches that kmint finds, and what is wrong",
     .takes = KM_TAKES_CACHE,
+    .cache_role = KM_FOLLOWS_CALLS,
     .run = run,
 };

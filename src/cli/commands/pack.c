@@ -1,89 +1,44 @@
-/* kmint pack: warms the cache, then seals the workload's kernels into one file. */
+/* kmint pack: seals a workload's kernels into one file, and warms the cache on the way if it can. */
 #include "cli/job.h"
 #include "cli/places.h"
 
 #include "base/error.h"
 
-#include <errno.h>
-#include <ftw.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { OPTION_OUTPUT };
 
-/* Before the compiles, so that a slip does not cost them. */
-static kmint_status check_output(const km_args *args, const char *path) {
+/* Before the compiles, so that a mistake in the path does not waste them. */
+static kmint_status check_output(const char *path) {
     if (!path || !path[0])
         return km_fail(KMINT_ERROR_INVALID, "pack needs -o FILE");
     if (strchr(path, ':'))
         return km_fail(KMINT_ERROR_INVALID,
                        "-o %s: a pack's path cannot hold a colon, which KMINT_PACKS splits at", path);
-    const char *slash = strrchr(path, '/'), *dot = strrchr(path, '.');
-    if (strcmp(slash ? slash + 1 : path, KM_STORE_FILE) == 0 || (dot && strcmp(dot, ".json") == 0))
-        return km_fail(KMINT_ERROR_INVALID,
-                       "-o %s: that is the name of a cache's database or of a manifest; try kernels.pack",
-                       path);
-    char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", path);
-    const char *folder = dirname(copy);
-    if (access(folder, W_OK | X_OK) != 0)
-        return km_fail(KMINT_ERROR_INVALID, "-o %s: cannot write in %s: %s", path, folder, strerror(errno));
-    struct stat output, input;
-    if (stat(path, &output) != 0)
-        return KMINT_OK;
-    if (!S_ISREG(output.st_mode))
-        return km_fail(KMINT_ERROR_INVALID, "-o %s: it exists and is not a regular file", path);
-    for (size_t i = 0; i < args->operand_count + args->models.count; i++) {
-        const char *name =
-            i < args->operand_count ? args->operands[i] : args->models.at[i - args->operand_count];
-        if (stat(name, &input) == 0 && input.st_dev == output.st_dev && input.st_ino == output.st_ino)
-            return km_fail(KMINT_ERROR_INVALID, "-o %s: that would overwrite the input %s", path, name);
-    }
-    return KMINT_OK;
+    const char *dot = strrchr(path, '.');
+    if (dot && strcmp(dot, ".json") == 0)
+        return km_fail(KMINT_ERROR_INVALID, "-o %s: that is the name of a manifest; try kernels.pack", path);
+    return km_pack_check_output(path);
 }
 
-static bool can_warm(const km_settings *settings) {
-    km_store *cache = km_settings_open_cache(settings);
-    const bool usable = cache && !(km_store_folder(cache)->named && km_store_folder(cache)->diverted) &&
-                        km_store_create(cache) != KM_UNAVAILABLE && km_store_heal(cache) != KM_UNAVAILABLE;
-    km_store_close(cache);
-    return usable;
+static int compare_keys(const void *left, const void *right) {
+    return memcmp(&((const km_listed_kernel *)left)->key, &((const km_listed_kernel *)right)->key,
+                  sizeof(km_key));
 }
 
-static kmint_status fetch(km_jit *jit, const km_listed_kernel *kernel, km_buffer *sealed, km_record *record) {
-    km_unit unit;
-    km_request request;
-    km_origin origin;
-    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
-    const kmint_status status = km_jit_fetch_record(jit, &request, sealed, record, &origin);
-    km_unit_free(&unit);
+typedef struct baking {
+    const km_kernel_list *list;
+    km_spool *spool;
+    km_buffer sealed;
+} baking;
+
+static kmint_status read_record(size_t index, km_record *record, void *user) {
+    baking *batch = user;
+    KM_TRY(km_spool_get(batch->spool, index, &batch->sealed, record));
     /* The cache names whichever problem first needed this code, which depends on its history. */
-    record->problem = kernel->problem_text;
-    return status;
-}
-
-static kmint_status seal(const km_kernel_list *list, const kmint_options *options, const char *path) {
-    km_settings settings;
-    km_jit *jit;
-    KM_TRY(km_settings_read(options, &settings));
-    settings.packs = "";              /* another pack may hold another compiler's code */
-    settings.mode = KM_STORE_INSPECT; /* reading back what was just warmed is no hit */
-    KM_TRY(km_jit_open_with(&settings, &jit));
-    km_buffer *sealed = calloc(list->count, sizeof *sealed);
-    km_record *records = calloc(list->count, sizeof *records);
-    kmint_status status = sealed && records ? KMINT_OK : km_out_of_memory();
-    for (size_t i = 0; status == KMINT_OK && i < list->count; i++)
-        status = fetch(jit, &list->kernels[i], &sealed[i], &records[i]);
-    if (status == KMINT_OK)
-        status = km_pack_write(path, records, list->count);
-    for (size_t i = 0; sealed && i < list->count; i++)
-        km_buffer_free(&sealed[i]);
-    free(sealed);
-    free(records);
-    km_jit_close(jit);
-    return status;
+    record->problem = batch->list->kernels[index].problem_text;
+    return KMINT_OK;
 }
 
 static void report(const km_args *args, const km_job *job, const km_warm_counts *counts) {
@@ -105,39 +60,25 @@ static void report(const km_args *args, const km_job *job, const km_warm_counts 
     km_print_report(object);
 }
 
-static int remove_file(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(path);
-}
-
-static kmint_status pack(const km_args *args, const km_job *job) {
-    kmint_options options = args->options;
-    km_settings settings;
-    KM_TRY(km_settings_read(&options, &settings));
-
-    /* Packs are the answer where no cache can be written, so baking one must not need it. */
-    char scratch[PATH_MAX] = "";
-    if (!can_warm(&settings)) {
-        const char *temporary = getenv("TMPDIR");
-        snprintf(scratch, sizeof scratch, "%s/kmint-XXXXXX", temporary && temporary[0] ? temporary : "/tmp");
-        options.cache = mkdtemp(scratch);
-        if (!options.cache)
-            return km_fail(KMINT_ERROR_CACHE, "neither the cache nor %s can be written: %s", scratch,
-                           strerror(errno));
-    }
+static kmint_status pack(const km_args *args, km_job *job) {
+    const char *path = args->own[OPTION_OUTPUT];
+    /* In order of key, so that the pack's bytes do not depend on the order of the inputs. */
+    qsort(job->list.kernels, job->list.count, sizeof *job->list.kernels, compare_keys);
+    baking batch = {.list = &job->list};
+    KM_TRY(km_spool_open(path, job->list.count, &batch.spool));
     km_warm_counts counts;
-    kmint_status status = km_job_warm(job, &options, args->jobs, &counts);
+    kmint_status status = km_job_warm(job, &args->options, args->jobs, batch.spool, &counts);
     if (status == KMINT_OK)
-        status = seal(&job->list, &options, args->own[OPTION_OUTPUT]);
-    if (scratch[0])
-        nftw(scratch, remove_file, 1, FTW_DEPTH | FTW_PHYS);
+        status = km_pack_write(path, job->list.count, read_record, &batch);
+    km_spool_close(batch.spool);
+    km_buffer_free(&batch.sealed);
     if (status == KMINT_OK)
         report(args, job, &counts);
     return status;
 }
 
 static int run(const km_args *args) {
-    kmint_status status = check_output(args, args->own[OPTION_OUTPUT]);
+    kmint_status status = check_output(args->own[OPTION_OUTPUT]);
     if (status != KMINT_OK)
         return km_exit_status(status);
     km_job job;
@@ -153,6 +94,7 @@ const km_command km_command_pack = {
     .operands = "-o FILE [MANIFEST...]",
     .summary = "Seal a workload's kernels into one read-only file, for KMINT_PACKS",
     .takes = KM_TAKES_INPUTS | KM_TAKES_CACHE | KM_TAKES_JOBS,
+    .cache_role = KM_FOLLOWS_CALLS,
     .own = {[OPTION_OUTPUT] = {"output", 'o', "FILE", "the pack to write"}},
     .run = run,
 };

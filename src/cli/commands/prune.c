@@ -38,6 +38,7 @@ static kmint_status read_pruning(const km_args *args, uint64_t cap_bytes, km_pru
 }
 
 static kmint_status prune(const km_args *args, km_store *cache, const km_pruning *pruning) {
+    KM_TRY(km_require_typed_cache(args, cache));
     km_store_totals before, after;
     km_outcome outcome = km_store_total(cache, &before);
     bool damaged = outcome == KM_DAMAGED;
@@ -88,6 +89,7 @@ const km_command km_command_prune = {
     .name = "prune",
     .summary = "Remove damaged kernels from the cache, and the least recently used beyond its cap",
     .takes = KM_TAKES_CACHE,
+    .cache_role = KM_MANAGES_CACHE,
     .own =
         {
             [OPTION_SIZE] = {"max-size", 0, "SIZE", "shrink to SIZE, such as 500M, instead of the cap"},

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 
+#include <elf.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -115,7 +116,16 @@ static void print_text(const choice *chosen, bool with_headers) {
     km_print_line(stdout, "// ---- source ----\n%s\n%s", record->source, with_headers ? record->headers : "");
 }
 
+/* A cubin and an AMD code object are both ELF files for a GPU. */
+static bool is_gpu_code(const char *head) {
+    Elf64_Ehdr header;
+    memcpy(&header, head, sizeof header);
+    return memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
+           (header.e_machine == EM_CUDA || header.e_machine == EM_AMDGPU);
+}
+
 static kmint_status extract(const char *path, const km_record *record) {
+    KM_TRY(km_check_output("-o", path, is_gpu_code, "a kernel's code"));
     FILE *file = fopen(path, "wb");
     bool written = file && fwrite(record->code, 1, record->code_size, file) == record->code_size;
     if (file && fclose(file) != 0)

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 
+#include <errno.h>
 #include <inttypes.h>
 
 static int64_t hits_of(const int64_t *counts) {
@@ -18,13 +19,14 @@ static double compile_seconds_of(const int64_t *counts) {
     return 1e-6 * (double)counts[KM_COMPILE_MICROSECONDS];
 }
 
-static void print_json(const km_places *places, const km_store_totals *totals) {
+static void print_json(const km_places *places, const km_store_totals *totals, bool full) {
     json_object *report = json_object_new_object();
     km_put_text(report, "cache", km_store_name(places->cache));
     km_put_count(report, "kernels", (uint64_t)totals->kernels);
     km_put_count(report, "seen", (uint64_t)totals->seen);
     km_put_count(report, "bytes", (uint64_t)totals->bytes);
     km_put_count(report, "cap_bytes", places->cap_bytes);
+    km_put_flag(report, "disk_full", full);
     km_put_count(report, "hits", (uint64_t)hits_of(totals->counters));
     km_put_count(report, "misses", (uint64_t)misses_of(totals->counters));
     for (km_counter counter = 0; counter < KM_COUNTER_COUNT; counter++)
@@ -38,11 +40,13 @@ static void print_count(const char *label, int64_t count) {
     printf("%-22s%" PRId64 "\n", label, count);
 }
 
-static void print_text(const km_places *places, const km_store_totals *totals) {
+static void print_text(const km_places *places, const km_store_totals *totals, bool full) {
     const int64_t *counts = totals->counters;
     km_print_line(stdout, "%-22s%s", "cache", km_store_name(places->cache));
     printf("%-22s%s of %s\n", "size", km_format_bytes((uint64_t)totals->bytes).text,
            km_format_bytes(places->cap_bytes).text);
+    if (full)
+        printf("%-22s%s\n", "disk", "FULL: new kernels are not stored, and only failed stores are counted");
     print_count("kernels", totals->kernels);
     print_count("recorded problems", totals->seen);
     print_count("hits", hits_of(counts));
@@ -63,7 +67,8 @@ static void print_text(const km_places *places, const km_store_totals *totals) {
 static kmint_status report_totals(const km_args *args, const km_places *places) {
     km_store_totals totals;
     KM_TRY(km_outcome_status(km_store_total(places->cache, &totals)));
-    (args->json ? print_json : print_text)(places, &totals);
+    const int error = km_folder_try_writing(km_store_folder(places->cache));
+    (args->json ? print_json : print_text)(places, &totals, error == ENOSPC || error == EDQUOT);
     return KMINT_OK;
 }
 

@@ -9,6 +9,7 @@ static void report(const km_args *args, const km_job *job, const km_warm_counts 
         km_put_count(json, "compiled", counts->compiled);
         km_put_count(json, "hits", counts->hits);
         km_put_count(json, "failed", counts->failed);
+        km_put_count(json, "not_on_remote", counts->unshared);
         km_put_seconds(json, "seconds", counts->seconds);
         km_print_report(json);
         return;
@@ -18,6 +19,8 @@ static void report(const km_args *args, const km_job *job, const km_warm_counts 
     printf("%s: %zu compiled, %zu already cached", km_buffer_text(&size), counts->compiled, counts->hits);
     if (counts->failed)
         printf(", %zu failed", counts->failed);
+    if (counts->unshared)
+        printf(", %zu not on the remote", counts->unshared);
     printf(", in %.2f s\n", counts->seconds);
     km_buffer_free(&size);
 }
@@ -27,7 +30,7 @@ static int run(const km_args *args) {
     int exit_status = km_exit_status(km_job_open(args, &job));
     if (exit_status == KM_EXIT_OK) {
         km_warm_counts counts;
-        exit_status = km_exit_status(km_job_warm(&job, &args->options, args->jobs, &counts));
+        exit_status = km_exit_status(km_job_warm(&job, &args->options, args->jobs, NULL, &counts));
         if (exit_status != KM_EXIT_USAGE)
             report(args, &job, &counts);
     }
@@ -40,5 +43,6 @@ const km_command km_command_warm = {
     .operands = "[MANIFEST]...",
     .summary = "Compile every kernel of manifests or a model into the cache",
     .takes = KM_TAKES_INPUTS | KM_TAKES_CACHE | KM_TAKES_JOBS,
+    .cache_role = KM_MANAGES_CACHE,
     .run = run,
 };

@@ -1,0 +1,56 @@
+/* The error of a call whose kernel is not stored and will not be compiled. */
+#include "jit/fetch.h"
+
+#include "base/error.h"
+
+/* It must work when pasted into a shell that has this process's environment. */
+static void print_warm_command(const km_fetch_job *job, km_buffer *command) {
+    km_buffer_printf(command, "echo '{\"problems\": [%s]}' | KMINT_COMPILE=on-miss kmint warm - --target %s",
+                     job->request->entry, job->request->unit->arch->name);
+    const km_folder *folder = km_store_folder(job->jit->cache);
+    if (!folder->named)
+        return;
+    km_buffer_printf(command, " --cache '");
+    for (const char *letter = folder->path; *letter; letter++)
+        km_buffer_printf(command, *letter == '\'' ? "'\\%c'" : "%c", *letter);
+    km_buffer_printf(command, "'");
+}
+
+static kmint_status print_why_not_compiled(const km_fetch_job *job, km_buffer *message) {
+    if (job->jit->may_compile) {
+        km_query query;
+        const km_compiler_info *compiler;
+        const kmint_status status = km_jit_query(job->request, &query, &compiler); /* for its message */
+        km_buffer_printf(message, "%s", kmint_last_error());
+        return status;
+    }
+    km_buffer_printf(message, "compiling is forbidden (KMINT_COMPILE=never)");
+    if (job->refused_count > 0) /* warming would find that code, and change nothing */
+        return KMINT_ERROR_DRIVER;
+    if (job->request->entry) {
+        km_buffer_printf(message, "; to warm it, run: ");
+        print_warm_command(job, message);
+    } else {
+        km_buffer_printf(message, "; load it once where compiling is allowed");
+    }
+    return KMINT_ERROR_NOT_CACHED;
+}
+
+kmint_status km_fail_miss(const km_fetch_job *job) {
+    static const char *const reasons[] = {
+        [KM_ABSENT] = "is not cached",
+        [KM_OTHER_COMPILER] = "is cached only for another compiler",
+        [KM_UNAVAILABLE] = "is not cached, or is in a tier that cannot be read",
+        [KM_DAMAGED] = "is damaged where it is stored",
+    };
+    km_buffer message = {0};
+    km_buffer_printf(&message, "%s for %s %s", job->request->problem, job->request->unit->arch->name,
+                     job->refused_count ? "is stored only as code that does not load" : reasons[job->reason]);
+    if (job->faults.size > 0)
+        km_buffer_printf(&message, " (%s)", job->faults.data);
+    km_buffer_printf(&message, ", and ");
+    const kmint_status status = print_why_not_compiled(job, &message);
+    km_set_error("%s", km_buffer_text(&message));
+    km_buffer_free(&message);
+    return status;
+}
