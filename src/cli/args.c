@@ -5,10 +5,14 @@
 #include "cli/command.h"
 #include "ops/tensor.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <getopt.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
+#include <unistd.h>
 
 enum { MODEL, TP, ATTENTION_TP, DTYPE, MAX_K, MAX_M, TARGET, CACHE, JOBS, JSON, HELP, SHARED_COUNT };
 enum { OPTION_COUNT = SHARED_COUNT + KM_MAX_OWN_OPTIONS, FIRST_CODE = 256 };
@@ -23,7 +27,7 @@ static const struct {
     [TP] = {{"tp", 0, "N", "the model's tensor-parallel ranks (default 1)"}, KM_TAKES_INPUTS},
     [ATTENTION_TP] = {{"attention-tp", 0, "N", "the ranks that share its attention heads (default: --tp)"},
                       KM_TAKES_INPUTS},
-    [DTYPE] = {{"dtype", 0, "TYPE", "bf16, f16 or f32, in place of the config's dtype"}, KM_TAKES_INPUTS},
+    [DTYPE] = {{"dtype", 0, "TYPE", "bf16, f16 or f32 (default: auto, the config's dtype)"}, KM_TAKES_INPUTS},
     [MAX_K] = {{"max-k", 0, "N", "its largest top-k (default 64)"}, KM_TAKES_INPUTS},
     [MAX_M] = {{"max-m", 0, "N", "the most tokens in one of its calls (default: no limit)"}, KM_TAKES_INPUTS},
     [TARGET] = {{"target", 0, "NAME",
@@ -77,17 +81,65 @@ static kmint_status add_path(int index, const char *path, km_words *words) {
     return KMINT_OK;
 }
 
-static kmint_status add_targets(char *names, km_args *args) {
-    while (names) {
-        const km_arch *arch = NULL;
-        if (km_arch_find(strsep(&names, ","), &arch) != KMINT_OK)
-            return KMINT_ERROR_INVALID;
-        size_t i = 0;
-        while (i < args->target_count && args->targets[i] != arch)
-            i++;
-        if (i == args->target_count)
-            args->targets[args->target_count++] = arch;
+static kmint_status add_target(const char *name, km_args *args) {
+    const km_arch *arch = NULL;
+    if (km_arch_find(name, &arch) != KMINT_OK)
+        return KMINT_ERROR_INVALID;
+    size_t i = 0;
+    while (i < args->target_count && args->targets[i] != arch)
+        i++;
+    if (i == args->target_count)
+        args->targets[args->target_count++] = arch;
+    return KMINT_OK;
+}
+
+/* A card's name may hold spaces, as "H100 SXM" does, so they separate targets only if every word is one. */
+static kmint_status add_spaced_targets(const char *text, km_args *args) {
+    const size_t before = args->target_count;
+    for (const char *at = text; *at; at += strspn(at, " ")) {
+        const size_t length = strcspn(at, " ");
+        char word[64];
+        snprintf(word, sizeof word, "%.*s", (int)length, at);
+        if (add_target(word, args) != KMINT_OK) {
+            args->target_count = before;
+            return add_target(text, args);
+        }
+        at += length;
     }
+    return KMINT_OK;
+}
+
+/* Takes "h100, a100", and the lists of TORCH_CUDA_ARCH_LIST: "8.0;9.0" and "8.0 9.0". */
+static kmint_status add_targets(char *list, km_args *args) {
+    if (!list[strspn(list, ",; ")])
+        return km_fail(KMINT_ERROR_INVALID, "--target is \"%s\"; it must name a target, such as h100", list);
+    for (char *item; (item = strsep(&list, ",;"));) {
+        item += strspn(item, " ");
+        for (size_t length = strlen(item); length > 0 && item[length - 1] == ' ';)
+            item[--length] = '\0';
+        KM_TRY(add_spaced_targets(item, args));
+    }
+    return KMINT_OK;
+}
+
+/* Engines take a Hugging Face model's id where kmint takes a path. */
+static kmint_status refuse_model_id(const char *word, bool slash_needed) {
+    const char *slash = strchr(word, '/');
+    const bool like_id = isalnum((unsigned char)word[0]) && !strstr(word, ".json") &&
+                         (slash ? slash[1] && !strchr(slash + 1, '/') : !slash_needed);
+    if (!like_id || access(word, F_OK) == 0)
+        return KMINT_OK;
+    return km_fail(KMINT_ERROR_INVALID,
+                   "%s: %s. If that is a model's id, kmint needs the path of its config.json, and downloads "
+                   "nothing: run `hf download %s config.json --local-dir DIR`, and pass --model DIR",
+                   word, strerror(errno), word);
+}
+
+static kmint_status refuse_model_ids(const km_command *command, const km_args *args) {
+    for (size_t i = 0; i < args->models.count; i++)
+        KM_TRY(refuse_model_id(args->models.at[i], false));
+    for (size_t i = 0; (command->takes & KM_TAKES_INPUTS) && i < args->operand_count; i++)
+        KM_TRY(refuse_model_id(args->operands[i], true));
     return KMINT_OK;
 }
 
@@ -103,8 +155,9 @@ static kmint_status read_option(int index, char *value, km_args *args) {
     case JOBS: return read_count(index, value, MOST_JOBS, &args->jobs);
     case DTYPE:
         args->model.dtype = km_dtype_parse(value);
-        if (!km_dtype_is_float(args->model.dtype))
-            return km_fail(KMINT_ERROR_INVALID, "--dtype is \"%s\"; it must be bf16, f16 or f32", value);
+        if (!km_dtype_is_float(args->model.dtype) && strcasecmp(value, "auto") != 0)
+            return km_fail(KMINT_ERROR_INVALID, "--dtype is \"%s\"; it must be bf16, f16 or f32, or auto",
+                           value);
         break;
     case JSON: args->json = true; break;
     case HELP: break;
@@ -165,6 +218,7 @@ kmint_status km_args_parse(const km_command *command, int argc, char **argv, km_
     if (args->caches.count > 1 && !(command->takes & KM_TAKES_MANY_CACHES))
         return km_fail(KMINT_ERROR_INVALID, "--cache is given %zu times; the command works on one cache",
                        args->caches.count);
+    KM_TRY(refuse_model_ids(command, args));
     for (int i = TP; i <= MAX_M; i++)
         if (given[i] && !given[MODEL])
             return km_fail(KMINT_ERROR_INVALID,

@@ -53,6 +53,21 @@ Test(cli_warm, plans_a_model_for_each_targets_fp8_and_says_what_it_left_out) {
     km_assert_contains(km_report_text(run, "/notes/0"), "left out: the vision tower");
 }
 
+Test(cli_warm, takes_lists_of_targets_and_the_dtype_as_people_type_them) {
+    km_write_tiny_manifest("m.json", 1);
+    for (const char *const *list =
+             (const char *[]){"h100, a100", " h100 ,a100,", "h100;a100", "h100 a100", NULL};
+         *list; list++) {
+        const km_run *run = km_exited(km_shell("kmint check m.json --target '%s' --json", *list), 1);
+        cr_assert_eq(km_report_count(run, "/kernels"), 2, "%s", *list);
+        cr_assert_str_eq(km_report_text(run, "/targets/1"), "sm_80");
+    }
+    km_write_file("config.json",
+                  "{\"n_embd\": 64, \"n_head\": 2, \"vocab_size\": 99, \"torch_dtype\": \"float16\"}");
+    cr_assert_str_eq(succeeds("kmint plan --model . --dtype bf16 --dtype auto")->out,
+                     succeeds("kmint plan --model . --dtype f16")->out);
+}
+
 Test(cli_warm, draws_a_bar_on_a_terminal) {
     km_write_tiny_manifest("m.json", 2);
     const km_run *run = km_exited(km_shell("script -qec 'kmint warm m.json --target h100' /dev/null"), 0);
@@ -115,6 +130,12 @@ Test(cli_warm, refuses_bad_usage_and_input_before_any_work) {
         {"wram", "no command \"wram\""},
         {"warm --target h100", "there is no input"},
         {"warm m.json --target h101", "unknown target \"h101\""},
+        {"warm m.json --target 'h100, h101'", "unknown target \"h101\""},
+        {"warm m.json --target ', '", "it must name a target"},
+        {"warm --model meta-llama/Llama-3.1-8B --target h100",
+         "hf download meta-llama/Llama-3.1-8B config.json"},
+        {"plan --model gpt2", "needs the path of its config.json"},
+        {"check Qwen/Qwen3-8B --target h100", "pass --model DIR"},
         {"warm m.json --target", "--target needs a value"},
         {"warm m.json --traget h100", "no option --traget"},
         {"warm m.json -xj 2", "no option -x"},
