@@ -37,7 +37,7 @@ Test(cache_locks, those_of_another_sqlite_in_the_process_are_honoured) {
     km_store *cache = open_with_one_record();
     const struct {
         short type;
-        off_t byte;
+        int byte;
         km_outcome read;
     } holders[] = {{F_RDLCK, SHARED_FIRST, KM_DONE},
                    {F_WRLCK, RESERVED_BYTE, KM_DONE},
