@@ -276,6 +276,33 @@ typedef struct kmint_row_args {
 KMINT_API kmint_status kmint_log_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
 KMINT_API kmint_status kmint_row_mean(kmint_context *context, const kmint_row_args *args, void *stream);
 
+/* ---- Attention ---- */
+
+/* out = softmax(query @ key^T * scale + mask) @ value, for each entry of the batch and each head.
+ *
+ * A query's output keeps its bits whatever hidden keys come before its first visible one or after its last,
+ * and whatever the other queries are. One that sees no key gives zeros. Any strides are honoured. query, key,
+ * value and out share a dtype: BF16, FP16 or FP32. Head sizes are from 1 to 256. */
+typedef struct kmint_attention_args {
+    size_t size;
+    kmint_tensor4 query; /* [batch, heads, queries, head_size] */
+    kmint_tensor4
+        key; /* [batch, key_heads, keys, head_size]; each serves heads / key_heads successive heads */
+    kmint_tensor4 value; /* [batch, value_heads, keys, value_size], likewise */
+    kmint_tensor4 out;   /* [batch, heads, queries, value_size] */
+    /* Optional: [batch, heads, queries, keys], where any size may be 1. BOOL is true for a visible key. FP32
+     * or the query's dtype is added, and hides a key where it is more than 8192 below its row's largest
+     * value. */
+    kmint_tensor4 mask;
+    kmint_tensor workspace; /* U8, of the size that kmint_attention_workspace gives: none without a mask */
+    int32_t causal;         /* nonzero hides from query i the keys after key i, with or without a mask */
+    float scale;            /* zero for 1 / sqrt(head_size) */
+} kmint_attention_args;
+
+KMINT_API kmint_status kmint_attention_workspace(const kmint_attention_args *args, size_t *bytes);
+KMINT_API kmint_status kmint_attention(kmint_context *context, const kmint_attention_args *args,
+                                       void *stream);
+
 /* ---- Your own kernels ---- */
 
 typedef struct kmint_constant {

@@ -11,6 +11,7 @@
     SINGLE(GEMM, gemm, kmint_gemm_args)                                                                      \
     PART(BMM_FP8, bmm_fp8, kmint_gemm_args)                                                                  \
     SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
+    SEQUENCE(ATTENTION, attention, kmint_attention_args)                                                     \
     SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \
     SINGLE(TOPK, topk, kmint_select_args)                                                                    \
     SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \

@@ -12,6 +12,7 @@ __all__ = [
     "Kernel",
     "Stats",
     "argmax",
+    "attention",
     "batch_invariant",
     "batch_invariant_ops",
     "bmm",
@@ -29,6 +30,7 @@ __all__ = [
 
 # A machine that only warms caches has no PyTorch.
 if TYPE_CHECKING or find_spec("torch"):
+    from ._attention import attention
     from ._fp8 import bmm_fp8, quantize_fp8
     from ._invariant import batch_invariant, batch_invariant_ops
     from ._kernel import Kernel

@@ -1,0 +1,116 @@
+// Fused attention. A block takes a tile of rows, each one query of one head, and walks their keys, which pass
+// with their values through a ring in shared memory. Scores never leave the block.
+//
+// attention/layout.cuh lists the constants, and attention/softmax.cuh gives the arithmetic. The two products
+// come from a family of instructions in attention/math/, which is a struct of:
+//   key_of(i), column_of(i)   where a lane's i-th item lies in a fragment of scores, and of sums
+//   add_scores                adds the products of the warp's queries and WARP_GROUPS groups of keys
+//   add_values                adds one group's weights, times its values, to the sums and to the total
+#pragma once
+
+#include "attention/load.cuh"
+#include "attention/softmax.cuh"
+#include "attention/store.cuh"
+
+#if SHARED_ROWS
+// Gives every warp the logits that all of them made. The ring's barrier comes between one call and the next.
+KM_DEVICE void exchange_logits(const Fragments<WARP_GROUPS> &own, Fragments<GROUPS> &all) {
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; r++) {
+#pragma unroll
+        for (int group = 0; group < WARP_GROUPS; group++) {
+            const float *items = own[r][group];
+            shared().scores[sharer_index() * WARP_GROUPS + group][r][lane_index()] = {
+                {float_bits(items[0]), float_bits(items[1]), float_bits(items[2]), float_bits(items[3])}};
+        }
+    }
+    sync_block();
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; r++) {
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            const Packet packet = shared().scores[group][r][lane_index()];
+#pragma unroll
+            for (int i = 0; i < ITEMS; i++)
+                all[r][group][i] = bits_float(packet.word[i]);
+        }
+    }
+}
+#endif
+
+template <typename Math>
+KM_DEVICE void attend_stage(const km_attention_params &p, const Pass &pass, int first_key, const Stage &stage,
+                            Softmax<Math> &softmax) {
+    const int own_key = sharer_index() * WARP_GROUPS * FRAGMENT;
+    const u8 *values = stage.values + Values::offset_of(0, warp_first_column());
+    Fragments<WARP_GROUPS> scores = {};
+    Math::add_scores(scores, shared().queries + Queries::offset_of(warp_first_row(), 0),
+                     stage.keys + Keys::offset_of(own_key, 0));
+    make_logits<Math>(p, pass, first_key + own_key, scores);
+#if SHARED_ROWS
+    Fragments<GROUPS> logits;
+    exchange_logits(scores, logits);
+    softmax.add_stage(logits, values);
+#else
+    softmax.add_stage(scores, values);
+#endif
+}
+
+template <typename Math>
+KM_DEVICE void walk_keys(const km_attention_params &p, const KeyLoader &loader, const Pass &pass,
+                         Softmax<Math> &softmax) {
+    constexpr int AHEAD = (STAGES - 1) * TILE_KEYS; // loads lead the products by this many keys
+    int slot = 0;
+    for (int key = pass.keys.first - AHEAD; key < pass.keys.end; key += TILE_KEYS) {
+        const bool started = key >= pass.keys.first;
+        if (started) {
+            wait_for_loads<(STAGES > 1 ? STAGES - 2 : 0)>();
+            sync_block();
+        }
+        if (key + AHEAD < pass.keys.end)
+            loader.load(p, pass, key + AHEAD, shared().ring[slot]);
+        commit_loads();
+        if (STAGES == 1) {
+            wait_for_loads<0>();
+            sync_block();
+        }
+        slot = slot + 1 == STAGES ? 0 : slot + 1;
+        if (started && key < pass.any.end && key + TILE_KEYS > pass.any.first)
+            attend_stage(p, pass, key, shared().ring[slot], softmax);
+    }
+}
+
+template <typename Math> KM_DEVICE void attend(const km_attention_params &p) {
+    const Tile tile = tile_of_block(p);
+    wait_for_previous_kernel();
+    release_next_kernel();
+    list_rows(p, tile);
+    sync_block();
+    load_queries(p);
+    commit_loads();
+
+    const KeyLoader loader(p, tile);
+    for (Pass pass; pass.plan(); sync_block()) {
+        sync_block();
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++)
+            if (pass.has_lane_row(r))
+                lane_row(r).state = DONE;
+
+        Softmax<Math> softmax;
+        walk_keys(p, loader, pass, softmax);
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            if (!pass.has_lane_row(r))
+                continue;
+            Outputs outputs;
+            softmax.finish(r, outputs);
+            store_row<Math>(p, lane_row(r), outputs);
+            // A weight of zero times a value that is NaN or infinite gives NaN. If the weights are sound and
+            // the output is not, such a value may have been a hidden one, so the row is done again alone.
+            if (!all_finite(outputs) && softmax.total(r) > 0.0f && !pass.alone)
+                lane_row(r).state = ALONE;
+        }
+    }
+    wait_for_loads<0>(); // the queries, if no row saw a key
+}
