@@ -303,6 +303,37 @@ KMINT_API kmint_status kmint_attention_workspace(const kmint_attention_args *arg
 KMINT_API kmint_status kmint_attention(kmint_context *context, const kmint_attention_args *args,
                                        void *stream);
 
+/* ---- Sums along rows of any length ---- */
+
+/* These add in FP32, in a balanced binary tree over the columns, so zeros at a row's end change no bit. Any
+ * strides are honoured. One thread block takes a row, and one kernel serves every size. */
+typedef struct kmint_sum_args {
+    size_t size;
+    kmint_tensor input; /* [rows, columns] or [batch, rows, columns] in FP32, BF16 or FP16; columns >= 1 */
+    kmint_tensor out;   /* the input's dtype or FP32, and its shape; the last size is 1 for kmint_row_sum */
+    int32_t squares;    /* for kmint_row_sum alone: nonzero to sum the squares of the elements */
+} kmint_sum_args;
+
+KMINT_API kmint_status kmint_row_sum(kmint_context *context, const kmint_sum_args *args, void *stream);
+
+/* Column i of `out` has the bits of kmint_row_sum over columns 0 to i. */
+KMINT_API kmint_status kmint_cumsum(kmint_context *context, const kmint_sum_args *args, void *stream);
+
+/* out = (input - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + eps), for each row. */
+typedef struct kmint_layer_norm_args {
+    size_t size;
+    kmint_tensor input;  /* as in kmint_sum_args */
+    kmint_tensor weight; /* optional: [columns] in the input's dtype */
+    kmint_tensor bias;   /* optional: the same */
+    kmint_tensor out;    /* the input's shape, in its dtype or FP32 */
+    kmint_tensor mean;   /* optional: FP32, the input's shape with a last size of 1 */
+    kmint_tensor rstd;   /* optional: the same */
+    float eps;
+} kmint_layer_norm_args;
+
+KMINT_API kmint_status kmint_layer_norm(kmint_context *context, const kmint_layer_norm_args *args,
+                                        void *stream);
+
 /* ---- Your own kernels ---- */
 
 typedef struct kmint_constant {

@@ -16,6 +16,9 @@
     SINGLE(TOPK, topk, kmint_select_args)                                                                    \
     SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \
     SINGLE(LOG_SOFTMAX, log_softmax, kmint_row_args)                                                         \
+    SINGLE(ROW_SUM, row_sum, kmint_sum_args)                                                                 \
+    SINGLE(CUMSUM, cumsum, kmint_sum_args)                                                                   \
+    SINGLE(LAYER_NORM, layer_norm, kmint_layer_norm_args)                                                    \
     SINGLE(ROW_MEAN, row_mean, kmint_row_args)
 
 /* For the kinds of line that a use of the list leaves out. */
