@@ -21,7 +21,7 @@ enum { APPLICATION_ID = 0x6b6d6974, BUSY_POLL_MICROSECONDS = 500 };
 /* Results of connecting, beside SQLite's and KM_SQL_REFUSED. */
 enum { NO_FILE = -2, NEWER_FORMAT = -3, FOREIGN_FILE = -4 };
 
-/* After one wait has run out, the other process is probably stopped, and later ones are this short. */
+/* A process that outlasted one wait for its lock is probably stopped, so later waits are this short. */
 static const double stalled_wait_seconds = 0.02;
 
 static uint32_t header_word(const char *head, size_t offset) {
@@ -149,7 +149,7 @@ static int connect_or_create(km_store *store, bool create) {
     if (result != NO_FILE || !create)
         return result;
     KM_SQL_TRY(create_tables(store));
-    /* If another process made the tables, this connection believes that there are none. */
+    /* Reconnect: if another process made the tables, this connection has cached a schema without them. */
     km_store_disconnect(store);
     const int again = connect_file(store, false);
     return again == NO_FILE ? km_sql_refuse("it was removed as it was being created") : again;
@@ -201,7 +201,7 @@ static bool is_damage(const km_store *store, int result) {
     case SQLITE_ERROR: /* our SQL is fixed, so the tables are not what they should be */
     case SQLITE_CONSTRAINT:
     case SQLITE_MISMATCH: return true;
-    case SQLITE_READONLY: /* a header byte can say so, whatever the file's mode */
+    case SQLITE_READONLY: /* a damaged version byte makes SQLite treat a writable file as read-only */
         return result == SQLITE_READONLY && store->options.mode != KM_STORE_FROZEN &&
                faccessat(AT_FDCWD, store->path, W_OK, AT_EACCESS) == 0;
     default: return false;
@@ -278,7 +278,7 @@ km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work wo
     int result = connect_store(store, access == KM_OPEN || access == KM_CREATE);
     if (result == SQLITE_OK)
         result = writes ? transact(store, work, user) : work(store, user);
-    /* A stopped writer may still let reads through, so only a write shows that it has gone. */
+    /* A stopped writer may still let reads through, so only a successful write ends the short waits. */
     if (result == SQLITE_OK && writes)
         store->stalled = false;
     else if (result > 0 && (result & 0xff) == SQLITE_BUSY)

@@ -29,7 +29,7 @@ struct km_remote {
     _Atomic double writes_resting_until; /* a user who may only read goes on reading */
 };
 
-/* Cuts `text` at `mark`, which may be NULL, and returns what followed it. */
+/* Ends a string at `mark` and returns what followed it; NULL if `mark` is. */
 static char *cut(char *mark) {
     if (!mark)
         return NULL;
@@ -119,7 +119,8 @@ static bool wait_for(const redisContext *link, short event, double deadline) {
     return false;
 }
 
-/* hiredis's own sending could raise SIGPIPE, and its time-out starts again with every byte. */
+/* Sends and waits by hand: hiredis's redisCommand could raise SIGPIPE, and restarts its time-out at each
+ * byte. */
 static redisReply *ask(redisContext *link, double deadline, const char *format, ...) {
     char *command;
     va_list arguments;

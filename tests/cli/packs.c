@@ -90,7 +90,8 @@ Test(cli_packs, one_of_another_release_or_gpu_or_with_damage_is_reported) {
 Test(cli_packs, a_tilde_in_the_list_means_home) {
     km_write_tiny_manifest("m.json", 1);
     succeeds("mkdir home && kmint pack m.json --target h100 -o home/a.pack");
-    succeeds("HOME=$PWD/home KMINT_PACKS='~/a.pack:~/a.pack' " CHECK);
+    const km_run *run = succeeds("HOME=$PWD/home KMINT_PACKS='~/a.pack:~/a.pack' " CHECK " --json");
+    cr_assert_eq(km_report_count(run, "/pack_hits"), 1);
 }
 
 /* Stores `bytes` of made-up code in the cache for each of a manifest's kernels. */

@@ -174,3 +174,43 @@ Test(cache_on_gpu, a_pack_runs_with_no_compiler_to_be_found) {
     for (size_t i = 0; i < kept.count; i++)
         km_buffer_free(&kept.sealed[i]);
 }
+
+Test(cache_on_gpu, a_cubin_that_the_driver_refuses_is_a_miss) {
+    km_gpu_start();
+    const kmint_kernel_source source = {sizeof source, "set",
+                                        .text = "extern \"C\" __global__ void set(int *out) { *out = 7; }"};
+    kmint_options options = options_for("cache");
+    kmint_context *context = NULL;
+    const km_arch *other;
+    km_unit unit;
+    km_buffer sealed = {0};
+    km_record record;
+    km_origin origin;
+    KM_ASSERT_OK(km_arch_find(km_gpu_device()->arch->version == 90 ? "a100" : "h100", &other));
+    KM_ASSERT_OK(km_unit_from_source(&source, other, &unit));
+    KM_ASSERT_OK(kmint_create(&options, &context));
+    const km_request request = {.unit = &unit, .key = km_unit_key(&unit), .problem = "{\"op\": \"kernel\"}"};
+    KM_ASSERT_OK(km_jit_fetch_record(km_context_jit(context), &request, &sealed, &record, &origin));
+    kmint_destroy(context);
+    km_unit_free(&unit);
+
+    /* Another architecture's code, under this one's key. */
+    KM_ASSERT_OK(km_unit_from_source(&source, km_gpu_device()->arch, &unit));
+    record.key = km_unit_key(&unit);
+    record.target = unit.arch->name;
+    km_write_pack_of("wrong.pack", &record, 1);
+    km_unit_free(&unit);
+    km_buffer_free(&sealed);
+
+    options.packs = "wrong.pack";
+    const kmint_kernel *kernel = NULL;
+    int *out = km_gpu_alloc(sizeof *out), value = 0;
+    KM_ASSERT_OK(kmint_create(&options, &context));
+    KM_ASSERT_OK(kmint_kernel_load(context, &source, &kernel));
+    const kmint_launch_args launch = {.size = sizeof launch, .grid = {1}, .arguments = (void *[]){&out}};
+    KM_ASSERT_OK(kmint_kernel_launch(kernel, &launch, NULL));
+    km_gpu_download(&value, out, sizeof value);
+    cr_assert(value == 7 && km_test_stats(context).compiled == 1 && km_test_stats(context).pack_hits == 0);
+    km_gpu_free(out);
+    kmint_destroy(context);
+}
