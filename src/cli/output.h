@@ -28,8 +28,7 @@ void km_append_printable(km_buffer *out, const char *text);
 /* Prints the text as km_append_printable leaves it, and a newline. */
 __attribute__((format(printf, 2, 3))) void km_print_line(FILE *stream, const char *format, ...);
 
-/* Fails if `path`, the value of `option`, holds a file of another kind than the command writes, which is
- * `what`. */
+/* Fails if writing `path` would replace a file of another kind. `option` and `what` are for the message. */
 kmint_status km_check_output(const char *option, const char *path, km_file_kind is_own, const char *what);
 
 /* "" for one, else "s". */

@@ -18,8 +18,7 @@ typedef kmint_status (*km_places_work)(const km_args *args, const km_places *pla
  * With no pack named, it runs on the packs and the cache that a call would use. Returns the exit status. */
 int km_inspect(const km_args *args, size_t first_pack, km_places_work work);
 
-/* Fails if the cache is on a network file system, and a command of this role must not swap it for the node's.
- */
+/* Fails if the cache is on a network file system, and this role may not use the node's in its place. */
 kmint_status km_refuse_network_cache(km_cache_role role, const km_args *args);
 
 /* Fails if --cache names no folder. The environment's cache may simply not have been used yet. */

@@ -41,8 +41,7 @@ static void hand_out_no_more(void) {
     atomic_store(next_kernel, SIZE_MAX / 2);
 }
 
-/* Workers finish the kernels that they are compiling. A second signal ends the program, and the workers with
- * it. */
+/* Workers finish their current kernels. A second signal ends the program and its workers at once. */
 static void on_interrupt(int signal) {
     (void)signal;
     interrupted = 1;

@@ -113,8 +113,7 @@ static kmint_status fill_cache(km_fetch_job *job) {
 
     kmint_status status = KMINT_OK;
     if (!exclusive || !in_cache(job)) {
-        /* Warming may copy from a pack, but only the installed compiler's code, as the cache serves no other.
-         */
+        /* Warming may copy from a pack, but only the installed compiler's code. */
         if (!(is_warming(job->request) && in_packs(job)) && !on_remote(job))
             status = compile(job);
         if (status == KMINT_OK)

@@ -20,8 +20,7 @@ typedef struct km_request {
     int driver_version;  /* of the driver that will load the code; 0 when only warming */
     bool must_store;     /* warming: fail unless the writable cache holds the code afterwards */
     bool for_pack;       /* as warming, but a cache that cannot keep the code is no failure */
-    /* Optional: tells this release's kernels from another's. With it, a miss in the packs reports their
-     * faults. */
+    /* Optional: tells this release's kernels from another's. With it, a miss reports the packs' faults. */
     km_record_test is_current;
 } km_request;
 

@@ -48,8 +48,7 @@ kmint_status km_parse_bytes(const char *name, const char *text, uint64_t *bytes)
     return KMINT_OK;
 }
 
-/* A setting's values in the order of its enum, which counts from one. The first spelling of each is kmint's
- * own. */
+/* A setting's values are listed in the order of its enum, from one. Messages use the first spelling. */
 typedef const char *const spellings[4];
 
 static bool is_spelled(const char *text, spellings words) {

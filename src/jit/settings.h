@@ -31,6 +31,5 @@ kmint_status km_settings_read(const kmint_options *options, km_settings *setting
 /* Reads a number of bytes such as 2048, 500M, 1.5 GiB or 2GB. `name` is for the message. */
 kmint_status km_parse_bytes(const char *name, const char *text, uint64_t *bytes);
 
-/* The writable cache that these settings name; NULL when out of memory. Warns if it is not in the named
- * folder. */
+/* The writable cache that these settings name; NULL when out of memory. Warns if it was diverted. */
 km_store *km_settings_open_cache(const km_settings *settings);

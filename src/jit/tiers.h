@@ -23,8 +23,7 @@ struct km_jit {
     km_logger logger;
 
     atomic_bool cache_examined; /* before the first kernel that must be stored */
-    /* The hashes of KM_WARNINGS_KEPT messages. Forked children share them, so workers do not repeat each
-     * other. */
+    /* Hashes of KM_WARNINGS_KEPT messages, in memory shared with forked workers so that they warn once. */
     _Atomic uint64_t *warned;
     _Atomic int64_t counts[KM_COUNTER_COUNT];
 };

@@ -1,6 +1,5 @@
-/* A full disk keeps kernels out of the database, and so it would the count of those failures. That count is
- * kept as the length of the lock file instead: the file holds no data, so lengthening it needs no disk block.
- */
+/* On a full disk the database can take neither a kernel nor the count of such failures. So that count is
+ * kept as the length of the lock file instead: it holds no data, so lengthening it needs no disk block. */
 #include "store/connection.h"
 
 #include "base/file.h"

@@ -105,8 +105,7 @@ kmint_status km_folder_trust(const km_folder *folder, const char *path, const st
     const bool group_writes = status->st_mode & S_IWGRP;
     const bool own_group = status->st_gid == getegid() || group_member(status->st_gid);
     /* A folder given to a group may have any owner: OpenShift runs an image under another user than the one
-     * that built it. Nobody chose the temporary folder, though, so another member could have made it first.
-     */
+     * that built it. The temporary folder may not, as another member could have made it first. */
     const bool shared = group_writes && own_group && !folder->diverted;
     const bool trusted_owner = any_owner || shared || status->st_uid == geteuid() || status->st_uid == 0;
     const bool open_to_others = (status->st_mode & S_IWOTH) || (group_writes && !own_group && !any_owner);

@@ -119,8 +119,7 @@ static bool wait_for(const redisContext *link, short event, double deadline) {
     return false;
 }
 
-/* Sends and waits by hand: hiredis's redisCommand could raise SIGPIPE, and restarts its time-out at each
- * byte. */
+/* Not redisCommand, which could raise SIGPIPE, and whose time-out starts again with every byte. */
 static redisReply *ask(redisContext *link, double deadline, const char *format, ...) {
     char *command;
     va_list arguments;

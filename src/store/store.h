@@ -10,8 +10,7 @@
 
 enum { KM_STORE_FORMAT = 1 };
 
-/* The database in a cache's folder, and its name where a later release's or another program's file has that.
- */
+/* The database in a cache's folder, and its second name, used if the first is another's file. */
 #define KM_STORE_FILE "kernels.db"
 #define KM_STORE_SECOND_FILE "kernels-v1.db"
 

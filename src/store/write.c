@@ -121,8 +121,7 @@ static int put(km_store *store, void *user) {
     KM_SQL_TRY(km_sql_finish(removal, sqlite3_step(removal)));
     KM_SQL_TRY(km_sql_insert_record(store->db, adding->record));
 
-    /* Eviction goes by `uses`, where the new record has no row yet, so it is safe even if the clock went
-     * back. */
+    /* Eviction goes by `uses`, where the new record has no row yet, so it is safe whatever the clock did. */
     const km_use use = {sqlite3_last_insert_rowid(store->db), km_wall_clock()};
     const int64_t evict_before = adding->spare_own ? store->opened_at : INT64_MAX;
     KM_SQL_TRY(keep_under_cap(store, evict_before));
@@ -220,8 +219,7 @@ static int journal_in_memory(km_store *store, void *user) {
     return km_sql_exec(store->db, "PRAGMA journal_mode = MEMORY; PRAGMA secure_delete = OFF");
 }
 
-/* A full disk has no room for the journal. A crash without one can damage the cache, so it is a last resort.
- */
+/* A full disk has no room for the journal. Going without comes last, as a crash then damages the cache. */
 static km_outcome prune_on_any_disk(km_store *store, const km_pruning *pruning) {
     km_outcome outcome = km_store_run(store, KM_UPDATE, prune, (void *)pruning);
     if (outcome != KM_UNAVAILABLE || !store->disk_failed)

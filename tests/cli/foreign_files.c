@@ -1,5 +1,4 @@
-/* No command replaces or removes a file that is not kmint's, or swaps the folder that it was given for
- * another. */
+/* No command replaces or removes a file that is not kmint's, or uses another folder than it was given. */
 #include "base/util.h"
 #include "store/store.h"
 #include "support/program.h"

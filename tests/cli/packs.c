@@ -51,8 +51,7 @@ static kmint_status take_mean(kmint_context *context, int64_t columns) {
     return kmint_row_mean(context, &args, NULL);
 }
 
-/* The log says `fault` once, each miss's error says it, and so does doctor. With NULL, none of them blames a
- * pack. */
+/* The log says `fault` once, each miss's error says it, and so does doctor. With NULL, none blames a pack. */
 static void assert_reported(const char *packs, const char *fault) {
     km_buffer log = {0};
     kmint_context *context = NULL;

@@ -44,8 +44,7 @@ Test(cache_locks, those_of_another_sqlite_in_the_process_are_honoured) {
                    {F_WRLCK, PENDING_BYTE, KM_UNAVAILABLE},
                    {F_WRLCK, SHARED_FIRST, KM_UNAVAILABLE}};
     for (size_t i = 0; i < sizeof holders / sizeof *holders; i++) {
-        /* A failure closes the store's connection, which drops the POSIX lock, so each trial takes it anew.
-         */
+        /* A failure closes the store's connection, which drops the POSIX lock, so it is taken twice. */
         int file = lock_as_other_sqlite(holders[i].type, holders[i].byte);
         cr_assert_eq(put_another(cache), KM_UNAVAILABLE, "holder %zu", i);
         close(file);
