@@ -12,6 +12,7 @@
     PART(BMM_FP8, bmm_fp8, kmint_gemm_args)                                                                  \
     SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
     SEQUENCE(ATTENTION, attention, kmint_attention_args)                                                     \
+    PART(ATTENTION_PART, attention_part, km_attention_params)                                                \
     SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \
     SINGLE(TOPK, topk, kmint_select_args)                                                                    \
     SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \

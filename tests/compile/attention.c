@@ -7,7 +7,7 @@
 
 static void check(const char *target, int32_t size, kmint_dtype dtype, kmint_dtype mask,
                   km_attention_kernel kernel, const char *instructions) {
-    const km_problem problem = {KM_OP_ATTENTION,
+    const km_problem problem = {KM_OP_ATTENTION_PART,
                                 {[KM_ATTENTION_HEAD_SIZE] = size,
                                  [KM_ATTENTION_VALUE_SIZE] = size,
                                  [KM_ATTENTION_DTYPE] = dtype,

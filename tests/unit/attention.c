@@ -2,6 +2,7 @@
 #include "ops/attention/attention.h"
 
 #include "base/util.h"
+#include "support/fake_cuda/state.h"
 #include "support/test.h"
 
 #include <math.h>
@@ -69,6 +70,18 @@ Test(attention, only_a_mask_needs_workspace_and_that_is_linear) {
     cr_assert_eq(bytes, (size_t)2 * 8192 * 20);
 }
 
+Test(attention, a_masked_call_reaches_the_driver_as_three_launches) {
+    const km_fake_cuda *fake = km_fake_cuda_install();
+    kmint_context *context = km_test_context();
+    const kmint_attention_args args = call_of(5, 7, KMINT_BOOL);
+    for (int i = 0; i < 2; i++)
+        KM_ASSERT_OK(kmint_attention(context, &args, NULL));
+    cr_assert(fake->launches == 6 && fake->loads == 3);
+    cr_assert_eq(fake->last_launch()->grid[0], 2 * 8 * 2,
+                 "20 rows of each entry and key head make two tiles");
+    kmint_destroy(context);
+}
+
 static kmint_status collect(const km_problem *problem, void *problems) {
     km_buffer_append(problems, problem, sizeof *problem);
     return km_buffer_status(problems);
@@ -98,7 +111,7 @@ Test(attention, an_entry_covers_every_length_and_mask) {
 static kmint_status check_fit(const km_problem *problem, void *target) {
     const km_arch *arch = target;
     km_recipe recipe = {0};
-    KM_ASSERT_OK(km_op_attention.choose(problem, arch, &recipe));
+    KM_ASSERT_OK(km_op_attention_part.choose(problem, arch, &recipe));
     cr_assert(recipe.block.threads[0] > 0 && recipe.block.shared_bytes <= (uint32_t)arch->shared_bytes);
     return KMINT_OK;
 }

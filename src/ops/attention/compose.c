@@ -139,6 +139,7 @@ static void add_launch(km_sequence *sequence, km_attention_kernel kernel, kmint_
     km_call *call = &sequence->calls[sequence->count++];
     call->empty = false;
     call->problem = sequence->entry;
+    call->problem.op = KM_OP_ATTENTION_PART;
     call->problem.field[KM_ATTENTION_MASK_DTYPE] = mask_dtype;
     call->problem.field[KM_ATTENTION_KERNEL] = kernel;
     memcpy(call->params, params, sizeof *params);

@@ -1,4 +1,5 @@
-/* Attention's table. An entry is two head sizes and a dtype, and covers every length, layout and mask. */
+/* The tables of attention and of its parts, the kernels. An entry is two head sizes and a dtype, and covers
+ * every length, layout and mask. */
 #include "ops/attention/attention.h"
 
 #include "base/error.h"
@@ -33,6 +34,7 @@ static const km_scalar scalars[] = {
 
 static kmint_status complete(km_problem *entry) {
     int32_t *field = entry->field;
+    entry->op = KM_OP_ATTENTION;
     if (!field[KM_ATTENTION_HEAD_SIZE])
         return km_fail(KMINT_ERROR_INVALID, "attention: head_size is missing; it must be from 1 to %d",
                        KM_LARGEST_HEAD_SIZE);
@@ -50,6 +52,7 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     const int32_t dtype = entry->field[KM_ATTENTION_DTYPE];
     const int32_t masks[] = {KMINT_DTYPE_NONE, KMINT_BOOL, KMINT_F32, dtype};
     km_problem problem = *entry;
+    problem.op = KM_OP_ATTENTION_PART;
     for (size_t i = 0; i < KM_COUNT(masks) - (dtype == KMINT_F32); i++) {
         problem.field[KM_ATTENTION_MASK_DTYPE] = masks[i];
         const int last = masks[i] ? KM_ATTENTION_ORDER : KM_ATTENTION_SHORT_TILES;
@@ -63,6 +66,7 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
 
 static km_problem entry_of(const km_problem *problem) {
     km_problem entry = *problem;
+    entry.op = KM_OP_ATTENTION;
     entry.field[KM_ATTENTION_MASK_DTYPE] = entry.field[KM_ATTENTION_KERNEL] = 0;
     return entry;
 }
@@ -74,6 +78,12 @@ const km_op km_op_attention = {.name = "attention",
                                .complete = complete,
                                .expand = expand,
                                .entry_of = entry_of,
-                               .choose = km_attention_choose,
-                               .pack = km_attention_pack,
                                .compose = km_attention_compose};
+
+const km_op km_op_attention_part = {.name = "attention_part",
+                                    .fields = fields,
+                                    .complete = complete,
+                                    .expand = expand,
+                                    .entry_of = entry_of,
+                                    .choose = km_attention_choose,
+                                    .pack = km_attention_pack};
