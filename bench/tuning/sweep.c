@@ -1,17 +1,16 @@
-/* Times every candidate tiling of the Hopper GEMM beside cuBLAS, and confirms that their bits agree.
+/* Times tilings of the Hopper GEMM, and confirms that their bits agree.
  *
- *     bench_sweep compile|time [shared] < cases > times.csv
+ *     bench_sweep compile|time [shared] < cases.txt > times.csv
  *
- * Each line of input is `case DTYPE BATCH M N K LIMIT`, where DTYPE is bf16, fp8 or block. It stands for the
- * LIMIT candidates that the model likes best. Lines of `try` and km_tiling's fields in order add others, with
- * 0 for a field's default. `compile` fills the cache on all cores, without a GPU. With `shared`, N is not
- * compiled in, nor in BF16 is K, so that layers share kernels and a wide sweep compiles far fewer. */
-#include "base/dtype.h"
+ * A line `case KIND BATCH M N K LIMIT` stands for the library's own choice and, for a dense product, LIMIT
+ * more of the candidates; trial.h lists the kinds. Lines of `try` and km_tiling's fields in order add others,
+ * with 0 for a field's default. `compile` fills the cache on all cores, without a GPU. With `shared`, N is
+ * not compiled in, nor in BF16 is K, so that layers share kernels and a wide sweep compiles far fewer. */
 #include "base/util.h"
-#include "ops/gemm/hopper/tiling.h"
+#include "operands.h"
 #include "runtime/runtime.h"
-#include "support/cublas.h"
 #include "support/timing.h"
+#include "trial.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -21,14 +20,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_TRIALS = 1 << 16, MAX_CASES = 1024, TILING_FIELDS = sizeof(km_tiling) / sizeof(int) };
+enum { MAX_TRIALS = 1 << 16, MAX_CASES = 1024 };
 
 typedef struct sweep_case {
-    char dtype[8];
+    char kind[32];
     km_gemm_shape shape; /* with the exact M */
     int first, count;    /* of its trials */
-    kmint_gemm_args args;
-    bench_cublas *cublas;
+    sweep_operands operands;
 } sweep_case;
 
 typedef struct trial {
@@ -45,18 +43,23 @@ static bool shared;
 
 static km_recipe recipe_of(const trial *t) {
     km_gemm_shape shape = t->of->shape;
-    shape.open = shared && shape.scaling == KM_SCALING_NONE;
-    shape.n = shared ? 0 : shape.n;
+    if (shared && !shape.grouped) {
+        shape.open = shape.scaling == KM_SCALING_NONE;
+        shape.n = 0;
+    }
     km_recipe recipe = {0};
     km_tiling_recipe(&t->tiling, &shape, &recipe);
     return recipe;
 }
 
 static void add_trial(sweep_case *c, km_tiling tiling) {
-    if (trial_count < MAX_TRIALS && km_tiling_fit(&tiling, &c->shape, arch)) {
-        trials[trial_count++] = (trial){c, tiling, NULL};
-        c->count++;
-    }
+    if (trial_count == MAX_TRIALS || !km_tiling_fit(&tiling, &c->shape, arch))
+        return;
+    for (int i = c->first; i < trial_count; i++)
+        if (memcmp(&trials[i].tiling, &tiling, sizeof tiling) == 0)
+            return;
+    trials[trial_count++] = (trial){c, tiling, NULL};
+    c->count++;
 }
 
 static int by_cost(const void *x, const void *y, void *shape) {
@@ -65,56 +68,42 @@ static int by_cost(const void *x, const void *y, void *shape) {
     return (difference > 0) - (difference < 0);
 }
 
-static int next_number(void) {
-    const char *word = strtok(NULL, " \n");
-    return word ? (int)strtol(word, NULL, 10) : 0;
+/* Two thirds are those that the model likes best. The rest are spread over the better half of the others, so
+ * that a fit can learn where the model is wrong. */
+static void add_candidates(sweep_case *c, int limit) {
+    static km_tiling candidates[KM_MAX_TILINGS];
+    const int listed = km_tiling_candidates(&c->shape, arch, candidates), best = limit * 2 / 3;
+    int count = 0;
+    for (int i = 0; i < listed; i++)
+        if (km_tiling_fit(&candidates[i], &c->shape, arch))
+            candidates[count++] = candidates[i];
+    qsort_r(candidates, (size_t)count, sizeof *candidates, by_cost, &c->shape);
+    const int stride = (int)km_max((count - best) / 2 / (limit - best), 1);
+    for (int i = 0; i < count && c->count <= limit; i += i < best ? 1 : stride)
+        add_trial(c, candidates[i]);
 }
 
 /* Its first trial is the library's own choice. */
-static void read_case(sweep_case *c) {
-    snprintf(c->dtype, sizeof c->dtype, "%s", strtok(NULL, " "));
-    km_gemm_shape *shape = &c->shape;
-    *shape = (km_gemm_shape){
-        .a = KMINT_BF16, .b = KMINT_BF16, .out = KMINT_BF16, .a_k_major = true, .b_k_major = true};
-    if (strcmp(c->dtype, "bf16") != 0) {
-        shape->a = shape->b = KMINT_E4M3;
-        shape->scaling = strcmp(c->dtype, "block") == 0 ? KM_SCALING_BLOCK : KM_SCALING_OUTER;
-    }
-    shape->batch = next_number();
-    shape->m = next_number();
-    shape->n = next_number();
-    shape->k = next_number();
+static void read_case(sweep_case *c, const char *text) {
+    snprintf(c->kind, sizeof c->kind, "%.*s", (int)strcspn(text, " "), text);
+    c->shape = tuning_shape(&text);
     c->first = trial_count;
-    const km_problem problem = km_gemm_problem(shape);
-    const km_gemm_shape bucket = km_gemm_shape_of(&problem);
+    const km_problem problem = (c->shape.grouped ? km_grouped_problem : km_gemm_problem)(&c->shape);
+    const km_gemm_shape bucket = (c->shape.grouped ? km_grouped_shape_of : km_gemm_shape_of)(&problem);
     add_trial(c, km_tiling_choose(&bucket, arch));
-
-    static km_tiling candidates[KM_MAX_TILINGS];
-    const int listed = km_tiling_candidates(shape, arch, candidates);
-    int count = 0;
-    for (int i = 0; i < listed; i++)
-        if (km_tiling_fit(&candidates[i], shape, arch))
-            candidates[count++] = candidates[i];
-    qsort_r(candidates, (size_t)count, sizeof *candidates, by_cost, shape);
-    const int limit = next_number();
-    for (int i = 0; i < count && c->count <= limit; i++)
-        add_trial(c, candidates[i]);
+    const int limit = (int)tuning_number(&text);
+    if (limit > 0 && !c->shape.grouped)
+        add_candidates(c, limit);
 }
 
 static void read_cases(void) {
     char line[256];
     while (fgets(line, sizeof line, stdin)) {
-        const char *word = strtok(line, " \n");
-        if (word && strcmp(word, "case") == 0 && case_count < MAX_CASES) {
-            read_case(&cases[case_count++]);
-        } else if (word && strcmp(word, "try") == 0 && case_count > 0) {
-            int fields[TILING_FIELDS];
-            for (int i = 0; i < TILING_FIELDS; i++)
-                fields[i] = next_number();
-            km_tiling tiling;
-            memcpy(&tiling, fields, sizeof tiling);
-            add_trial(&cases[case_count - 1], tiling);
-        }
+        const char *rest = line + strcspn(line, " ");
+        if (strncmp(line, "case ", 5) == 0 && case_count < MAX_CASES)
+            read_case(&cases[case_count++], rest + 1);
+        else if (strncmp(line, "try ", 4) == 0 && case_count > 0)
+            add_trial(&cases[case_count - 1], tuning_tiling(&rest));
     }
 }
 
@@ -152,107 +141,52 @@ static void compile_all(void) {
     km_jit_close(jit);
 }
 
-static size_t bytes_of(const kmint_tensor *tensor) {
-    return (size_t)(tensor->shape[0] * tensor->shape[1] * tensor->shape[2] * km_dtype_bytes(tensor->dtype));
-}
-
-static kmint_gemm_args args_of_copy(const sweep_case *c, int copy) {
-    kmint_gemm_args args = c->args;
-    args.b.data = (char *)args.b.data + (size_t)copy * bytes_of(&args.b);
-    return args;
-}
-
 static void run_trial(void *user, int copy) {
     const trial *t = user;
-    const kmint_gemm_args args = args_of_copy(t->of, copy);
     km_call call;
-    BENCH_KMINT(km_gemm_describe(&args, &call));
+    sweep_describe(&t->of->operands, copy, &call);
     BENCH_KMINT(km_plan_launch(t->plan, &call, bench_stream()));
 }
 
-static void run_cublas(void *user, int copy) {
-    const sweep_case *c = user;
-    const kmint_gemm_args args = args_of_copy(c, copy);
-    bench_cublas_run(c->cublas, &args);
-}
-
-/* Returns how many copies of b there are. */
-static int allocate(sweep_case *c) {
-    const km_gemm_shape *s = &c->shape;
-    const size_t weights = (size_t)(s->batch * s->n * s->k);
-    const int copies = bench_copies(weights * (size_t)km_dtype_bytes(s->b));
-    c->args = (kmint_gemm_args){
-        .size = sizeof c->args,
-        .a = kmint_matrices(bench_random(s->a, (size_t)(s->batch * s->m * s->k), 1), s->a, s->batch, s->m,
-                            s->k),
-        .b = kmint_transposed(
-            kmint_matrices(bench_random(s->b, weights * (size_t)copies, 2), s->b, s->batch, s->n, s->k)),
-        .out =
-            kmint_matrices(bench_alloc((size_t)(s->batch * s->m * s->n) * 2), s->out, s->batch, s->m, s->n),
-    };
-    if (s->scaling != KM_SCALING_NONE) {
-        const bool block = s->scaling == KM_SCALING_BLOCK;
-        const int64_t rows = block ? s->m : 1;
-        const int64_t n_blocks = block ? km_ceil_div(s->n, KM_FP8_BLOCK) : 1;
-        const int64_t k_blocks = block ? km_ceil_div(s->k, KM_FP8_BLOCK) : 1;
-        const void *a_scale = bench_random(KMINT_F32, (size_t)(rows * k_blocks), 3);
-        const void *b_scale = bench_random(KMINT_F32, (size_t)(n_blocks * k_blocks), 4);
-        c->args.a_scale = kmint_transposed(kmint_matrix(a_scale, KMINT_F32, k_blocks, rows));
-        c->args.b_scale = kmint_matrix(b_scale, KMINT_F32, n_blocks, k_blocks);
-    }
-    c->cublas = bench_cublas_plan(&c->args, s->batch > 1);
-    return copies;
-}
-
 static uint64_t digest_of(trial *t) {
-    const kmint_tensor *out = &t->of->args.out;
-    BENCH_CUDA(cuMemsetD8Async((CUdeviceptr)out->data, 0xff, bytes_of(out), bench_stream()));
+    const kmint_tensor *out = &t->of->operands.args.out;
+    BENCH_CUDA(cuMemsetD8Async((CUdeviceptr)out->data, 0xff, sweep_bytes(out), bench_stream()));
     run_trial(t, 0);
-    return bench_digest(out->data, bytes_of(out));
+    return bench_digest(out->data, sweep_bytes(out));
 }
 
 /* Returns how many trials disagree with the first. */
 static int time_case(kmint_context *context, sweep_case *c) {
-    const int copies = allocate(c);
-    const km_problem problem = km_gemm_problem(&c->shape);
+    c->operands = sweep_allocate(&c->shape);
+    km_call call;
+    sweep_describe(&c->operands, 0, &call);
     trial *own = &trials[c->first];
-    bench_contender *direct = calloc(2 * (size_t)(c->count + 1), sizeof *direct);
-    bench_contender *after = direct + c->count + 1;
+    bench_contender *contenders = calloc((size_t)c->count, sizeof *contenders);
     for (int i = 0; i < c->count; i++) {
         const km_recipe recipe = recipe_of(&own[i]);
-        BENCH_KMINT(km_plan_from_recipe(context, &problem, &recipe, &own[i].plan));
-        direct[i] = after[i] = (bench_contender){run_trial, &own[i], 0};
+        BENCH_KMINT(km_plan_from_recipe(context, &call.problem, &recipe, &own[i].plan));
+        contenders[i] = (bench_contender){run_trial, &own[i], 0};
     }
-    direct[c->count] = after[c->count] = (bench_contender){run_cublas, c, 0};
-    const int contenders = c->count + (c->cublas != NULL);
-    bench_time(direct, contenders, (bench_method){.copies = copies, .quick = true});
-    if (direct[0].microseconds < 40)
-        bench_time(after, contenders, (bench_method){.copies = copies, .after_plain = true, .quick = true});
+    /* A routing that touches more weights than L2 holds needs no other to follow it. */
+    const int copies = c->shape.grouped && c->shape.m >= c->shape.batch / 2 ? 1 : c->operands.copies;
+    bench_time(contenders, c->count, (bench_method){.copies = copies, .after_plain = true, .quick = true});
 
     const uint64_t wanted = digest_of(own);
     int different = 0;
     for (int i = 0; i < c->count; i++) {
         const bool same = digest_of(&own[i]) == wanted;
         different += !same;
-        printf("%s,%" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64, c->dtype, c->shape.batch, c->shape.m,
+        printf("%s,%" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64, c->kind, c->shape.batch, c->shape.m,
                c->shape.n, c->shape.k);
-        int fields[TILING_FIELDS];
+        int fields[TUNING_TILING_FIELDS];
         memcpy(fields, &own[i].tiling, sizeof fields);
-        for (int j = 0; j < TILING_FIELDS; j++)
+        for (int j = 0; j < TUNING_TILING_FIELDS; j++)
             printf(",%d", fields[j]);
-        printf(",%d,%d,%.2f,%.2f,%.2f,%.2f,%.2f\n", i == 0, same,
-               km_tiling_cost(&km_fitted_model, &own[i].tiling, &c->shape, arch), direct[i].microseconds,
-               direct[c->count].microseconds, after[i].microseconds, after[c->count].microseconds);
+        printf(",%.2f,%d\n", contenders[i].microseconds, same);
     }
     fflush(stdout);
-
-    free(direct);
-    if (c->cublas)
-        bench_cublas_free(c->cublas);
-    void *const buffers[] = {c->args.a.data, c->args.b.data, c->args.out.data, c->args.a_scale.data,
-                             c->args.b_scale.data};
-    for (size_t i = 0; i < KM_COUNT(buffers) && buffers[i]; i++)
-        bench_free(buffers[i]);
+    free(contenders);
+    sweep_free(&c->operands);
     return different;
 }
 
@@ -270,8 +204,7 @@ int main(int argc, char **argv) {
         return 0;
     }
     kmint_context *context = bench_start();
-    puts("dtype,batch,m,n,k,swap,p,q,cluster_m,cluster_n,most_q,groups,pieces,stages,slab_q,slots,held,"
-         "partials,prefetch,chosen,same_bits,model,us,cublas_us,after_plain_us,cublas_after_plain_us");
+    puts(TUNING_SHAPE_COLUMNS "," TUNING_TILING_COLUMNS ",microseconds,same_bits");
     int different = 0;
     for (int i = 0; i < case_count; i++)
         different += time_case(context, &cases[i]);
