@@ -225,6 +225,9 @@ typedef struct kmint_gemm_args {
                            with the same bits */
     int32_t unused;     /* padding in release 0.1.0, and so never read */
     kmint_scale_layout b_scale_layout;
+    /* Optional: out is activation(gate) * up, with N / 2 columns, where the gate is the product's first half.
+     * Both halves are first rounded to out's dtype. With block scales, N must be a multiple of 256. */
+    kmint_activation activation;
 } kmint_gemm_args;
 
 KMINT_API kmint_status kmint_gemm(kmint_context *context, const kmint_gemm_args *args, void *stream);
@@ -245,6 +248,67 @@ typedef struct kmint_quantize_args {
 
 KMINT_API kmint_status kmint_quantize_fp8(kmint_context *context, const kmint_quantize_args *args,
                                           void *stream);
+
+/* ---- Mixtures of experts ---- */
+
+/* A product for each of up to 1024 groups of rows, with that group's b. Only the device reads how many rows
+ * each has. Every element has the bits of kmint_gemm's, whose dtypes these are. Rows that are in no group are
+ * not written.
+ *
+ * Give either `offsets` or `counts`. Values below 0 or above M count as 0 and M, and an offset below an
+ * earlier one makes its group empty.
+ *
+ *   scaling          a_scale                      b_scale
+ *   per tensor       [] or [1]                    [], [1] or [E]
+ *   per row, column  a's shape with K as 1        [E, N] or [E, N, 1]       (either pairs with a per-tensor
+ * scale) per block        with K as ceil(K / 128)      [E, ceil(N / 128), ceil(K / 128)]
+ */
+typedef struct kmint_grouped_matmul_args {
+    size_t size;
+    kmint_tensor a;       /* with offsets [M, K], sorted by group; with counts [E, M, K] */
+    kmint_tensor b;       /* [E, K, N] */
+    kmint_tensor out;     /* [M, N] or [E, M, N]; with an activation, N / 2 in place of N */
+    kmint_tensor offsets; /* I32 [E]: the row at which each group ends, and the next begins */
+    kmint_tensor counts;  /* I32 [E]: how many of its M rows each group has */
+    kmint_tensor bias;    /* optional: [E, N] in BF16, FP16 or FP32 */
+    kmint_tensor a_scale;
+    kmint_tensor b_scale;
+    int64_t expected_rows; /* of all groups together, if far fewer than a holds; it only affects speed */
+    kmint_activation activation; /* as in kmint_gemm_args */
+} kmint_grouped_matmul_args;
+
+KMINT_API kmint_status kmint_grouped_matmul(kmint_context *context, const kmint_grouped_matmul_args *args,
+                                            void *stream);
+
+/* A whole layer of up to 1024 experts. For each of a token's choices, in order,
+ *
+ *     y = (activation(x @ gate.T) * (x @ up.T)) @ down.T        sum = fma(weight, y, sum)
+ *
+ * where gate, up, their product and y round to x's dtype, and the FP32 sum rounds once. A choice that is
+ * negative, or E or more, adds nothing, whatever its weight.
+ *
+ * FP8 weights need scales: [E] per tensor, [E, N] or [E, N, 1] per row, or [E, ceil(N / 128), ceil(K / 128)]
+ * per block, for a weight of [E, N, K]. Activations are then quantised per 128 columns for block scales, and
+ * otherwise per row or by the static scales. */
+typedef struct kmint_moe_args {
+    size_t size;
+    kmint_tensor x;       /* [tokens, h] in BF16 or FP16 */
+    kmint_tensor gate_up; /* [E, 2 I, h], the gate's rows first; in x's dtype or FP8 */
+    kmint_tensor down;    /* [E, h, I], in the same dtype */
+    kmint_tensor weights; /* [tokens, k] in FP32 */
+    kmint_tensor experts; /* [tokens, k] in I32 or I64 */
+    kmint_tensor out;     /* [tokens, h] in x's dtype; it may be x itself */
+    kmint_tensor workspace;
+    kmint_tensor gate_up_scale;
+    kmint_tensor down_scale;
+    kmint_tensor gate_up_bias;   /* optional: [E, 2 I] */
+    kmint_tensor down_bias;      /* optional: [E, h] */
+    kmint_activation activation; /* SiLU by default */
+    int32_t all_experts;         /* on all ranks together, if more than E; it only affects speed */
+} kmint_moe_args;
+
+KMINT_API kmint_status kmint_moe(kmint_context *context, const kmint_moe_args *args, void *stream);
+KMINT_API kmint_status kmint_moe_workspace(const kmint_moe_args *args, size_t *bytes);
 
 /* ---- Selection and row reductions ---- */
 

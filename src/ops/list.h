@@ -1,9 +1,9 @@
 /* The one list of ops. A line gives an op its id, KM_OP_ID, and names its table, km_op_name. Manifests know
  * every op by that name. The kind of line says what else is made of it:
  *
- *   SINGLE    one launch: the entry point kmint_name, a function of the Python extension and a PyTorch
- * operator SEQUENCE  several launches: the same, and kmint_name_workspace PART      nothing: only other ops'
- * calls launch it
+ *   SINGLE    one launch: the entry point kmint_name, a function of the extension and a PyTorch operator
+ *   SEQUENCE  several launches: the same, and kmint_name_workspace
+ *   PART      nothing: only other ops' calls launch it
  */
 #pragma once
 
@@ -13,6 +13,11 @@
     SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
     SEQUENCE(ATTENTION, attention, kmint_attention_args)                                                     \
     PART(ATTENTION_PART, attention_part, km_attention_params)                                                \
+    SINGLE(GROUPED_MATMUL, grouped_matmul, kmint_grouped_matmul_args)                                        \
+    SEQUENCE(MOE, moe, kmint_moe_args)                                                                       \
+    PART(MOE_SORT, moe_sort, km_sort_params)                                                                 \
+    PART(MOE_MATMUL, moe_matmul, km_moe_matmul_args)                                                         \
+    PART(MOE_COMBINE, moe_combine, km_combine_args)                                                          \
     SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \
     SINGLE(TOPK, topk, kmint_select_args)                                                                    \
     SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \

@@ -166,6 +166,7 @@ gemm_result gemm_emulate(const gemm_case *c, km_emulation emulation) {
         .b = kmint_transposed(p.b.tensor),
         .out = p.out.tensor,
         .a_scale = p.a_scale.tensor,
+        .b_scale_layout = c->scales == PER_BLOCK ? KMINT_SCALE_LAYOUT_NK : 0,
         .b_scale = c->scales == PER_BLOCK ? p.b_scale.tensor : kmint_transposed(p.b_scale.tensor),
         .open_shape = c->open_shape,
     };

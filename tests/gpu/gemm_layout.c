@@ -89,6 +89,7 @@ static void add_scales(rig *made) {
     const scaling kind = p->types.scaling;
     const int64_t step = kind == PER_BLOCK ? BLOCK : 1;
     cr_assert_eq(p->first_n % step, 0, "a window must not split a block");
+    made->args.b_scale_layout = kind == PER_BLOCK ? KMINT_SCALE_LAYOUT_NK : 0;
     made->args.a_scale =
         add_scale(made, ROLE_A_SCALE, kind != PER_TENSOR && kind != PER_COLUMN, (extent){p->first_m, p->m});
     made->args.b_scale = add_scale(made, ROLE_B_SCALE, kind != PER_TENSOR && kind != PER_ROW,

@@ -2,63 +2,14 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/matrices.h"
 #include "ops/tensor.h"
 
 #include <inttypes.h>
 
 _Static_assert(sizeof(km_gemm_params) <= KM_MAX_PARAMS_BYTES, "a call holds the params");
 
-/* A checked tensor, padded in front to three dimensions. */
-typedef struct matrices {
-    int64_t batch, rows, columns;
-    km_gemm_view view;
-} matrices;
-
-static int64_t size_from_end(const kmint_tensor *tensor, int back) {
-    return back <= tensor->rank ? tensor->shape[tensor->rank - back] : 1;
-}
-
-static int64_t stride_from_end(const kmint_tensor *tensor, int back) {
-    return size_from_end(tensor, back) > 1 ? tensor->strides[tensor->rank - back] : 0;
-}
-
-static matrices as_matrices(const kmint_tensor *tensor) {
-    return (matrices){
-        size_from_end(tensor, 3),
-        size_from_end(tensor, 2),
-        size_from_end(tensor, 1),
-        {tensor->data, stride_from_end(tensor, 3), stride_from_end(tensor, 2), stride_from_end(tensor, 1)}};
-}
-
-static matrices transposed(matrices x) {
-    return (matrices){x.batch,
-                      x.columns,
-                      x.rows,
-                      {x.view.data, x.view.batch_stride, x.view.column_stride, x.view.row_stride}};
-}
-
-static bool is_or_one(int64_t size, int64_t wanted) {
-    return size == wanted || size == 1;
-}
-
-/* Whether every row is contiguous and starts at a multiple of 16 bytes, as TMA needs. */
-static bool rows_aligned(matrices x, int element_bytes) {
-    const uint64_t strides = (uint64_t)(x.view.batch_stride | x.view.row_stride) * (uint64_t)element_bytes;
-    return (x.columns == 1 || x.view.column_stride == 1) && (x.rows == 1 || x.view.row_stride != 0) &&
-           ((uintptr_t)x.view.data | strides) % 16 == 0 && strides < UINT64_C(1) << 40;
-}
-
-/* For an operand seen as [M or N, K]. */
-static bool is_k_major(matrices x) {
-    return x.view.row_stride != 1 || x.view.column_stride <= 1;
-}
-
-static bool operand_aligned(matrices x, int element_bytes) {
-    return x.columns > 0 && rows_aligned(is_k_major(x) ? x : transposed(x), element_bytes);
-}
-
-static kmint_status check_sizes(const kmint_gemm_args *args, matrices a, matrices b, matrices out) {
+static kmint_status check_sizes(const kmint_gemm_args *args, km_matrices a, km_matrices b, km_matrices out) {
     if (a.columns != b.columns)
         return km_fail(KMINT_ERROR_INVALID, "gemm: a is %s but b is %s; the inner sizes must match",
                        km_shape_text(&args->a).text, km_shape_text(&args->b).text);
@@ -66,10 +17,11 @@ static kmint_status check_sizes(const kmint_gemm_args *args, matrices a, matrice
         return km_fail(KMINT_ERROR_INVALID, "gemm: a is %s but b is %s; the batches must match, or one be 1",
                        km_shape_text(&args->a).text, km_shape_text(&args->b).text);
     const int64_t batch = a.batch == 1 ? b.batch : a.batch;
-    if (out.batch != batch || out.rows != a.rows || out.columns != b.rows) {
+    const int64_t columns = args->activation ? b.rows / 2 : b.rows;
+    if (out.batch != batch || out.rows != a.rows || out.columns != columns) {
         const kmint_tensor wanted = batch == 1 && args->out.rank == 2
-                                        ? kmint_matrix(NULL, args->out.dtype, a.rows, b.rows)
-                                        : kmint_matrices(NULL, args->out.dtype, batch, a.rows, b.rows);
+                                        ? kmint_matrix(NULL, args->out.dtype, a.rows, columns)
+                                        : kmint_matrices(NULL, args->out.dtype, batch, a.rows, columns);
         return km_fail(KMINT_ERROR_INVALID, "gemm: out is %s, but a is %s and b is %s; it must be %s",
                        km_shape_text(&args->out).text, km_shape_text(&args->a).text,
                        km_shape_text(&args->b).text, km_shape_text(&wanted).text);
@@ -108,11 +60,13 @@ static kmint_status check_scale(const char *name, const kmint_tensor *scale) {
 
 /* The scaling that scales of these shapes stand for, or KM_SCALING_NONE. `a` is [M, K] and `b` is [N, K]. No
  * pair fits both, unless the product is a single block. */
-static int scaling_of(const kmint_gemm_args *args, const km_gemm_params *params, matrices a, matrices b) {
+static int scaling_of(const kmint_gemm_args *args, const km_gemm_params *params, km_matrices a,
+                      km_matrices b) {
     const int64_t k_blocks = km_ceil_div(params->k, KM_FP8_BLOCK);
-    if (!is_or_one(a.batch, params->batch) || !is_or_one(b.batch, params->batch))
+    if (!km_is_or_one(a.batch, params->batch) || !km_is_or_one(b.batch, params->batch))
         return KM_SCALING_NONE;
-    if (is_or_one(a.rows, params->m) && a.columns == 1 && is_or_one(b.rows, params->n) && b.columns == 1)
+    if (km_is_or_one(a.rows, params->m) && a.columns == 1 && km_is_or_one(b.rows, params->n) &&
+        b.columns == 1)
         return KM_SCALING_OUTER;
     const bool block = args->a_scale.rank >= 2 && args->b_scale.rank >= 2 && a.rows == params->m &&
                        a.columns == k_blocks && b.rows == km_ceil_div(params->n, KM_FP8_BLOCK) &&
@@ -123,14 +77,14 @@ static int scaling_of(const kmint_gemm_args *args, const km_gemm_params *params,
 /* Whether b's scales, whose shape fits [N, K], may as well have been meant as [K, N]. Scales are made beside
  * their matrix, in its order. So the doubt arises where the sizes are equal and the strides show another
  * order than b's. */
-static bool may_be_transposed(const kmint_gemm_args *args, int scaling, matrices scale) {
-    const matrices b = transposed(as_matrices(&args->b));
+static bool may_be_transposed(const kmint_gemm_args *args, int scaling, km_matrices scale) {
+    const km_matrices b = km_transposed(km_as_matrices(&args->b));
     if (scale.rows == 1)
         return false;
     if (scaling == KM_SCALING_OUTER) /* they may be one per row of b, which no kernel applies */
-        return b.rows == b.columns && !is_k_major(b);
+        return b.rows == b.columns && !km_is_k_major(b);
     const int64_t along_n = scale.view.row_stride, along_k = scale.view.column_stride;
-    return scale.rows == scale.columns && (is_k_major(b) ? along_n < along_k : along_k < along_n);
+    return scale.rows == scale.columns && (km_is_k_major(b) ? along_n < along_k : along_k < along_n);
 }
 
 static kmint_status refuse_scales(const kmint_gemm_args *args, const km_gemm_params *params) {
@@ -164,13 +118,13 @@ static kmint_status describe_scales(const kmint_gemm_args *args, km_gemm_params 
     }
     KM_TRY(check_scale("a_scale", &args->a_scale));
     KM_TRY(check_scale("b_scale", &args->b_scale));
-    const matrices a =
-        args->a_scale.rank == 1 ? transposed(as_matrices(&args->a_scale)) : as_matrices(&args->a_scale);
-    matrices b = as_matrices(&args->b_scale);
+    const km_matrices a = args->a_scale.rank == 1 ? km_transposed(km_as_matrices(&args->a_scale))
+                                                  : km_as_matrices(&args->a_scale);
+    km_matrices b = km_as_matrices(&args->b_scale);
     const bool fits_as_nk = scaling_of(args, params, a, b) != KM_SCALING_NONE;
     const bool as_kn = args->b_scale.rank < 2 || (layout ? layout == KMINT_SCALE_LAYOUT_KN : !fits_as_nk);
     if (as_kn)
-        b = transposed(b);
+        b = km_transposed(b);
     const int found = scaling_of(args, params, a, b);
     if (found == KM_SCALING_NONE)
         return refuse_scales(args, params);
@@ -193,9 +147,9 @@ kmint_status km_gemm_describe(const void *call_args, km_call *call) {
     const kmint_gemm_args *args = call_args;
     KM_TRY(km_check_operands("gemm", km_op_gemm.operands, args));
     KM_TRY(km_gemm_check_dtypes(args->a.dtype, args->b.dtype, args->out.dtype));
-    const matrices a = as_matrices(&args->a);
-    const matrices b = transposed(as_matrices(&args->b));
-    const matrices out = as_matrices(&args->out);
+    const km_matrices a = km_as_matrices(&args->a);
+    const km_matrices b = km_transposed(km_as_matrices(&args->b));
+    const km_matrices out = km_as_matrices(&args->out);
     KM_TRY(check_sizes(args, a, b, out));
 
     km_gemm_params *params = km_gemm_params_of(call);
@@ -204,30 +158,34 @@ kmint_status km_gemm_describe(const void *call_args, km_call *call) {
     params->out = out.view;
     params->batch = (int)out.batch;
     params->m = (int)out.rows;
-    params->n = (int)out.columns;
+    params->n = (int)b.rows;
     params->k = (int)a.columns;
-    params->out_aligned = rows_aligned(out, km_dtype_bytes(args->out.dtype));
+    params->out_aligned = km_rows_aligned(out, km_dtype_bytes(args->out.dtype));
     int scaling = KM_SCALING_NONE;
     KM_TRY(describe_bias(args, params));
     KM_TRY(describe_scales(args, params, &scaling));
+    KM_TRY(km_gemm_check_gate("gemm", args->activation, b.rows, scaling));
 
     const int bytes = km_dtype_bytes(args->a.dtype);
     /* A size of 1 hides which layout an open shape has, so it gets the kernel that all layouts share. */
-    const bool ambiguous = args->open_shape && (out.columns == 1 || a.columns == 1);
+    const bool ambiguous = args->open_shape && (b.rows == 1 || a.columns == 1);
+    const bool aligned = km_operand_aligned(a, bytes) && km_operand_aligned(b, bytes) &&
+                         (!args->activation || km_halves_aligned(b));
     call->empty = out.batch == 0 || out.rows == 0 || out.columns == 0;
     call->problem = km_gemm_problem(&(km_gemm_shape){
         .batch = out.batch,
         .m = out.rows,
-        .n = out.columns,
+        .n = b.rows,
         .k = a.columns,
         .a = args->a.dtype,
         .b = args->b.dtype,
         .out = args->out.dtype,
         .scaling = scaling,
-        .a_k_major = is_k_major(a),
-        .b_k_major = is_k_major(b),
+        .a_k_major = km_is_k_major(a),
+        .b_k_major = km_is_k_major(b),
         .open = args->open_shape != 0,
-        .unaligned = ambiguous || !operand_aligned(a, bytes) || !operand_aligned(b, bytes),
+        .unaligned = ambiguous || !aligned,
+        .activation = (int)args->activation,
     });
     return KMINT_OK;
 }

@@ -15,6 +15,7 @@ enum {
     KM_GEMM_B_LAYOUT,
     KM_GEMM_SCALES,
     KM_GEMM_OPEN_SHAPE,
+    KM_GEMM_ACTIVATION,
     KM_GEMM_MAX_M,
     KM_GEMM_M, /* the largest of its bucket; zero in an unaligned problem, which serves every M */
     KM_GEMM_UNALIGNED
@@ -68,6 +69,16 @@ static inline km_gemm_params *km_gemm_params_of(km_call *call) {
 }
 
 /* problem.c */
+
+/* The names of choices in manifests. */
+extern const char *const km_gemm_b_layouts[], *const km_gemm_scalings[], *const km_gemm_activations[];
+
+/* `n` counts b's rows, and `scaling` is a KM_SCALING_*. */
+kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int64_t n, int scaling);
+
+/* False for a gate that only the unaligned kernel can serve. */
+bool km_gemm_can_be_aligned(const km_gemm_shape *shape);
+
 kmint_dtype km_gemm_default_out(kmint_dtype a);
 kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out);
 int64_t km_gemm_m_bucket(int64_t m, bool open);
@@ -96,6 +107,9 @@ void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool
 /* The same for the grouped schedule, where `tiles` is the most that any counts of rows can give. */
 void km_gemm_schedule_grouped(km_gemm_params *params, int tile_m, int tile_n);
 
-/* The choosers. */
+/* Chooses between the two below. Every GEMM op's recipe comes from this, and is packed by km_gemm_pack. */
+kmint_status km_gemm_choose(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
+void km_gemm_pack(const km_recipe *recipe, km_capacity capacity, km_call *call);
+
 kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
 kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);

@@ -5,11 +5,7 @@
 #include "base/error.h"
 #include "ops/tensor.h"
 
-#include <string.h>
-
 static const char *const a_layouts[] = {"row", "column", NULL};
-static const char *const b_layouts[] = {"column", "row", NULL};
-static const char *const scales[] = {"tensor", "row", "block", NULL};
 
 static const km_field fields[] = {
     [KM_GEMM_BATCH] = {"batch", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
@@ -19,9 +15,10 @@ static const km_field fields[] = {
     [KM_GEMM_B_DTYPE] = {.name = "b_dtype", .kind = KM_FIELD_DTYPE},
     [KM_GEMM_OUT_DTYPE] = {.name = "out_dtype", .kind = KM_FIELD_DTYPE},
     [KM_GEMM_A_LAYOUT] = {"a_layout", KM_FIELD_CHOICE, .choices = a_layouts},
-    [KM_GEMM_B_LAYOUT] = {"b_layout", KM_FIELD_CHOICE, .choices = b_layouts},
-    [KM_GEMM_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = scales},
+    [KM_GEMM_B_LAYOUT] = {"b_layout", KM_FIELD_CHOICE, .choices = km_gemm_b_layouts},
+    [KM_GEMM_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = km_gemm_scalings},
     [KM_GEMM_OPEN_SHAPE] = {.name = "open_shape", .kind = KM_FIELD_FLAG},
+    [KM_GEMM_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = km_gemm_activations},
     [KM_GEMM_MAX_M] = {"max_m", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
     [KM_GEMM_M] = {"m", KM_FIELD_SIZE, .derived = true},
     [KM_GEMM_UNALIGNED] = {"unaligned", KM_FIELD_FLAG, .derived = true},
@@ -38,8 +35,10 @@ static const km_operand operands[] = {
     {0},
 };
 
-static const km_scalar scalars[] = {
-    KM_FLAG(kmint_gemm_args, open_shape), KM_INTEGER(kmint_gemm_args, b_scale_layout), {0}};
+static const km_scalar scalars[] = {KM_FLAG(kmint_gemm_args, open_shape),
+                                    KM_INTEGER(kmint_gemm_args, b_scale_layout),
+                                    KM_INTEGER(kmint_gemm_args, activation),
+                                    {0}};
 
 static km_problem entry_of(const km_problem *problem) {
     km_problem entry = *problem;
@@ -63,7 +62,7 @@ static kmint_status complete(km_problem *entry) {
                        km_dtype_name(shape.a));
     if (!km_dtype_is_fp8(shape.a) && field[KM_GEMM_SCALES])
         return km_fail(KMINT_ERROR_INVALID, "gemm: scales is \"%s\" but dtype is %s; only FP8 has scales",
-                       scales[field[KM_GEMM_SCALES]], km_dtype_name(shape.a));
+                       km_gemm_scalings[field[KM_GEMM_SCALES]], km_dtype_name(shape.a));
     KM_TRY(km_gemm_check_dtypes(shape.a, shape.b, shape.out));
     if (shape.open && (shape.n || shape.k || field[KM_GEMM_BATCH]))
         return km_fail(KMINT_ERROR_INVALID,
@@ -80,6 +79,7 @@ static kmint_status complete(km_problem *entry) {
         if (shape.scaling == KM_SCALING_BLOCK && shape.k <= KM_FP8_BLOCK)
             shape.scaling = KM_SCALING_OUTER;
     }
+    KM_TRY(km_gemm_check_gate("gemm", (kmint_activation)shape.activation, shape.n, shape.scaling));
     const km_problem problem = km_gemm_problem(&shape);
     const int32_t max_m = field[KM_GEMM_MAX_M];
     *entry = entry_of(&problem);
@@ -104,7 +104,7 @@ static kmint_status expand_m(const expansion *to, km_gemm_shape shape) {
         const km_problem problem = km_gemm_problem(&unaligned);
         KM_TRY(to->visit(&problem, to->user));
     }
-    const int64_t last = km_gemm_m_bucket(to->max_m, shape.open);
+    const int64_t last = km_gemm_can_be_aligned(&shape) ? km_gemm_m_bucket(to->max_m, shape.open) : 0;
     for (shape.m = 0; shape.m < last;) {
         shape.m = km_gemm_m_bucket(shape.m + 1, shape.open);
         const km_problem problem = km_gemm_problem(&shape);
@@ -146,24 +146,14 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
 
 static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
     const km_gemm_shape shape = km_gemm_shape_of(problem);
-    if (arch->vendor == KM_NVIDIA && km_dtype_is_fnuz(shape.a))
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: a is %s; on %s, FP8 must be e4m3 or e5m2",
-                       km_dtype_name(shape.a), arch->name);
-    if (arch->matrix_unit == KM_WGMMA && shape.a != KMINT_F32)
-        return km_gemm_choose_hopper(&shape, arch, recipe);
-    return km_gemm_choose_portable(&shape, arch, recipe);
-}
-
-static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
-    km_gemm_packer packer = NULL;
-    memcpy((void *)&packer, recipe->state, sizeof packer);
-    packer(recipe, capacity.sms, call);
+    return km_gemm_choose(&shape, arch, recipe);
 }
 
 #define TABLE(op_name)                                                                                       \
     {                                                                                                        \
         .name = (op_name), .fields = fields, .operands = operands, .scalars = scalars, .complete = complete, \
-        .expand = expand, .entry_of = entry_of, .describe = km_gemm_describe, .choose = choose, .pack = pack \
+        .expand = expand, .entry_of = entry_of, .describe = km_gemm_describe, .choose = choose,              \
+        .pack = km_gemm_pack                                                                                 \
     }
 
 const km_op km_op_gemm = TABLE("gemm");

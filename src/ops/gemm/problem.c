@@ -4,7 +4,13 @@
 #include "base/util.h"
 #include "ops/gemm/gemm.h"
 
+#include <inttypes.h>
+
 enum { LARGEST_BATCH = 128, LARGEST_OPEN_SIZE = 4096 };
+
+const char *const km_gemm_b_layouts[] = {"column", "row", NULL};
+const char *const km_gemm_scalings[] = {"tensor", "row", "block", NULL};
+const char *const km_gemm_activations[] = {"none", "silu", "gelu_tanh", NULL};
 
 kmint_dtype km_gemm_default_out(kmint_dtype a) {
     return km_dtype_is_fp8(a) ? KMINT_BF16 : a;
@@ -25,6 +31,25 @@ kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: out is %s but the inputs are %s; it must be %s",
                        km_dtype_name(out), km_dtype_name(a), a == KMINT_F32 ? "f32" : "the same or f32");
     return KMINT_OK;
+}
+
+kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int64_t n, int scaling) {
+    if ((unsigned)activation > KMINT_ACTIVATION_GELU_TANH)
+        return km_fail(KMINT_ERROR_INVALID, "%s: activation is %d; it must be a kmint_activation", op,
+                       (int)activation);
+    if (activation && n % 2)
+        return km_fail(KMINT_ERROR_INVALID, "%s: N is %" PRId64 "; with an activation, it must be even", op,
+                       n);
+    if (activation && scaling == KM_SCALING_BLOCK && n % (2 * KM_FP8_BLOCK))
+        return km_fail(KMINT_ERROR_UNSUPPORTED,
+                       "%s: gate and up have %" PRId64
+                       " rows each; with block scales, they must be whole blocks of %d",
+                       op, n / 2, KM_FP8_BLOCK);
+    return KMINT_OK;
+}
+
+bool km_gemm_can_be_aligned(const km_gemm_shape *shape) {
+    return !shape->activation || (shape->b_k_major && shape->n % 16 == 0);
 }
 
 static int64_t open_bucket(int64_t size) {
@@ -65,6 +90,7 @@ km_problem km_gemm_problem(const km_gemm_shape *shape) {
             [KM_GEMM_B_LAYOUT] = !shape->b_k_major,
             [KM_GEMM_SCALES] = shape->scaling == KM_SCALING_BLOCK ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
             [KM_GEMM_OPEN_SHAPE] = open,
+            [KM_GEMM_ACTIVATION] = shape->activation,
             [KM_GEMM_M] = shape->unaligned ? 0 : (int32_t)km_gemm_m_bucket(shape->m, open),
             [KM_GEMM_UNALIGNED] = shape->unaligned,
         }};
@@ -87,5 +113,6 @@ km_gemm_shape km_gemm_shape_of(const km_problem *problem) {
         .b_k_major = !field[KM_GEMM_B_LAYOUT],
         .open = field[KM_GEMM_OPEN_SHAPE],
         .unaligned = field[KM_GEMM_UNALIGNED],
+        .activation = field[KM_GEMM_ACTIVATION],
     };
 }

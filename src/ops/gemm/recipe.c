@@ -1,6 +1,25 @@
 /* What every GEMM recipe holds, whichever template it names. */
+#include "base/dtype.h"
+#include "base/error.h"
 #include "base/util.h"
 #include "ops/gemm/gemm.h"
+
+#include <string.h>
+
+kmint_status km_gemm_choose(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
+    if (arch->vendor == KM_NVIDIA && km_dtype_is_fnuz(shape->a))
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: a is %s; on %s, FP8 must be e4m3 or e5m2",
+                       km_dtype_name(shape->a), arch->name);
+    if (arch->matrix_unit == KM_WGMMA && shape->a != KMINT_F32)
+        return km_gemm_choose_hopper(shape, arch, recipe);
+    return km_gemm_choose_portable(shape, arch, recipe);
+}
+
+void km_gemm_pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    km_gemm_packer packer = NULL;
+    memcpy((void *)&packer, recipe->state, sizeof packer);
+    packer(recipe, capacity.sms, call);
+}
 
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
     kmint_constant *next = recipe->constants;

@@ -17,9 +17,11 @@ __all__ = [
     "batch_invariant_ops",
     "bmm",
     "bmm_fp8",
+    "grouped_matmul",
     "linear",
     "log_softmax",
     "matmul",
+    "moe",
     "numerics_version",
     "preload",
     "quantize_fp8",
@@ -31,6 +33,7 @@ __all__ = [
 # A machine that only warms caches has no PyTorch.
 if TYPE_CHECKING or find_spec("torch"):
     from ._attention import attention
+    from ._experts import grouped_matmul, moe
     from ._fp8 import bmm_fp8, quantize_fp8
     from ._invariant import batch_invariant, batch_invariant_ops
     from ._kernel import Kernel

@@ -220,6 +220,8 @@ km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch) {
         km_tiling_fit(&tiling, shape, arch);
         return tiling;
     }
+    if (shape->grouped)
+        return km_tiling_choose_grouped(shape, arch);
     if (!shape->open)
         return cheapest(menu_of_layer(shape, arch), shape, arch);
     const menu open = open_menu(shape, arch);

@@ -108,6 +108,10 @@ enum { KM_MAX_TILINGS = 2048 };
 int km_tiling_candidates(const km_gemm_shape *shape, const km_arch *arch, km_tiling tilings[KM_MAX_TILINGS]);
 km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch);
 
+/* ---- grouped.c ---- */
+
+km_tiling km_tiling_choose_grouped(const km_gemm_shape *shape, const km_arch *arch);
+
 /* ---- recipe.c ---- */
 
 /* A recipe's state. */

@@ -1,0 +1,185 @@
+/* The launches of an expert layer:
+ *
+ *   sort       gives each choice a row, so that each expert's rows are together
+ *   product    gathers the rows' tokens, multiplies them by gate_up, and applies the gate
+ *   product    multiplies those rows by down
+ *   combine    sums each token's rows, weighted
+ *
+ * With FP8 weights, a quantiser precedes each product. */
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/experts/experts.h"
+#include "ops/sequence.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Up to this many choices, each of the sort's blocks prefetches this much of gate_up. */
+enum { MOST_PREFETCHING_CHOICES = 32, PREFETCH_BYTES = 65536 };
+
+/* A call's sizes, and what its launches pass to one another. */
+typedef struct layer {
+    const kmint_moe_args *args;
+    km_sequence *sequence;
+    int64_t experts, hidden, intermediate, rows;
+    bool fp8, block_scales;
+    km_sort_params sort;
+} layer;
+
+static bool same_shape(const kmint_tensor *x, const kmint_tensor *y) {
+    return memcmp(x->shape, y->shape, (size_t)x->rank * sizeof x->shape[0]) == 0;
+}
+
+static kmint_status check_shapes(const kmint_moe_args *args) {
+    const int64_t *first = args->gate_up.shape, *second = args->down.shape;
+    if (first[0] != second[0] || first[1] != 2 * second[2] || first[2] != second[1] ||
+        first[2] != args->x.shape[1] || !first[0] || !first[1] || !first[2])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "moe: x is %s, gate_up is %s and down is %s; they must be [tokens, h], [E, 2 I, h] "
+                       "and [E, h, I], with E, h and I at least 1",
+                       km_shape_text(&args->x).text, km_shape_text(&args->gate_up).text,
+                       km_shape_text(&args->down).text);
+    if (args->down.dtype != args->gate_up.dtype)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "moe: gate_up is %s but down is %s; the dtypes must match",
+                       km_dtype_name(args->gate_up.dtype), km_dtype_name(args->down.dtype));
+    if (!same_shape(&args->x, &args->out) || args->out.dtype != args->x.dtype)
+        return km_fail(KMINT_ERROR_INVALID, "moe: x is %s in %s but out is %s in %s; they must match",
+                       km_shape_text(&args->x).text, km_dtype_name(args->x.dtype),
+                       km_shape_text(&args->out).text, km_dtype_name(args->out.dtype));
+    if (!same_shape(&args->weights, &args->experts) || args->experts.shape[0] != args->x.shape[0] ||
+        !args->experts.shape[1])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "moe: x is %s, weights is %s and experts is %s; the last two must be [tokens, k], "
+                       "with k at least 1",
+                       km_shape_text(&args->x).text, km_shape_text(&args->weights).text,
+                       km_shape_text(&args->experts).text);
+    if (args->experts.shape[0] * args->experts.shape[1] > KM_LARGEST_SIZE)
+        return km_fail(KMINT_ERROR_INVALID, "moe: experts is %s; it must have under 2^31 elements",
+                       km_shape_text(&args->experts).text);
+    return km_gemm_check_gate("moe", args->activation, first[1], KM_SCALING_NONE);
+}
+
+static kmint_status read_scales(layer *l) {
+    const kmint_moe_args *args = l->args;
+    if (!l->fp8)
+        return KMINT_OK; /* the products refuse any that are given */
+    km_weight_scales first, second;
+    KM_TRY(km_read_weight_scales("moe", "gate_up_scale", &args->gate_up_scale, &args->gate_up, &first));
+    KM_TRY(km_read_weight_scales("moe", "down_scale", &args->down_scale, &args->down, &second));
+    l->block_scales = !first.outer || !second.outer;
+    if (l->block_scales && !(first.block && second.block))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "moe: gate_up_scale is %s and down_scale is %s; if one is per block, both must be",
+                       km_shape_text(&args->gate_up_scale).text, km_shape_text(&args->down_scale).text);
+    return KMINT_OK;
+}
+
+/* A matrix in the workspace, whose rows start at multiples of 16 bytes. */
+static kmint_tensor scratch(const layer *l, kmint_dtype dtype, int64_t rows, int64_t columns) {
+    kmint_tensor matrix = km_sequence_matrix(l->sequence, dtype, rows, km_round_up(columns, 16));
+    matrix.shape[1] = columns;
+    return matrix;
+}
+
+static kmint_status add_sort(layer *l) {
+    const kmint_tensor *experts = &l->args->experts, *weight = &l->args->gate_up;
+    const int64_t expert_bytes = weight->strides[0] * km_dtype_bytes(weight->dtype);
+    const bool packed = weight->strides[0] == weight->shape[1] * weight->shape[2] &&
+                        weight->strides[1] == weight->shape[2] &&
+                        ((uintptr_t)weight->data | (uint64_t)expert_bytes) % 16 == 0;
+    int *offsets = km_sequence_take(l->sequence, (l->experts + 2 * l->rows) * (int64_t)sizeof(int));
+    l->sort = (km_sort_params){
+        .experts = experts->data,
+        .token_stride = experts->strides[0],
+        .choice_stride = experts->strides[1],
+        .experts_are_i64 = experts->dtype == KMINT_I64,
+        .tokens = (int)experts->shape[0],
+        .k = (int)experts->shape[1],
+        .expert_count = (int)l->experts,
+        .offsets = offsets,
+        .token_of_row = offsets + l->experts,
+        .row_of_choice = offsets + l->experts + l->rows,
+        .weight = weight->data,
+        .expert_bytes = expert_bytes,
+        .prefetch_bytes = packed && l->rows <= MOST_PREFETCHING_CHOICES ? PREFETCH_BYTES : 0,
+    };
+    return km_sequence_add(l->sequence, KM_OP_MOE_SORT, &l->sort);
+}
+
+/* Replaces the product's `a` by its FP8 codes and scales. */
+static kmint_status add_quantizer(const layer *l, bool gathered, kmint_grouped_matmul_args *product) {
+    const int64_t rows = product->a.shape[0], columns = product->a.shape[1];
+    const int64_t blocks = l->block_scales ? km_ceil_div(columns, KM_FP8_BLOCK) : 1;
+    /* A warp loads the scales of neighbouring rows together, unless the rows are gathered. */
+    const kmint_quantize_args quantize = {
+        .size = sizeof quantize,
+        .input = product->a,
+        .out = scratch(l, product->b.dtype, rows, columns),
+        .scales = gathered ? km_sequence_matrix(l->sequence, KMINT_F32, rows, blocks)
+                           : kmint_transposed(km_sequence_matrix(l->sequence, KMINT_F32, blocks, rows)),
+    };
+    product->a = quantize.out;
+    product->a_scale = quantize.scales;
+    return km_sequence_add(l->sequence, KM_OP_QUANTIZE_FP8, &quantize);
+}
+
+/* Multiplies `rows` by the first weight or by the second, and replaces them by the result. */
+static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) {
+    const kmint_moe_args *args = l->args;
+    km_moe_matmul_args step = {
+        .product =
+            {
+                .a = *rows,
+                .b = kmint_transposed(first ? args->gate_up : args->down),
+                .out = scratch(l, args->x.dtype, l->rows, first ? l->intermediate : l->hidden),
+                .offsets = kmint_vector(l->sort.offsets, KMINT_I32, l->experts),
+                .bias = first ? args->gate_up_bias : args->down_bias,
+                .b_scale = first ? args->gate_up_scale : args->down_scale,
+                .expected_rows = km_ceil_div(l->rows * l->experts, km_max(args->all_experts, l->experts)),
+                .activation = !first             ? KMINT_ACTIVATION_NONE
+                              : args->activation ? args->activation
+                                                 : KMINT_ACTIVATION_SILU,
+            },
+        .a_index = first ? l->sort.token_of_row : NULL,
+        .k_major_only = true,
+        .offsets_are_ready = !first || l->fp8,
+    };
+    if (l->fp8)
+        KM_TRY(add_quantizer(l, first, &step.product));
+    *rows = step.product.out;
+    return km_sequence_add(l->sequence, KM_OP_MOE_MATMUL, &step);
+}
+
+kmint_status km_moe_compose(const void *arguments, km_sequence *sequence) {
+    const kmint_moe_args *args = arguments;
+    KM_TRY(km_check_operands("moe", km_op_moe.operands, args));
+    KM_TRY(check_shapes(args));
+    layer l = {.args = args,
+               .sequence = sequence,
+               .experts = args->down.shape[0],
+               .hidden = args->down.shape[1],
+               .intermediate = args->down.shape[2],
+               .rows = args->experts.shape[0] * args->experts.shape[1],
+               .fp8 = km_dtype_is_fp8(args->down.dtype)};
+    KM_TRY(read_scales(&l));
+    sequence->entry = (km_problem){KM_OP_MOE,
+                                   {[KM_MOE_EXPERTS] = (int32_t)l.experts,
+                                    [KM_MOE_HIDDEN] = (int32_t)l.hidden,
+                                    [KM_MOE_INTERMEDIATE] = (int32_t)l.intermediate,
+                                    [KM_MOE_DTYPE] = args->x.dtype,
+                                    [KM_MOE_WEIGHT_DTYPE] = args->down.dtype,
+                                    [KM_MOE_SCALES] = l.block_scales ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
+                                    [KM_MOE_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH}};
+    KM_TRY(km_op_moe.complete(&sequence->entry));
+    if (l.rows == 0)
+        return KMINT_OK;
+
+    km_combine_args combine = {.rows = args->x, .weights = args->weights, .out = args->out};
+    KM_TRY(add_sort(&l));
+    KM_TRY(add_product(&l, true, &combine.rows));
+    KM_TRY(add_product(&l, false, &combine.rows));
+    combine.row_of_choice = l.sort.row_of_choice;
+    return km_sequence_add(sequence, KM_OP_MOE_COMBINE, &combine);
+}

@@ -1,0 +1,34 @@
+/* The arguments of the kernels that sort a layer's choices and combine its results. Both the host and the
+ * templates include this file. A choice is one of a token's k experts; each that names an expert of this rank
+ * gets a row. */
+#pragma once
+
+enum { KM_SORT_EXPERTS_PER_BLOCK = 8, KM_COMBINE_THREADS = 128, KM_COMBINE_RUN = 8 };
+
+typedef struct km_sort_params {
+    const void *experts; /* [tokens, k] */
+    long long token_stride, choice_stride;
+    int experts_are_i64;
+    int tokens, k, expert_count;
+    int *offsets;       /* [expert_count]: the row at which each expert's end */
+    int *token_of_row;  /* [tokens * k] */
+    int *row_of_choice; /* [tokens * k], or -1 */
+    /* Each block prefetches this many bytes of a chosen expert's first weight, which may be none. */
+    const unsigned char *weight;
+    long long expert_bytes;
+    unsigned prefetch_bytes;
+} km_sort_params;
+
+typedef struct km_combine_params {
+    const void
+        *rows; /* each expert's output for a choice, in 16-byte aligned rows that are padded to whole runs */
+    long long row_stride;
+    const int *row_of_choice;
+    const float *weights; /* [tokens, k] */
+    long long weights_token_stride, weights_choice_stride;
+    void *out; /* [tokens, columns] */
+    long long out_token_stride, out_column_stride;
+    int out_aligned; /* each run of out is one aligned packet */
+    int k, columns;
+    unsigned blocks_per_token;
+} km_combine_params;
