@@ -93,14 +93,18 @@ _STREAM = torch.cuda.Stream()
 
 
 def measure(
-    contenders: Mapping[str, Contender], operand: torch.Tensor, *, after_plain: bool = False
+    contenders: Mapping[str, Contender],
+    operand: torch.Tensor,
+    *,
+    after_plain: bool = False,
+    stream: torch.cuda.Stream = _STREAM,
 ) -> dict[str, float]:
     """Each contender's microseconds per call: the median of interleaved replays.
 
     With `after_plain`, a tiny ordinary kernel precedes every call, and its time counts.
     """
     torch.cuda.synchronize()
-    with torch.cuda.stream(_STREAM):
+    with torch.cuda.stream(stream):
         entrants = [(name, _Entrant(call, operand, after_plain)) for name, call in contenders.items()]
         for _, entrant in entrants:
             entrant.graph.replay()  # uploads the graph, and lets the host get ahead of the GPU

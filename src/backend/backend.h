@@ -49,9 +49,19 @@ typedef struct km_block {
     bool dependent_launch; /* the kernel waits for its predecessor by itself */
 } km_block;
 
+/* What a launch may use of its device. A stream of a green context has less than the whole card. */
+typedef struct km_capacity {
+    int sms;
+    int largest_cluster; /* in blocks; 1 where there are no clusters */
+} km_capacity;
+
+/* A loaded kernel. Only its driver reads the fields. */
 typedef struct km_function {
     void *module;
     void *handle;
+    void *code;            /* a copy, where the driver goes on reading it */
+    int most_shared_bytes; /* of dynamic shared memory */
+    km_capacity capacity;  /* of the context that it was loaded in */
 } km_function;
 
 /* A view for TMA. Dimension 0 is contiguous; reads past the ends give zeros. */
@@ -72,7 +82,8 @@ typedef struct km_driver {
     /* Opens the library and initialises it, once per process. */
     kmint_status (*open)(void);
     /* Identifies the thread's current device context by a number that is never reused. A thread that has none
-     * is first given that of `stream`, or else the default one. On the launch path. */
+     * is first given that of `stream`, or else the default one. A green context counts as its primary one. On
+     * the launch path. */
     kmint_status (*current)(void *stream, uint64_t *context);
     /* The current context's device or, with no context current, the first one. */
     kmint_status (*describe)(km_device *device);
@@ -87,6 +98,8 @@ typedef struct km_driver {
     kmint_status (*encode_tensor_map)(const km_tensor_map *map, void *encoded);
     /* Points an encoded map at another base. It takes a fraction of the time of encoding. */
     kmint_status (*move_tensor_map)(void *encoded, const void *base);
+    /* What a launch of the function on `stream` can use. On the launch path. */
+    km_capacity (*capacity)(const km_function *function, void *stream);
     kmint_status (*launch)(const km_function *function, const uint32_t grid[3], const km_block *block,
                            void **arguments, void *stream);
 } km_driver;
@@ -100,3 +113,6 @@ const km_compiler *km_compiler_for(km_vendor vendor);
 
 /* The opened driver of this machine's GPUs. */
 kmint_status km_driver_find(const km_driver **driver);
+
+/* The NVIDIA driver's version, as km_compiler_info's, or 0 if there is none. It does not initialise it. */
+int km_cuda_version(void);

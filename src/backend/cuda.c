@@ -1,11 +1,13 @@
 /* The driver table for NVIDIA: the CUDA Driver API, from CUDA 12.0 on. */
 #include "backend/backend.h"
 #include "backend/cuda_api.h"
+#include "backend/cuda_capacity.h"
 #include "backend/library.h"
 #include "base/error.h"
 #include "base/util.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
 static struct {
@@ -73,6 +75,10 @@ static const km_library_search search = {
 
 static km_once opened = KM_ONCE;
 static pid_t opened_by;
+static int driver_version;
+
+/* Before CUDA 12.3 a graph has no edge for a dependent launch, so capturing one may fail. */
+enum { FIRST_WITH_DEPENDENT_GRAPHS = 12030 };
 
 __attribute__((cold)) static void explain(int result, const char *action) {
     const char *name = NULL, *text = NULL;
@@ -96,12 +102,24 @@ static kmint_status find(void) {
     KM_TRY(km_library_open(&search, &library));
     KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
     *(void **)&cu.parameter = dlsym(library, "cuFuncGetParamInfo");
+    km_cuda_capacity_bind(library);
+    cu.version(&driver_version);
     opened_by = getpid();
     return check(cu.init(0), KMINT_ERROR_NO_DEVICE, "start");
 }
 
 static kmint_status open_cuda(void) {
     return km_once_run(&opened, find);
+}
+
+int km_cuda_version(void) {
+    void *library;
+    int (*read_version)(int *version), version = 0;
+    const km_symbol symbol = {"cuDriverGetVersion", &read_version};
+    if (km_library_open(&search, &library) == KMINT_OK &&
+        km_library_bind(&search, library, &symbol, 1) == KMINT_OK)
+        read_version(&version);
+    return version;
 }
 
 /* The first device that the process already uses, so that a rank's helper thread leaves device 0 alone. */
@@ -117,12 +135,47 @@ static int default_device(void) {
     return 0;
 }
 
-/* Gives a context to a thread that has none, as the CUDA runtime does at a thread's first call. */
+/* The primary context whose modules the current green context shares; NULL if the current one is not green.
+ */
+__attribute__((cold)) static void *primary_behind_green(void) {
+    int device;
+    void *primary = NULL;
+    if (km_cuda_green_context(NULL) && cu.context_device(&device) == 0)
+        cu.primary_retain(&primary, device);
+    return primary;
+}
+
+/* Gives a context to a thread that has none, as the CUDA runtime does at a thread's first call. A green
+ * context may be current to only one thread, so its stream gives the primary one. */
 __attribute__((cold)) static int adopt_context(void *stream, void **context) {
     const bool is_default = (uintptr_t)stream <= KM_CU_LAST_DEFAULT_STREAM;
-    const int result =
-        is_default ? cu.primary_retain(context, default_device()) : cu.stream_context(stream, context);
+    void *green = is_default ? NULL : km_cuda_green_context(stream);
+    int result;
+    if (green) {
+        result = cu.context_set(green);
+        *context = primary_behind_green();
+    } else {
+        result =
+            is_default ? cu.primary_retain(context, default_device()) : cu.stream_context(stream, context);
+    }
     return result != 0 ? result : cu.context_set(*context);
+}
+
+/* A green context goes by its primary context's ID, so that what was loaded or preloaded serves it too. A
+ * slot holds a context's own ID plus one, above the ID that it goes by, and is read without a lock. */
+static uint64_t shared_id(uint64_t own) {
+    static _Atomic uint64_t known[256];
+    _Atomic uint64_t *slot = &known[own % KM_COUNT(known)];
+    const uint64_t word = atomic_load_explicit(slot, memory_order_relaxed);
+    if (word >> 32 == own + 1)
+        return (uint32_t)word;
+    unsigned long long id = own;
+    void *primary = primary_behind_green();
+    if (primary)
+        cu.context_id(primary, &id);
+    if (own < UINT32_MAX && id <= UINT32_MAX)
+        atomic_store_explicit(slot, (own + 1) << 32 | (uint32_t)id, memory_order_relaxed);
+    return id;
 }
 
 static kmint_status current(void *stream, uint64_t *context) {
@@ -133,7 +186,7 @@ static kmint_status current(void *stream, uint64_t *context) {
         result = adopt_context(stream, &handle);
     if (result == 0)
         result = cu.context_id(handle, &id);
-    *context = id;
+    *context = result == 0 ? shared_id(id) : 0;
     return check(result, KMINT_ERROR_NO_DEVICE, "use this thread's device context");
 }
 
@@ -151,21 +204,26 @@ static kmint_status describe(km_device *device) {
     KM_TRY(read_attribute(ordinal, KM_CU_CAPABILITY_MINOR, &minor));
     KM_TRY(read_attribute(ordinal, KM_CU_SM_COUNT, &device->sms));
     cu.device_name(device->name, sizeof device->name, ordinal);
-    cu.version(&device->driver_version);
+    device->driver_version = driver_version;
     return km_arch_of_capability(major, minor, &device->arch);
 }
 
-static kmint_status raise_limits(void *function) {
-    int device, most_shared, static_shared, has_clusters;
+static kmint_status raise_limits(km_function *function) {
+    int device, most_shared, static_shared = 0, has_clusters;
     KM_TRY(check(cu.context_device(&device), KMINT_ERROR_NO_DEVICE, "use this thread's context"));
+    KM_TRY(read_attribute(device, KM_CU_SM_COUNT, &function->capacity.sms));
     KM_TRY(read_attribute(device, KM_CU_SHARED_BYTES_OPT_IN, &most_shared));
     KM_TRY(read_attribute(device, KM_CU_HAS_CLUSTERS, &has_clusters));
-    int result = cu.function_get(&static_shared, KM_CU_STATIC_SHARED_BYTES, function);
+    int result = cu.function_get(&static_shared, KM_CU_STATIC_SHARED_BYTES, function->handle);
+    function->most_shared_bytes = most_shared - static_shared;
     if (result == 0)
-        result = cu.function_set(function, KM_CU_MAX_DYNAMIC_SHARED_BYTES, most_shared - static_shared);
+        result =
+            cu.function_set(function->handle, KM_CU_MAX_DYNAMIC_SHARED_BYTES, function->most_shared_bytes);
     if (result == 0 && has_clusters)
-        result = cu.function_set(function, KM_CU_ALLOW_LARGE_CLUSTERS, 1);
-    return check(result, KMINT_ERROR_DRIVER, "raise a kernel's limits");
+        result = cu.function_set(function->handle, KM_CU_ALLOW_LARGE_CLUSTERS, 1);
+    KM_TRY(check(result, KMINT_ERROR_DRIVER, "raise a kernel's limits"));
+    function->capacity.largest_cluster = has_clusters ? km_cuda_largest_cluster(function, NULL) : 1;
+    return KMINT_OK;
 }
 
 static void unload(km_function *function) {
@@ -174,8 +232,7 @@ static void unload(km_function *function) {
 }
 
 /* A library, unlike a bare module, can still be unloaded after its context has been destroyed or reset. */
-static kmint_status load(const void *code, size_t size, const char *entry, km_function *function) {
-    (void)size;
+static kmint_status load_here(const void *code, const char *entry, km_function *function) {
     KM_TRY(check(cu.library_load(&function->module, code, NULL, NULL, 0, NULL, NULL, 0), KMINT_ERROR_DRIVER,
                  "load a kernel"));
     void *module;
@@ -184,9 +241,21 @@ static kmint_status load(const void *code, size_t size, const char *entry, km_fu
         result = cu.module_function(&function->handle, module, entry);
     kmint_status status = check(result, KMINT_ERROR_DRIVER, "load a kernel");
     if (status == KMINT_OK)
-        status = raise_limits(function->handle);
+        status = raise_limits(function);
     if (status != KMINT_OK)
         unload(function);
+    return status;
+}
+
+/* A kernel must outlive a green context that happens to be current, so it is loaded in the primary one. */
+static kmint_status load(const void *code, size_t size, const char *entry, km_function *function) {
+    (void)size;
+    void *callers = NULL, *primary = primary_behind_green();
+    if (primary && cu.context_get(&callers) == 0)
+        cu.context_set(primary);
+    const kmint_status status = load_here(code, entry, function);
+    if (callers)
+        cu.context_set(callers);
     return status;
 }
 
@@ -229,7 +298,7 @@ static kmint_status launch(const km_function *function, const uint32_t grid[3], 
     const uint32_t cluster = block->cluster < grid[0] ? block->cluster : grid[0];
     if (cluster > 1)
         attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_CLUSTER_SHAPE, {cluster, 1, 1}};
-    if (block->dependent_launch)
+    if (block->dependent_launch && driver_version >= FIRST_WITH_DEPENDENT_GRAPHS)
         attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_DEPENDENT_LAUNCH, {1}};
     return check(cu.launch(&config, function->handle, arguments, NULL), KMINT_ERROR_DRIVER,
                  "launch a kernel");
@@ -245,5 +314,6 @@ const km_driver km_cuda = {
     .parameters = parameters,
     .encode_tensor_map = encode_tensor_map,
     .move_tensor_map = move_tensor_map,
+    .capacity = km_cuda_capacity,
     .launch = launch,
 };

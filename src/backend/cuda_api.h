@@ -48,3 +48,13 @@ typedef struct km_cu_launch {
     km_cu_attribute *attributes;
     uint32_t attribute_count;
 } km_cu_launch;
+
+enum { KM_CU_RESOURCE_SM = 1 };
+
+/* CUdevResource */
+typedef struct km_cu_resource {
+    _Alignas(8) int type;
+    unsigned char internal[92];
+    unsigned sms;
+    unsigned char rest[44];
+} km_cu_resource;

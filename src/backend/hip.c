@@ -6,6 +6,7 @@
 #include "base/util.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static km_hip_api hip;
@@ -78,26 +79,45 @@ static kmint_status describe(km_device *device) {
 }
 
 static void unload(km_function *function) {
-    hip.module_unload(function->module);
+    if (function->module)
+        hip.module_unload(function->module);
+    free(function->code);
     *function = (km_function){0};
 }
 
-static kmint_status load_module(const void *code, const char *entry, km_function *function) {
-    KM_TRY(check(hip.module_load(&function->module, code), KMINT_ERROR_DRIVER, "load a kernel"));
-    const int result = hip.module_function(&function->handle, function->module, entry);
-    if (result != 0)
-        unload(function);
-    return check(result, KMINT_ERROR_DRIVER, "find a kernel in its module");
-}
-
 /* Loading allocates device memory, which a graph capture allows only in the relaxed mode. */
-static kmint_status load(const void *code, size_t size, const char *entry, km_function *function) {
-    (void)size;
+static kmint_status load_module(const char *entry, km_function *function) {
     int mode = KM_HIP_CAPTURE_RELAXED;
     KM_TRY(check(hip.exchange_capture_mode(&mode), KMINT_ERROR_DRIVER, "relax this thread's capture mode"));
-    const kmint_status status = load_module(code, entry, function);
+    void *module;
+    kmint_status status =
+        check(hip.module_load(&module, function->code), KMINT_ERROR_DRIVER, "load a kernel");
+    if (status == KMINT_OK) {
+        function->module = module;
+        status = check(hip.module_function(&function->handle, module, entry), KMINT_ERROR_DRIVER,
+                       "find a kernel in its module");
+    }
     hip.exchange_capture_mode(&mode);
     return status;
+}
+
+/* The runtime keeps pointers into the code object, so the function owns a copy until it is unloaded. */
+static kmint_status load(const void *code, size_t size, const char *entry, km_function *function) {
+    km_device device;
+    KM_TRY(describe(&device));
+    *function = (km_function){.code = malloc(size), .capacity = {device.sms, 1}};
+    if (!function->code)
+        return km_out_of_memory();
+    memcpy(function->code, code, size);
+    const kmint_status status = load_module(entry, function);
+    if (status != KMINT_OK)
+        unload(function);
+    return status;
+}
+
+static km_capacity capacity(const km_function *function, void *stream) {
+    (void)stream;
+    return function->capacity;
 }
 
 static kmint_status launch(const km_function *function, const uint32_t grid[3], const km_block *block,
@@ -114,5 +134,6 @@ const km_driver km_hip = {
     .describe = describe,
     .load = load,
     .unload = unload,
+    .capacity = capacity,
     .launch = launch,
 };

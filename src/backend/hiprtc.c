@@ -128,7 +128,9 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
     KM_TRY(check_temporary_folder());
     char architecture[64];
     snprintf(architecture, sizeof architecture, "--offload-arch=%s", unit->arch->name);
-    const char *const options[] = {architecture, "-Rpass-analysis=kernel-resource-usage", NULL};
+    /* Every runtime from ROCm 6.0 on loads code objects of version 5. Newer compilers default to 6. */
+    const char *const options[] = {architecture, "-mcode-object-version=5",
+                                   "-Rpass-analysis=kernel-resource-usage", NULL};
     const int result = km_rtc_compile(&hiprtc, unit, options, code, log);
     return km_rtc_status(&hiprtc, result, unit, log, "Function Name: ", " ");
 }

@@ -27,6 +27,22 @@ static const km_symbol symbols[] = {
     {"nvrtcGetCUBIN", &nvrtc.code},
 };
 
+/* The NVRTC of the environment's PyTorch, so that the kmint program warms with the one that a server will
+ * use. torch/version.py has a line such as `cuda: Optional[str] = '12.8'`. */
+static const char *used_by_pytorch(const char *site_packages) {
+    char path[PATH_MAX], line[256];
+    snprintf(path, sizeof path, "%s/torch/version.py", site_packages);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NULL;
+    long major = 0;
+    while (major == 0 && fgets(line, sizeof line, file))
+        if (strncmp(line, "cuda", 4) == 0)
+            major = strtol(line + strcspn(line, "0123456789"), NULL, 10);
+    fclose(file);
+    return major == 12 ? "libnvrtc.so.12" : major == 13 ? "libnvrtc.so.13" : NULL;
+}
+
 static const km_library_search search = {
     .title = "NVRTC",
     .variable = "KMINT_NVRTC",
@@ -37,6 +53,7 @@ static const km_library_search search = {
     .advice = "run `pip install nvidia-cuda-nvrtc` in the active environment, or set KMINT_NVRTC to the "
               "path of libnvrtc from CUDA 12 or 13",
     .missing = KMINT_ERROR_NO_COMPILER,
+    .wanted_in = used_by_pytorch,
 };
 
 static km_compiler_info installed;
@@ -81,8 +98,18 @@ static int version_by_name(void) {
     return version;
 }
 
+/* A CUDA 12 driver cannot load NVRTC 13's code. Without NVRTC 12, such a host can still warm for others. */
+static kmint_status locate(char path[PATH_MAX]) {
+    km_library_search only_12 = search;
+    only_12.names = (const char *const[]){"libnvrtc.so.12", NULL};
+    only_12.wanted_in = NULL;
+    if (km_cuda_version() / 1000 == 12 && km_library_locate(&only_12, path) == KMINT_OK)
+        return KMINT_OK;
+    return km_library_locate(&search, path);
+}
+
 static kmint_status find(void) {
-    KM_TRY(km_library_locate(&search, installed.path));
+    KM_TRY(locate(installed.path));
     installed.version = version_by_name();
     if (installed.version == 0) {
         KM_TRY(km_once_run(&loaded, load));

@@ -47,12 +47,6 @@ typedef struct km_call {
     km_tensor_map tensor_maps[KM_MAX_TENSOR_MAPS];
 } km_call;
 
-/* What a launch may use of its device. A stream of a green context has less than the whole card. */
-typedef struct km_capacity {
-    int sms;
-    int largest_cluster; /* in blocks; 1 where there are no clusters */
-} km_capacity;
-
 typedef struct km_sequence km_sequence; /* ops/sequence.h */
 
 typedef kmint_status (*km_problem_visitor)(const km_problem *problem, void *user);

@@ -158,16 +158,10 @@ static kmint_status encode_tensor_maps(const km_driver *driver, km_first_maps *f
     return KMINT_OK;
 }
 
-/* Every Hopper card launches clusters of 8. Clusters of 16 need a GPC of as many SMs, which a card of 8 GPCs
- * is sure to have only above 112 SMs in all. */
-static km_capacity capacity_of(const km_device *device) {
-    return (km_capacity){device->sms, !device->arch->clusters ? 1 : device->sms > 112 ? 16 : 8};
-}
-
 kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream) {
     const kmint_kernel *kernel = plan->kernel;
     call->tensor_map_count = 0;
-    plan->op->pack(&plan->recipe, capacity_of(&kernel->device), call);
+    plan->op->pack(&plan->recipe, kernel->driver->capacity(&kernel->function, stream), call);
     /* Callers hold plans as constant: the first maps change no launch, only its cost. */
     if (call->tensor_map_count > 0)
         KM_TRY(encode_tensor_maps(kernel->driver, (km_first_maps *)&plan->first, call));

@@ -88,3 +88,41 @@ Test(library, nvrtc_is_identified_without_being_loaded) {
     cr_assert_eq(version(&major, &minor), 0);
     cr_assert_eq(info->version, 1000 * major + 10 * minor);
 }
+
+/* A virtual environment that has NVRTC 12.8 and 13.0, and PyTorch for the given CUDA. */
+static void install_both(const char *cuda) {
+    setenv("CUDA", cuda, 1);
+    run_in_folder(
+        "mkdir -p venv/lib/python3.12/site-packages/torch && cd venv/lib/python3.12/site-packages && "
+        "for file in cu13/lib/libnvrtc.so.13 cu13/lib/libnvrtc-builtins.so.13.0 "
+        "cuda_nvrtc/lib/libnvrtc.so.12 cuda_nvrtc/lib/libnvrtc-builtins.so.12.8; "
+        "do install -D /dev/null nvidia/$file; done; "
+        "printf \"__version__ = '2.8.0'\\ncuda: Optional[str] = $CUDA\\n\" >torch/version.py");
+    setenv("VIRTUAL_ENV", "venv", 1);
+    unsetenv("KMINT_NVRTC");
+    unsetenv("CONDA_PREFIX");
+}
+
+static int chosen_under_driver(int version) {
+    km_fake_cuda *fake = km_fake_cuda_install();
+    fake->version = version;
+    const km_compiler_info *info;
+    KM_ASSERT_OK(km_nvrtc.open(&info));
+    cr_assert_eq(fake->inits, 0, "choosing a compiler initialised the driver");
+    return info->version;
+}
+
+Test(library, of_two_nvrtcs_pytorchs_is_taken_before_it_is_loaded) {
+    install_both("'12.8'");
+    cr_assert_eq(chosen_under_driver(13000), 12080);
+}
+
+Test(library, of_two_nvrtcs_the_newer_is_taken_otherwise) {
+    install_both("None");
+    cr_assert_eq(chosen_under_driver(13000), 13000);
+}
+
+Test(library, of_two_nvrtcs_a_cuda_12_driver_gets_its_own) {
+    install_both("'13.0'");
+    cr_assert_eq(chosen_under_driver(12040), 12080);
+}

@@ -8,11 +8,19 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_IMAGE = 200, INVALID_HANDLE = 400, NOT_FOUND = 500 };
+enum {
+    INVALID_VALUE = 1,
+    NO_DEVICE = 100,
+    INVALID_IMAGE = 200,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_SUPPORTED = 801
+};
 
 typedef struct context {
     int device;
     unsigned long long resets;
+    int green_sms, green_cluster; /* zero in a primary context */
 } context;
 
 /* A library, its module and its one function. */
@@ -25,7 +33,8 @@ typedef struct kernel {
     char names[];
 } kernel;
 
-static context contexts[KM_FAKE_MOST_DEVICES] = {{0, 0}, {1, 0}, {2, 0}, {3, 0}};
+static context contexts[KM_FAKE_MOST_DEVICES] = {{.device = 0}, {.device = 1}, {.device = 2}, {.device = 3}};
+static context green_contexts[KM_FAKE_MOST_GREEN];
 static _Thread_local context *current;
 static _Thread_local km_fake_launch latest;
 static _Atomic pid_t initialised_by;
@@ -34,16 +43,21 @@ static const km_fake_launch *last_launch(void);
 static void set_device(int device);
 static void reset_device(int device);
 static void *stream_of(int device);
+static void *green_stream(int slot, int sms, int largest_cluster);
+static void *swap_context(void *stream);
 
 km_fake_cuda km_fake_cuda_state = {
     .version = 13000,
     .device_count = 1,
     .capability = {90, 90, 90, 90},
     .sms = 132,
+    .largest_cluster = 16,
     .last_launch = last_launch,
     .set_device = set_device,
     .reset_device = reset_device,
     .stream_of = stream_of,
+    .green_stream = green_stream,
+    .swap_context = swap_context,
 };
 static km_fake_cuda *const state = &km_fake_cuda_state;
 
@@ -62,6 +76,23 @@ static void reset_device(int device) {
 static void *stream_of(int device) {
     state->active[device] = true;
     return &contexts[device];
+}
+
+static void *green_stream(int slot, int sms, int largest_cluster) {
+    static unsigned long long made = 1000;
+    green_contexts[slot] = (context){.resets = made++, .green_sms = sms, .green_cluster = largest_cluster};
+    return &green_contexts[slot];
+}
+
+static void *swap_context(void *stream) {
+    context *before = current;
+    current = stream;
+    return before;
+}
+
+static int largest_cluster_of(const context *stream) {
+    stream = stream ? stream : current;
+    return stream->green_sms ? stream->green_cluster : state->largest_cluster;
 }
 
 static unsigned long long id_of(const context *of) {
@@ -155,9 +186,34 @@ int cuCtxGetDevice(int *device) {
     return need_context();
 }
 
-int cuStreamGetCtx(void *stream, void **owner) {
+int cuStreamGetCtx(context *stream, void **owner) {
     *owner = stream;
+    return stream->green_sms ? NOT_SUPPORTED : 0;
+}
+
+int cuStreamGetGreenCtx(context *stream, void **green) {
+    stream = stream ? stream : current;
+    const bool is_ours = (uintptr_t)stream - (uintptr_t)green_contexts < sizeof green_contexts;
+    *green = is_ours ? stream : NULL;
     return 0;
+}
+
+int cuCtxFromGreenCtx(void **converted, void *green) {
+    *converted = green;
+    return 0;
+}
+
+int cuCtxGetDevResource(const context *of, km_cu_resource *resource, int type) {
+    *resource = (km_cu_resource){.type = type, .sms = (unsigned)(of->green_sms ? of->green_sms : state->sms)};
+    state->slow_queries++;
+    return type == KM_CU_RESOURCE_SM ? 0 : INVALID_VALUE;
+}
+
+int cuOccupancyMaxPotentialClusterSize(int *blocks, const kernel *function, const km_cu_launch *config) {
+    const int largest = largest_cluster_of(config->stream);
+    *blocks = function->large_clusters || largest < 8 ? largest : 8;
+    state->slow_queries++;
+    return config->shared_bytes <= (uint32_t)function->most_shared_bytes ? 0 : INVALID_VALUE;
 }
 
 int cuLibraryLoadData(kernel **library, const char *code) {
@@ -241,6 +297,7 @@ static bool is_valid(const km_fake_launch *launch, const kernel *function) {
     return grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] >= 1 && grid[1] <= 65535 && grid[2] >= 1 &&
            grid[2] <= 65535 && threads >= 1 && threads <= 1024 &&
            launch->shared_bytes <= (uint32_t)function->most_shared_bytes && grid[0] % launch->cluster == 0 &&
+           (int)launch->cluster <= largest_cluster_of(launch->stream) &&
            launch->cluster <= (function->large_clusters ? 16 : 8) &&
            (!hopper_features || state->capability[launch->device] >= 90);
 }
@@ -249,7 +306,9 @@ int cuLaunchKernelEx(const km_cu_launch *config, const kernel *function, void **
     const int result = need_context();
     if (result != 0)
         return result;
-    if (function->context_id != id_of(current) || (config->stream && config->stream != current))
+    const context *stream = config->stream;
+    if (function->context_id != id_of(&contexts[current->device]) ||
+        (stream && stream->device != current->device))
         return INVALID_HANDLE;
 
     km_fake_launch launch = {.device = current->device,

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { KM_FAKE_MOST_DEVICES = 4 };
+enum { KM_FAKE_MOST_DEVICES = 4, KM_FAKE_MOST_GREEN = 2 };
 
 /* What an encoded tensor map holds. */
 typedef struct km_fake_tensor_map {
@@ -35,12 +35,13 @@ typedef struct km_fake_cuda {
     int version;
     int device_count;
     int capability[KM_FAKE_MOST_DEVICES]; /* 90 for 9.0 */
-    int sms;
+    int sms, largest_cluster;
     int load_result; /* a CUresult with which loads fail */
     size_t argument_bytes;
 
     /* Records. */
     atomic_int inits, loads, unloads, launches, tensor_maps;
+    atomic_int slow_queries;                  /* of occupancy and of a context's SMs */
     atomic_bool active[KM_FAKE_MOST_DEVICES]; /* the device's primary context has been retained */
 
     /* The calling thread's latest launch. */
@@ -51,6 +52,11 @@ typedef struct km_fake_cuda {
     void (*reset_device)(int device);
     /* A stream of the device's primary context. */
     void *(*stream_of)(int device);
+    /* A stream of a new green context on device 0. It replaces the one in `slot`, and has that one's handles.
+     */
+    void *(*green_stream)(int slot, int sms, int largest_cluster);
+    /* Makes a stream's context current on this thread, and returns a stream of the one that was. */
+    void *(*swap_context)(void *stream);
 } km_fake_cuda;
 
 /* Call it before kmint first looks for a driver: kmint prefers a copy that is already loaded. */

@@ -10,13 +10,17 @@
 
 enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, NOT_FOUND = 500, NOT_IN_CAPTURE = 900 };
 
+/* The newest that ROCm 6.0 loads, as the ELF header numbers it. */
+enum { CODE_OBJECT_V5 = 3 };
+
 km_fake_hip km_fake_hip_state = {.architecture = "gfx942:sramecc+:xnack-"};
 static km_fake_hip *const state = &km_fake_hip_state;
 
 typedef struct loaded_module {
     int device;
     size_t size;
-    char code[];
+    const char *code; /* the caller's, as in the real runtime */
+    char copy[];
 } loaded_module;
 
 int hipInit(unsigned flags) {
@@ -57,19 +61,25 @@ int hipModuleLoadData(void **module, const void *code) {
     if (state->capture_mode != KM_HIP_CAPTURE_RELAXED)
         return NOT_IN_CAPTURE;
     if (memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_AMDGPU ||
-        header.e_type != ET_DYN)
+        header.e_type != ET_DYN || header.e_ident[EI_ABIVERSION] != CODE_OBJECT_V5)
         return INVALID_IMAGE;
     loaded_module *made = malloc(sizeof *made + header.e_shoff);
     if (!made)
         abort();
-    *made = (loaded_module){state->device, header.e_shoff};
-    memcpy(made->code, code, made->size);
+    *made = (loaded_module){state->device, header.e_shoff, code};
+    memcpy(made->copy, code, made->size);
     *module = made;
     state->loaded++;
     return 0;
 }
 
+static bool is_intact(const loaded_module *module) {
+    return memcmp(module->code, module->copy, module->size) == 0;
+}
+
 int hipModuleUnload(void *module) {
+    if (!is_intact(module))
+        return INVALID_IMAGE;
     free(module);
     state->loaded--;
     return 0;
@@ -93,6 +103,8 @@ int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsi
         valid &= grid[i] && block[i] && (uint64_t)grid[i] * block[i] <= UINT32_MAX;
     if (!valid)
         return INVALID_VALUE;
+    if (!is_intact(function))
+        return INVALID_IMAGE;
     if (((const loaded_module *)function)->device != state->device)
         return INVALID_DEVICE;
     memcpy(state->grid, grid, sizeof grid);
