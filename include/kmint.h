@@ -244,10 +244,54 @@ typedef struct kmint_quantize_args {
     kmint_tensor input;  /* [rows, K] or [batch, rows, K] in BF16 or FP16 */
     kmint_tensor out;    /* the same shape in FP8 */
     kmint_tensor scales; /* FP32: the same shape with a last size of 1 or ceil(K / 128) */
+    /* In place of `scales`: an FP32 [] or [1] that is read at each launch. Values beyond its range saturate.
+     */
+    kmint_tensor static_scale;
+    int32_t ue8m0; /* nonzero rounds `scales` up to powers of two */
 } kmint_quantize_args;
 
 KMINT_API kmint_status kmint_quantize_fp8(kmint_context *context, const kmint_quantize_args *args,
                                           void *stream);
+
+/* ---- Layers ---- */
+
+/* These two compute in FP32 and round once, to the input's dtype. They write that result to `out`, or what
+ * kmint_quantize_fp8 would make of it to `codes`, or both. Their tensors may have any strides. */
+
+/* out = x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset), where x is the input, or the rounded sum of
+ * the input and the residual. `out` and `residual_out` may each be the very view of `input` or of `residual`.
+ */
+typedef struct kmint_rms_norm_args {
+    size_t size;
+    kmint_tensor input;        /* [rows, K] or [batch, rows, K] in BF16, FP16 or FP32 */
+    kmint_tensor weight;       /* optional: [K] in any of those */
+    kmint_tensor out;          /* the input's shape and dtype */
+    kmint_tensor residual;     /* optional: the same */
+    kmint_tensor residual_out; /* optional: the same, for x */
+    kmint_tensor codes; /* FP8; with `scales` or `static_scale`, and `ue8m0`, as in kmint_quantize_args */
+    kmint_tensor scales;
+    kmint_tensor static_scale;
+    float epsilon;
+    float weight_offset; /* 1 for Gemma */
+    int32_t ue8m0;
+} kmint_rms_norm_args;
+
+KMINT_API kmint_status kmint_rms_norm(kmint_context *context, const kmint_rms_norm_args *args, void *stream);
+
+/* out = activation(gate) * up, where each row of the input is `gate` and then `up`. */
+typedef struct kmint_act_and_mul_args {
+    size_t size;
+    kmint_tensor input; /* [rows, 2 * I] or [batch, rows, 2 * I] in BF16, FP16 or FP32 */
+    kmint_tensor out;   /* the input's rows and dtype, and I columns */
+    kmint_tensor codes; /* as in kmint_rms_norm_args, like the next two and `ue8m0` */
+    kmint_tensor scales;
+    kmint_tensor static_scale;
+    kmint_activation activation; /* SiLU by default */
+    int32_t ue8m0;
+} kmint_act_and_mul_args;
+
+KMINT_API kmint_status kmint_act_and_mul(kmint_context *context, const kmint_act_and_mul_args *args,
+                                         void *stream);
 
 /* ---- Mixtures of experts ---- */
 

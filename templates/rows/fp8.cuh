@@ -1,4 +1,6 @@
-// Rounding to the four FP8 formats.
+// The quantiser's formulas, for every kernel that writes FP8:
+//     scale = fp8_scale(largest magnitude)    code = fp8_code(value / scale)
+// where the value has been rounded to 16 bits, and the division is IEEE's or, with the same codes, Divider's.
 #pragma once
 
 template <int TYPE> struct Fp8 {
@@ -36,3 +38,32 @@ template <int TYPE> KM_DEVICE u32 fp8_pair(float low, float high) {
 #endif
         return fp8_code<TYPE>(low) | fp8_code<TYPE>(high) << 8;
 }
+
+// The scale that maps `peak` to the format's largest value, and is at least 2^-126. With `ue8m0`, it is
+// rounded up to a power of two.
+template <int TYPE> KM_DEVICE float fp8_scale(float peak, bool ue8m0) {
+    const float scale = max_nan(div_rn(peak, Fp8<TYPE>::LARGEST), 0x1p-126f);
+    return ue8m0 && scale == scale ? bits_float((float_bits(scale) + 0x7fffffu) & 0x7f800000u) : scale;
+}
+
+// Divides by a scale in four operations and no branch. One correction of the product with the reciprocal
+// gives the FP8 code of the correctly rounded quotient, for every 16-bit value and every scale that
+// fp8_scale gives for it.
+struct Divider {
+    float boost; // keeps the remainder clear of underflow
+    float divisor;
+    float reciprocal;
+
+    KM_METHOD explicit Divider(float scale)
+        : boost(scale < 0x1p-60f ? 0x1p64f : 1.0f), divisor(mul_rn(scale, boost)),
+          reciprocal(div_rn(1.0f, divisor)) {
+        if (reciprocal == 0.0f) // finite values over infinity are zero
+            divisor = 0.0f;
+    }
+
+    KM_METHOD float operator()(float value) const {
+        const float dividend = mul_rn(value, boost);
+        const float estimate = mul_rn(dividend, reciprocal);
+        return fma_rn(fma_rn(divisor, estimate, -dividend), -reciprocal, estimate);
+    }
+};

@@ -21,7 +21,9 @@ static int count_wrong(const kmint_quantize_args *args, size_t first, size_t end
         peak = isnan(size) || size > peak ? size : peak;
     }
     const float largest = (float)km_decode(out, km_encode(out, 1e9));
-    const float scale = isnan(peak) ? peak : fmaxf(peak / largest, 0x1p-126F);
+    float scale = isnan(peak) ? peak : fmaxf(peak / largest, 0x1p-126F);
+    if (args->ue8m0)
+        scale = (float)exp2(ceil(log2((double)scale)));
     int wrong = !same(found_scale, scale);
     for (size_t i = first; i < end; i++) {
         const float quotient = (float)km_get(args->input.data, in, i) / scale;
@@ -41,9 +43,11 @@ static void check(const char *target, kmint_dtype in, kmint_dtype out, size_t co
     for (int order = 0; order < 2; order++) {
         float *scales = km_emulated_memory(ROWS * segments * sizeof *scales);
         const kmint_quantize_args args = {
-            sizeof args, kmint_matrix(input, in, ROWS, (int64_t)columns),
-            kmint_matrix(km_emulated_memory(ROWS * columns), out, ROWS, (int64_t)columns),
-            kmint_matrix(scales, KMINT_F32, ROWS, (int64_t)segments)};
+            .size = sizeof args,
+            .input = kmint_matrix(input, in, ROWS, (int64_t)columns),
+            .out = kmint_matrix(km_emulated_memory(ROWS * columns), out, ROWS, (int64_t)columns),
+            .scales = kmint_matrix(scales, KMINT_F32, ROWS, (int64_t)segments),
+            .ue8m0 = order};
         km_emulate(KM_OP_QUANTIZE_FP8, &args, (km_emulation){.target = target, .reversed = order});
         int wrong = 0;
         for (size_t i = 0; i < ROWS * segments; i++) {
@@ -66,4 +70,25 @@ Test(emulated_quantizer, warp_32) {
 Test(emulated_quantizer, warp_64) {
     check("gfx942", KMINT_F16, KMINT_E5M2FNUZ, 5003, 5003);
     check("gfx942", KMINT_BF16, KMINT_E4M3FNUZ, 328, 128);
+}
+
+Test(emulated_quantizer, a_static_scale_saturates) {
+    enum { COLUMNS = 264 };
+    const float scale = 0.0037F;
+    uint16_t *input = km_emulated_memory(sizeof(uint16_t[COLUMNS]));
+    uint8_t *out = km_emulated_memory(COLUMNS);
+    uint64_t state = 1;
+    for (size_t i = 0; i < COLUMNS; i++)
+        km_put(input, KMINT_BF16, i, i == 0 ? -INFINITY : km_random_normal(&state));
+    const kmint_quantize_args args = {.size = sizeof args,
+                                      .input = kmint_matrix(input, KMINT_BF16, 1, COLUMNS),
+                                      .out = kmint_matrix(out, KMINT_E4M3, 1, COLUMNS),
+                                      .static_scale = kmint_vector(&scale, KMINT_F32, 1)};
+    km_emulate(KM_OP_QUANTIZE_FP8, &args, (km_emulation){.target = "sm_80"});
+    cr_expect_eq(km_get(out, KMINT_E4M3, 0), -448);
+    for (size_t i = 0; i < COLUMNS; i++)
+        cr_expect_eq(out[i], km_encode(KMINT_E4M3, (float)km_get(input, KMINT_BF16, i) / scale), "column %zu",
+                     i);
+    free(input);
+    free(out);
 }

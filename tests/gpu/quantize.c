@@ -112,7 +112,8 @@ static void check(kmint_context *context, problem shape) {
             quantize_on_host(&input, &out, &scales, line, shape.blocks ? 128 : shape.columns);
         }
         km_gpu_upload(input.memory, input.image, input.size);
-        const kmint_quantize_args args = {sizeof args, input.tensor, out.tensor, scales.tensor};
+        const kmint_quantize_args args = {
+            .size = sizeof args, .input = input.tensor, .out = out.tensor, .scales = scales.tensor};
         KM_ASSERT_OK(kmint_quantize_fp8(context, &args, NULL));
         finish(&scales, &shape, form);
         finish(&out, &shape, form);

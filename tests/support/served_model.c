@@ -30,11 +30,12 @@ static void quantize(const km_server *server, kmint_tensor input, int64_t groups
     const int64_t batch = batched ? input.shape[0] : 1, rows = input.shape[batched];
     const int64_t columns = input.shape[batched + 1];
     const kmint_quantize_args args = {
-        sizeof args, input,
-        batched ? kmint_matrices(server->results, KMINT_E4M3, batch, rows, columns)
-                : kmint_matrix(server->results, KMINT_E4M3, rows, columns),
-        batched ? kmint_matrices(server->small_results, KMINT_F32, batch, rows, groups)
-                : kmint_matrix(server->small_results, KMINT_F32, rows, groups)};
+        .size = sizeof args,
+        .input = input,
+        .out = batched ? kmint_matrices(server->results, KMINT_E4M3, batch, rows, columns)
+                       : kmint_matrix(server->results, KMINT_E4M3, rows, columns),
+        .scales = batched ? kmint_matrices(server->small_results, KMINT_F32, batch, rows, groups)
+                          : kmint_matrix(server->small_results, KMINT_F32, rows, groups)};
     call(server, KM_OP_QUANTIZE_FP8, &args);
 }
 

@@ -11,6 +11,7 @@ __version__ = _native.VERSION
 __all__ = [
     "Kernel",
     "Stats",
+    "act_and_mul",
     "argmax",
     "attention",
     "batch_invariant",
@@ -25,6 +26,7 @@ __all__ = [
     "numerics_version",
     "preload",
     "quantize_fp8",
+    "rms_norm",
     "softmax_topk",
     "stats",
     "topk",
@@ -34,10 +36,14 @@ __all__ = [
 if TYPE_CHECKING or find_spec("torch"):
     from ._attention import attention
     from ._experts import grouped_matmul, moe
-    from ._fp8 import bmm_fp8, quantize_fp8
+    from ._fp8 import bmm_fp8
+    from ._fp8 import bmm_fp8
+    from ._gate import act_and_mul
     from ._invariant import batch_invariant, batch_invariant_ops
     from ._kernel import Kernel
     from ._matmul import bmm, linear, matmul
+    from ._norm import rms_norm
+    from ._quantize import quantize_fp8
     from ._rows import argmax, log_softmax, softmax_topk, topk
 else:
 

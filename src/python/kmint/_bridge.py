@@ -110,7 +110,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level >= 0  # autograd then refuses a tangent, which would otherwise be lost
 
 
-def refuse_out(op: str, out: Tensor | None) -> None:
+def refuse_out(op: str, out: object) -> None:
     """For a call that autograd must record."""
     if out is not None:
         raise ValueError(f"{op}: an input requires a gradient; out= cannot be differentiated")

@@ -1,7 +1,6 @@
-"""Stand-ins for the matrix product and the quantiser."""
+"""A stand-in for the matrix product."""
 
 import numpy as np
-import torch
 from standin import stands_in, store, wide
 
 
@@ -25,13 +24,3 @@ def gemm(a, b, out, bias=None, a_scale=None, b_scale=None, transpose=False, b_sc
             w_scale = w_scale.swapaxes(-1, -2)
         x, w = _scaled(x, x_scale, 1 if blocks else 0), _scaled(w, w_scale, 128 if blocks else 0)
     store(out, x @ w.swapaxes(-1, -2) + (0 if bias is None else wide(bias)))
-
-
-@stands_in
-def quantize_fp8(input, out, scales, **_):
-    x = input.reshape(out.shape)
-    width = 128 if scales.shape[-1] > 1 else x.shape[-1]
-    groups = x.float().split(width, -1)
-    largest = torch.cat([group.abs().amax(-1, keepdim=True) for group in groups], -1)
-    scales.data.copy_(largest / torch.finfo(out.dtype).max)
-    out.data.copy_(x.float() / scales.repeat_interleave(width, -1)[..., : x.shape[-1]])

@@ -1,0 +1,112 @@
+/* RMSNorm's table. The residual, the weight's presence and its offset need no kernel of their own. */
+#include "base/error.h"
+#include "ops/rows/teams.h"
+
+#include <float.h>
+
+static const km_field fields[] = {
+    KM_TEAM_FIELDS,
+    [KM_RMS_NORM_WEIGHT_DTYPE] = {.name = "weight_dtype", .kind = KM_FIELD_DTYPE},
+    {0},
+};
+
+enum { RESULT = KM_WRITTEN | KM_OPTIONAL | KM_FOLDS };
+
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_rms_norm_args, input, 2, 3, KM_READ | KM_FOLDS),
+    KM_OPERAND(kmint_rms_norm_args, weight, 1, 1, KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_rms_norm_args, residual, 2, 3, KM_READ | KM_OPTIONAL | KM_FOLDS),
+    KM_OPERAND(kmint_rms_norm_args, out, 2, 3, RESULT, .may_be = {"input", "residual"}),
+    KM_OPERAND(kmint_rms_norm_args, codes, 2, 3, RESULT),
+    KM_SCALE_OPERANDS(kmint_rms_norm_args),
+    KM_OPERAND(kmint_rms_norm_args, residual_out, 2, 3, RESULT, .may_be = {"residual", "input"}),
+    {0},
+};
+
+static const km_scalar scalars[] = {
+    KM_FLOAT(kmint_rms_norm_args, epsilon),
+    KM_FLOAT(kmint_rms_norm_args, weight_offset),
+    KM_FLAG(kmint_rms_norm_args, ue8m0),
+    {0},
+};
+
+static kmint_status complete(km_problem *entry) {
+    KM_TRY(km_team_complete(entry));
+    int32_t *weight = &entry->field[KM_RMS_NORM_WEIGHT_DTYPE];
+    if (*weight && !km_dtype_is_float((kmint_dtype)*weight))
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "rms_norm: weight_dtype is %s; it must be bf16, f16 or f32",
+                       km_dtype_name((kmint_dtype)*weight));
+    if (*weight == entry->field[KM_QUANTIZE_DTYPE])
+        *weight = 0;
+    return KMINT_OK;
+}
+
+static kmint_status add_weight(const kmint_rms_norm_args *args, km_call *call) {
+    km_team_params *params = km_team_params_of(call);
+    const kmint_tensor *weight = &args->weight;
+    if (!km_tensor_given(weight)) {
+        params->weight_offset = 1; /* the kernel reads zeros */
+        return args->weight_offset == 0
+                   ? KMINT_OK
+                   : km_fail(KMINT_ERROR_INVALID,
+                             "rms_norm: weight_offset is %g, but there is no weight to add it to",
+                             args->weight_offset);
+    }
+    if (weight->shape[0] != params->columns)
+        return km_fail(KMINT_ERROR_INVALID, "rms_norm: input is %s but weight is %s; it must be [%u]",
+                       km_shape_text(&args->input).text, km_shape_text(weight).text, params->columns);
+    params->weight = km_team_view_of(params, weight);
+    params->weight_offset =
+        args->weight_offset == 0 ? -0.0F : args->weight_offset; /* adding -0 changes no bit */
+    call->problem.field[KM_RMS_NORM_WEIGHT_DTYPE] =
+        weight->dtype == args->input.dtype ? 0 : (int32_t)weight->dtype;
+    return KMINT_OK;
+}
+
+static kmint_status describe(const void *arguments, km_call *call) {
+    const kmint_rms_norm_args *args = arguments;
+    KM_TRY(km_check_operands("rms_norm", operands, args));
+    if (!(args->epsilon >= 0 && args->epsilon <= FLT_MAX))
+        return km_fail(KMINT_ERROR_INVALID, "rms_norm: epsilon is %g; it must be finite and not negative",
+                       args->epsilon);
+    if (km_tensor_given(&args->residual_out) && !km_tensor_given(&args->residual))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rms_norm: residual_out is given, but there is no residual to add");
+    const km_team_operands checked = {.input = &args->input,
+                                      .columns = args->input.shape[args->input.rank - 1],
+                                      .out = &args->out,
+                                      .codes = &args->codes,
+                                      .codes_name = "codes",
+                                      .scales = &args->scales,
+                                      .static_scale = &args->static_scale,
+                                      .ue8m0 = args->ue8m0 != 0};
+    KM_TRY(km_team_describe(KM_OP_RMS_NORM, &checked, call));
+    km_team_params *params = km_team_params_of(call);
+    KM_TRY(km_team_add_like_result(call, &args->input, "residual", &args->residual, &params->second));
+    KM_TRY(
+        km_team_add_like_result(call, &args->input, "residual_out", &args->residual_out, &params->sum_out));
+    params->epsilon = args->epsilon;
+    params->inverse_columns = 1.0F / (float)call->problem.field[KM_QUANTIZE_COLUMNS];
+    return add_weight(args, call);
+}
+
+static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    const int32_t weight = problem->field[KM_RMS_NORM_WEIGHT_DTYPE];
+    recipe->template_name = "rows/rms_norm.cuh";
+    recipe->entry = "kmint_rms_norm_kernel";
+    km_team_choose(problem, arch, true,
+                   (kmint_constant){"WEIGHT_DTYPE", weight ? weight : problem->field[KM_QUANTIZE_DTYPE]},
+                   recipe);
+    return KMINT_OK;
+}
+
+const km_op km_op_rms_norm = {.name = "rms_norm",
+                              .fields = fields,
+                              .operands = operands,
+                              .scalars = scalars,
+                              .complete = complete,
+                              .expand = km_team_expand,
+                              .entry_of = km_entry_as_is,
+                              .describe = describe,
+                              .choose = choose,
+                              .pack = km_team_pack};

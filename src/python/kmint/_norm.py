@@ -1,0 +1,107 @@
+"""RMSNorm, with an optional residual and FP8 output."""
+
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from ._bridge import needs_grad, output, refuse_out
+from ._quantize import Results, result_keywords, run_on_rows
+
+
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, *, weight_offset: float = ..., out: Tensor | None = ...
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    residual: Tensor,
+    weight_offset: float = ...,
+    out: Tensor | None = ...,
+    residual_out: Tensor | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, **keywords: Any) -> Any: ...
+def rms_norm(  # type: ignore[misc]
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    out: Results | None = None,
+    residual_out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    group_size: int | None = None,
+    scale: Tensor | None = None,
+    ue8m0: bool = False,
+) -> Any:
+    """`x / sqrt(mean(x ** 2) + eps) * (weight + weight_offset)` along the last dimension, rounded once.
+
+    With a `residual`, the rounded `x + residual` is what is normed, and the result is `(normed, that sum)`.
+    To work in place, pass `out=x` and `residual_out=residual`. Gemma has a `weight_offset` of 1.
+
+    With an FP8 `out_dtype`, `normed` is the `(codes, scales)` that `quantize_fp8` makes of it, with that
+    function's `group_size`, `scale` and `ue8m0`.
+    """
+    results = result_keywords("rms_norm", x, tuple(x.shape), out, out_dtype, group_size, scale, ue8m0)
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(
+            f"rms_norm: x is {list(x.shape)} but residual is {list(residual.shape)}; they must match"
+        )
+    if residual is None and residual_out is not None:
+        raise ValueError("rms_norm: residual_out is given, but there is no residual to add")
+    if needs_grad(x, weight, residual):
+        refuse_out("rms_norm", residual_out if out is None else out)
+        if "codes" not in results:
+            return _Norm.apply(x, weight, residual, eps, weight_offset)  # type: ignore[no-untyped-call]
+        if residual is not None:  # codes have no gradient, but the sum keeps its own
+            total = x + residual
+            return _normed(total, weight, None, None, eps, weight_offset, results), total
+    return _normed(x, weight, residual, residual_out, eps, weight_offset, results)
+
+
+def _normed(
+    x: Tensor,
+    weight: Tensor | None,
+    residual: Tensor | None,
+    residual_out: Tensor | None,
+    eps: float,
+    offset: float,
+    results: dict[str, Any],
+) -> Results | tuple[Results, Tensor]:
+    if residual is not None:
+        results["residual"] = residual
+        results["residual_out"] = output("rms_norm", residual_out, x.shape, x.dtype, x)
+    normed, written = run_on_rows("rms_norm", x, results, weight=weight, epsilon=eps, weight_offset=offset)
+    return normed if residual is None else (normed, written[-1])
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float
+    ) -> Any:
+        result = _normed(x, weight, residual, None, eps, offset, {"out": (x.shape, x.dtype, x.device)})
+        ctx.save_for_backward(x if residual is None else result[1], weight)
+        ctx.eps, ctx.offset = eps, offset
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wide, upstream = x.float(), grad.float()
+        factor = (wide.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+        unit = wide * factor
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = (upstream * unit).sum_to_size(weight.shape).to(weight.dtype)
+        if weight is not None:
+            upstream = upstream * (weight.float() + ctx.offset)
+        grad_x = factor * (upstream - unit * (upstream * unit).mean(-1, keepdim=True))
+        grad_x = (grad_x if grad_sum is None else grad_x + grad_sum).to(x.dtype)
+        return grad_x, grad_weight, grad_x if ctx.needs_input_grad[2] else None, None, None

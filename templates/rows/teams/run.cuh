@@ -1,0 +1,75 @@
+// A run of adjacent elements in registers, and its loads and stores.
+#pragma once
+
+#include "rows/teams/params.h"
+
+template <int TYPE> struct alignas(sizeof(element<TYPE>) == 1 ? 8 : 16) Run {
+    static constexpr int BITS = 8 * sizeof(element<TYPE>), PER_WORD = 32 / BITS;
+    u32 word[KM_RUN / PER_WORD];
+
+    KM_METHOD element<TYPE> bits(int i) const {
+        return element<TYPE>(word[i / PER_WORD] >> i % PER_WORD * BITS);
+    }
+
+    KM_METHOD float operator[](int i) const {
+        return widen<TYPE>(bits(i));
+    }
+};
+
+// The run whose element i is value(i), rounded to F32, F16 or BF16.
+template <int TYPE, typename Value> KM_DEVICE Run<TYPE> rounded_run(Value value) {
+    Run<TYPE> run;
+#pragma unroll
+    for (int i = 0; i < KM_RUN / Run<TYPE>::PER_WORD; i++) {
+        if constexpr (TYPE == F32)
+            run.word[i] = float_bits(value(i));
+        else
+            run.word[i] = narrow_pair<TYPE>(value(2 * i), value(2 * i + 1));
+    }
+    return run;
+}
+
+// One row of an operand. With WHOLE_RUNS, every run is aligned and lies wholly inside or outside the row. An
+// operand that is not present reads as zeros.
+template <int TYPE, bool WHOLE_RUNS> struct Row {
+    u8 *start;
+    i64 stride; // in bytes
+    u32 length; // columns from here on read as zero, and are not written
+    bool present, aligned;
+
+    KM_METHOD Run<TYPE> *run_at(u32 column) const {
+        return reinterpret_cast<Run<TYPE> *>(start + u64(column) * sizeof(element<TYPE>));
+    }
+
+    KM_METHOD element<TYPE> *element_at(u32 column) const {
+        return reinterpret_cast<element<TYPE> *>(start + column * stride);
+    }
+
+    KM_METHOD bool is_one_access(u32 column) const {
+        return present && (WHOLE_RUNS ? column < length : aligned && column + KM_RUN <= length);
+    }
+
+    KM_METHOD Run<TYPE> load(u32 column) const {
+        Run<TYPE> run = {};
+        if (is_one_access(column)) {
+            run = *run_at(column);
+        } else if (!WHOLE_RUNS && present) {
+#pragma unroll
+            for (int i = 0; i < KM_RUN; i++)
+                if (column + i < length)
+                    run.word[i / run.PER_WORD] |= u32(*element_at(column + i)) << i % run.PER_WORD * run.BITS;
+        }
+        return run;
+    }
+
+    KM_METHOD void store(u32 column, const Run<TYPE> &run) const {
+        if (is_one_access(column)) {
+            *run_at(column) = run;
+        } else if (!WHOLE_RUNS && present) {
+#pragma unroll
+            for (int i = 0; i < KM_RUN; i++)
+                if (column + i < length)
+                    *element_at(column + i) = run.bits(i);
+        }
+    }
+};

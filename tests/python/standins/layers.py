@@ -1,0 +1,44 @@
+"""Stand-ins for the quantiser, the gate and RMSNorm."""
+
+import numpy as np
+import torch
+from standin import stands_in, store, wide
+
+
+@stands_in
+def quantize_fp8(input, out, scales=None, static_scale=None, ue8m0=False, **_):
+    x, largest = input.detach().reshape(out.shape).float(), torch.finfo(out.dtype).max
+    divisor = static_scale
+    if scales is not None:
+        width = 128 if scales.shape[-1] > 1 else x.shape[-1]
+        found = torch.cat([group.abs().amax(-1, keepdim=True) for group in x.split(width, -1)], -1) / largest
+        scales.data.copy_(found.double().log2().ceil().exp2() if ue8m0 else found)
+        divisor = scales.repeat_interleave(width, -1)[..., : x.shape[-1]]
+    out.data.copy_((x / divisor).clamp(-largest, largest))
+
+
+def _write(values, dtype, out=None, codes=None, **options):
+    if out is not None:
+        store(out, values)
+    if codes is not None:
+        quantize_fp8(torch.as_tensor(values).to(dtype), codes, **options)
+
+
+def gated(values, activation):
+    gate, up = np.split(values, 2, -1)
+    z = gate if activation < 2 else np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3)
+    return gate * (1 + np.tanh(z / 2)) / 2 * up
+
+
+@stands_in
+def act_and_mul(input, activation=0, **results):
+    _write(gated(wide(input), activation), input.dtype, **results)
+
+
+@stands_in
+def rms_norm(input, epsilon, weight=None, weight_offset=0, residual=None, residual_out=None, **results):
+    x = wide(input if residual is None else input.detach() + residual.detach())
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+    if residual_out is not None:
+        store(residual_out, x)
+    _write(normed if weight is None else normed * (wide(weight) + weight_offset), input.dtype, **results)
