@@ -2,6 +2,7 @@
 #include "jit/settings.h"
 #include "manifest/kernels.h"
 #include "manifest/manifest.h"
+#include "manifest/stored.h"
 #include "support/fake_cuda/state.h"
 #include "support/pack.h"
 #include "support/program.h"
@@ -86,6 +87,30 @@ Test(cli_packs, one_of_another_release_or_gpu_or_with_damage_is_reported) {
     assert_reported("flipped.pack", "flipped.pack fail their checksums");
 }
 
+static void list_kernels(const char *manifest, km_workload *workload, km_kernel_list *list) {
+    const km_arch *arch;
+    KM_ASSERT_OK(km_arch_find("h100", &arch));
+    KM_ASSERT_OK(km_manifest_read(manifest, workload));
+    KM_ASSERT_OK(km_kernel_list_add(list, workload, arch));
+    cr_assert_gt(list->count, 0);
+}
+
+/* Were any op's problem not to read back to its key, a fresh pack would be blamed on another release. */
+Test(cli_packs, every_ops_kernels_are_recognised_as_this_releases) {
+    succeeds("cd " KM_SOURCE_DIR
+             "/tests && kmint plan cli/release-0.1.0/*.json compile/entries/*.json >%s/work/m.json",
+             km_test_folder());
+    km_workload workload = {0};
+    km_kernel_list list = {0};
+    list_kernels("m.json", &workload, &list);
+    for (const km_listed_kernel *kernel = list.kernels; kernel < list.kernels + list.count; kernel++) {
+        const km_record record = {kernel->key, .target = "sm_90a", .problem = kernel->problem_text};
+        cr_assert(km_record_is_current(&record), "%s: %s", record.problem, kmint_last_error());
+    }
+    km_kernel_list_free(&list);
+    km_workload_free(&workload);
+}
+
 Test(cli_packs, a_tilde_in_the_list_means_home) {
     km_write_tiny_manifest("m.json", 1);
     succeeds("mkdir home && kmint pack m.json --target h100 -o home/a.pack");
@@ -98,10 +123,7 @@ static void fill_cache(const char *manifest, size_t bytes) {
     km_workload workload = {0};
     km_kernel_list list = {0};
     km_settings settings;
-    const km_arch *arch;
-    KM_ASSERT_OK(km_arch_find("h100", &arch));
-    KM_ASSERT_OK(km_manifest_read(manifest, &workload));
-    KM_ASSERT_OK(km_kernel_list_add(&list, &workload, arch));
+    list_kernels(manifest, &workload, &list);
     KM_ASSERT_OK(km_settings_read(NULL, &settings));
     km_store *cache = km_settings_open_cache(&settings);
     void *code = calloc(bytes, 1);
