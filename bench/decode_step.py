@@ -1,10 +1,10 @@
-"""A graph-captured decode step through Llama-3.1-8B's 32 layers, on kmint and on stock PyTorch.
+"""A graph-captured decode step through Llama-3.1-8B's 32 layers and lm_head, on kmint and on cuBLAS.
 
     python bench/decode_step.py [results.csv]
 
-Norms, activations and residuals are PyTorch's in every contender. Attention is left out: the queries stand in
-for its output. The step ends with lm_head and each row's four likeliest tokens. The weights are random, and
-take 15 GB.
+The baseline is what an engine runs: cuBLAS, with one fused, dependent kernel for add-and-norm and one for
+SiLU-mul. Those two are kmint's own. In every contender, a plain kernel that copies the queries stands in
+for attention. The weights are random, and take 15 GB.
 """
 
 import statistics
@@ -21,20 +21,16 @@ import kmint
 
 LAYERS, HIDDEN, QKV, INTERMEDIATE, VOCABULARY = 32, 4096, 6144, 14336, 128256
 BATCHES = (1, 16, 64)
+EPSILON = 1e-5
 REPLAYS = 21
 
 Linear = Callable[[Tensor, Tensor], Tensor]
-Select = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
-
-def stock_select(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    return torch.softmax(logits, -1, dtype=torch.float32).topk(k)
-
-
-CONTENDERS: dict[str, tuple[Linear, Select]] = {
-    "pytorch": (functional.linear, stock_select),
-    "kmint_linear_only": (kmint.linear, stock_select),
-    "kmint": (kmint.linear, kmint.softmax_topk),
+# Each contender's plain product, and its product with the gate.
+CONTENDERS: dict[str, tuple[Linear, Linear]] = {
+    "cublas": (functional.linear, lambda x, weight: kmint.act_and_mul(functional.linear(x, weight))),
+    "kmint_unfused": (kmint.linear, lambda x, weight: kmint.act_and_mul(kmint.linear(x, weight))),
+    "kmint": (kmint.linear, lambda x, weight: kmint.linear(x, weight, act_and_mul="silu")),
 }
 
 
@@ -42,22 +38,25 @@ def random(rows: int, columns: int) -> Tensor:
     return torch.empty(rows, columns, device="cuda", dtype=torch.bfloat16).normal_(std=columns**-0.5)
 
 
+def gain() -> Tensor:
+    return 1 + random(1, HIDDEN)[0]
+
+
 class Model:
     def __init__(self) -> None:
         shapes = (QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
-        self.layers = [[random(*shape) for shape in shapes] for _ in range(LAYERS)]
-        self.lm_head = random(VOCABULARY, HIDDEN)
-        self.gain = torch.ones(HIDDEN, device="cuda", dtype=torch.bfloat16)
+        self.layers = [[*(random(*shape) for shape in shapes), gain(), gain()] for _ in range(LAYERS)]
+        self.first_gain, self.lm_head = gain(), random(VOCABULARY, HIDDEN)
 
-    def norm(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, (HIDDEN,), self.gain, 1e-5)
-
-    def step(self, x: Tensor, linear: Linear, select: Select) -> tuple[Tensor, Tensor]:
-        for qkv, o, gate_up, down in self.layers:
-            x = x + linear(linear(self.norm(x), qkv)[:, :HIDDEN], o)
-            gate, up = linear(self.norm(x), gate_up).chunk(2, -1)
-            x = x + linear(functional.silu(gate) * up, down)
-        return select(linear(self.norm(x), self.lm_head), 4)
+    def step(self, residual: Tensor, linear: Linear, gated: Linear) -> Tensor:
+        x = kmint.rms_norm(residual, self.first_gain, EPSILON)
+        for qkv, o, gate_up, down, mlp_gain, next_gain in self.layers:
+            attended = linear(x, qkv)[:, :HIDDEN] * 1  # clone() would be no kernel at batch 1, but a memcpy
+            x, residual = kmint.rms_norm(linear(attended, o), mlp_gain, EPSILON, residual=residual)
+            x, residual = kmint.rms_norm(
+                linear(gated(x, gate_up), down), next_gain, EPSILON, residual=residual
+            )
+        return linear(x, self.lm_head)
 
 
 def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
@@ -74,22 +73,23 @@ def rows(model: Model) -> Iterator[dict[str, object]]:
     for batch in BATCHES:
         x = random(batch, HIDDEN)
         graphs = {name: torch.cuda.CUDAGraph() for name in CONTENDERS}
-        probabilities = {}
+        logits = {}
         for name, graph in graphs.items():
             model.step(x, *CONTENDERS[name])
             with torch.cuda.graph(graph):
-                probabilities[name] = model.step(x, *CONTENDERS[name])[0]
+                logits[name] = model.step(x, *CONTENDERS[name])
         times: dict[str, list[float]] = {name: [] for name in graphs}
         for replay in range(REPLAYS):
             for name in list(graphs)[:: -1 if replay % 2 else 1]:
                 times[name].append(milliseconds(graphs[name]))
+        assert torch.equal(logits["kmint"], logits["kmint_unfused"])
         # BF16's rounding compounds over the layers, so this only guards against timing a wrong answer.
-        torch.testing.assert_close(probabilities["kmint"], probabilities["pytorch"], rtol=0.25, atol=0)
+        assert (logits["kmint"] - logits["cublas"]).norm() < 0.1 * logits["cublas"].norm()
         median = {name: statistics.median(replays) for name, replays in times.items()}
         yield {
             "batch": batch,
             **{f"{name}_ms": f"{value:.3f}" for name, value in median.items()},
-            "speedup": f"{median['pytorch'] / median['kmint']:.3f}",
+            "speedup": f"{median['cublas'] / median['kmint']:.3f}",
         }
 
 
