@@ -293,6 +293,28 @@ typedef struct kmint_act_and_mul_args {
 KMINT_API kmint_status kmint_act_and_mul(kmint_context *context, const kmint_act_and_mul_args *args,
                                          void *stream);
 
+/* out = input @ weight.T + bias for an FP8 weight, as kmint_quantize_fp8 and then kmint_gemm. The input is
+ * quantised by `input_scale` if there is one, per 128 columns for block scales, and otherwise per row. For
+ * any other weight, or an input that is FP8 already, call kmint_gemm. */
+typedef struct kmint_linear_args {
+    size_t size;
+    kmint_tensor input;          /* [M, K] in BF16 or FP16 */
+    kmint_tensor weight;         /* [N, K] in FP8 */
+    kmint_tensor weight_scale;   /* FP32: [] or [1], [N] or [N, 1], or [ceil(N / 128), ceil(K / 128)] */
+    kmint_tensor out;            /* [M, N] in BF16, FP16 or FP32; with an activation, [M, N / 2] */
+    kmint_tensor workspace;      /* a vector of KMINT_U8, aligned to 16 bytes, which needs no clearing */
+    kmint_tensor bias;           /* optional: [N] */
+    kmint_tensor input_scale;    /* optional: a static scale, [] or [1] in FP32 */
+    kmint_activation activation; /* as in kmint_gemm_args */
+    int32_t open_shape;          /* likewise */
+    int32_t ue8m0;               /* as in kmint_quantize_args */
+} kmint_linear_args;
+
+KMINT_API kmint_status kmint_linear(kmint_context *context, const kmint_linear_args *args, void *stream);
+
+/* The bytes of workspace that the call needs. It reads no address, and the size never falls as M rises. */
+KMINT_API kmint_status kmint_linear_workspace(const kmint_linear_args *args, size_t *bytes);
+
 /* ---- Mixtures of experts ---- */
 
 /* A product for each of up to 1024 groups of rows, with that group's b. Only the device reads how many rows

@@ -18,6 +18,7 @@
     PART(MOE_SORT, moe_sort, km_sort_params)                                                                 \
     PART(MOE_MATMUL, moe_matmul, km_moe_matmul_args)                                                         \
     PART(MOE_COMBINE, moe_combine, km_combine_args)                                                          \
+    SEQUENCE(LINEAR, linear, kmint_linear_args)                                                              \
     SINGLE(RMS_NORM, rms_norm, kmint_rms_norm_args)                                                          \
     SINGLE(ACT_AND_MUL, act_and_mul, kmint_act_and_mul_args)                                                 \
     SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \

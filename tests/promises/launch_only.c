@@ -43,9 +43,11 @@ static const kmint_kernel *kernel;
 static void call_everything(int64_t rows) {
     const kmint_gemm_args gemm = km_small_gemm(4);
     const kmint_select_args argmax = km_small_argmax(rows, 100);
+    const kmint_linear_args linear = km_small_linear(4);
     void *to = km_fake_address(0);
     const kmint_launch_args launch = {.size = sizeof launch, .grid = {1}, .arguments = &(void *){&to}};
     REQUIRE(kmint_gemm(context, &gemm, NULL) == KMINT_OK);
+    REQUIRE(kmint_linear(context, &linear, NULL) == KMINT_OK);
     REQUIRE(kmint_argmax(context, &argmax, NULL) == KMINT_OK);
     REQUIRE(kmint_kernel_launch(kernel, &launch, NULL) == KMINT_OK);
 }
@@ -62,13 +64,13 @@ int main(void) {
     call_everything(1);
     REQUIRE(allocations > 0 && locks > 0);
 
-    /* The product repeats, and most buckets of rows have their first call since the preload. */
+    /* The products repeat, and most buckets of rows have their first call since the preload. */
     allocations = locks = 0;
     for (int64_t rows = 1; rows <= CALLS; rows++)
         call_everything(rows);
     REQUIRE(allocations == 0 && locks == 0);
-    REQUIRE(fake->launches == 3 * (CALLS + 1));
+    REQUIRE(fake->launches == 5 * (CALLS + 1));
     kmint_destroy(context);
-    printf("%d calls of loaded kernels made no allocation and took no lock\n", 3 * CALLS);
+    printf("%d calls of loaded kernels made no allocation and took no lock\n", 4 * CALLS);
     return 0;
 }

@@ -15,6 +15,16 @@ static inline kmint_gemm_args km_small_gemm(int64_t m) {
                              .out = kmint_matrix(km_fake_address(2), KMINT_BF16, m, 64)};
 }
 
+/* BF16 [m, 256] by a [256, 256] FP8 weight with block scales. */
+static inline kmint_linear_args km_small_linear(int64_t m) {
+    return (kmint_linear_args){.size = sizeof(kmint_linear_args),
+                               .input = kmint_matrix(km_fake_address(0), KMINT_BF16, m, 256),
+                               .weight = kmint_matrix(km_fake_address(1), KMINT_E4M3, 256, 256),
+                               .weight_scale = kmint_matrix(km_fake_address(2), KMINT_F32, 2, 2),
+                               .out = kmint_matrix(km_fake_address(3), KMINT_BF16, m, 256),
+                               .workspace = kmint_vector(km_fake_address(4), KMINT_U8, 1 << 20)};
+}
+
 static inline kmint_select_args km_small_argmax(int64_t rows, int64_t columns) {
     return (kmint_select_args){.size = sizeof(kmint_select_args),
                                .input = kmint_matrix(km_fake_address(0), KMINT_F32, rows, columns),

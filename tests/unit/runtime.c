@@ -250,6 +250,20 @@ Test(runtime, a_preloaded_problem_is_recorded_only_after_a_call) {
     cr_assert(was_seen("argmax"), "a server that is killed would have recorded nothing");
 }
 
+Test(runtime, a_call_of_several_launches_is_recorded_as_its_own_entry) {
+    KM_ASSERT_OK(kmint_preload_json(context, "{\"problems\": [{\"op\": \"linear\", \"n\": 256, \"k\": 256, "
+                                             "\"scales\": \"block\", \"max_m\": 8}]}"));
+    const int loads = fake->loads;
+    km_record_seen(context);
+    cr_assert_not(was_seen("linear"));
+    const kmint_linear_args args = km_small_linear(4);
+    KM_ASSERT_OK(kmint_linear(context, &args, NULL));
+    cr_assert(fake->launches == 2 && fake->loads == loads);
+    km_record_seen(context);
+    cr_assert(was_seen("{\"op\": \"linear\", \"n\": 256, \"k\": 256"));
+    cr_assert_not(was_seen("quantize_fp8") || was_seen("bmm_fp8") || was_seen("max_m"));
+}
+
 Test(runtime, destroying_records_what_is_left) {
     KM_ASSERT_OK(kmint_preload_json(context, manifest));
     KM_ASSERT_OK(argmax(3, NULL));

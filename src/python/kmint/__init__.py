@@ -37,11 +37,11 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._attention import attention
     from ._experts import grouped_matmul, moe
     from ._fp8 import bmm_fp8
-    from ._fp8 import bmm_fp8
     from ._gate import act_and_mul
     from ._invariant import batch_invariant, batch_invariant_ops
     from ._kernel import Kernel
-    from ._matmul import bmm, linear, matmul
+    from ._linear import linear
+    from ._matmul import bmm, matmul
     from ._norm import rms_norm
     from ._quantize import quantize_fp8
     from ._rows import argmax, log_softmax, softmax_topk, topk

@@ -9,7 +9,7 @@ from ._bridge import call, choice, output
 from ._matmul import batched_shape
 from ._quantize import widened
 
-_SCALE_LAYOUTS = {None: 0, "nk": 1, "kn": 2}
+SCALE_LAYOUTS = {None: 0, "nk": 1, "kn": 2}
 
 
 def bmm_fp8(
@@ -49,6 +49,6 @@ def bmm_fp8(
         bias=bias,
         a_scale=widened(A_scale),
         b_scale=widened(B_scale),
-        b_scale_layout=choice("bmm_fp8", "b_scale_layout", b_scale_layout, _SCALE_LAYOUTS),
+        b_scale_layout=choice("bmm_fp8", "b_scale_layout", b_scale_layout, SCALE_LAYOUTS),
         open_shape=open_shape,
     )[0]

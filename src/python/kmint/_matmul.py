@@ -31,27 +31,10 @@ def matmul(
     elif a_rank == 1 and b_rank > 2:
         a, b, added = a.unsqueeze(0), b, -2
     else:
-        return _differentiable("matmul", a, b, bias, out_dtype, out, open_shape)
+        return differentiable("matmul", a, b, bias, out_dtype, out, open_shape)
     wide = None if out is None else out.unsqueeze(added)
-    wide = _differentiable("matmul", a, b, bias, out_dtype, wide, open_shape)
+    wide = differentiable("matmul", a, b, bias, out_dtype, wide, open_shape)
     return wide.squeeze(added) if out is None else out
-
-
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    open_shape: bool = False,
-) -> Tensor:
-    """`x @ weight.T + bias` for `x` of `[..., K]` and `weight` of `[N, K]`, with `matmul`'s keywords."""
-    if weight.dim() == 2 and x.dim() > 0:
-        return _differentiable("linear", x, weight, bias, out_dtype, out, open_shape, transpose=True)
-    if weight.dim() > 2:
-        raise ValueError(f"linear: weight is {list(weight.shape)}; it must be [N, K] or [K]")
-    return matmul(x, weight, bias, out_dtype, out, open_shape=open_shape)
 
 
 def bmm(
@@ -65,10 +48,10 @@ def bmm(
     """`[batch, M, K] @ [batch, K, N]`, with `matmul`'s keywords. Either batch may be 1."""
     if a.dim() != 3 or b.dim() != 3:
         raise ValueError(f"bmm: a is {list(a.shape)} and b is {list(b.shape)}; both must have 3 dimensions")
-    return _differentiable("bmm", a, b, None, out_dtype, out, open_shape)
+    return differentiable("bmm", a, b, None, out_dtype, out, open_shape)
 
 
-def _differentiable(
+def differentiable(
     op: str,
     a: Tensor,
     b: Tensor,
@@ -78,6 +61,7 @@ def _differentiable(
     open_shape: bool,
     transpose: bool = False,
 ) -> Tensor:
+    """`product`, recorded by autograd if an input needs it."""
     if not needs_grad(a, b, bias):
         return product(op, a, b, bias, dtype, out, open_shape, transpose)
     refuse_out(op, out)

@@ -1,7 +1,9 @@
-"""A stand-in for the matrix product."""
+"""Stand-ins for the matrix product and the FP8 linear layer."""
 
 import numpy as np
+import torch
 from standin import stands_in, store, wide
+from standins.layers import gated, quantize_fp8
 
 
 def _scaled(operand, scale, block):
@@ -13,14 +15,31 @@ def _scaled(operand, scale, block):
 
 
 @stands_in
-def gemm(a, b, out, bias=None, a_scale=None, b_scale=None, transpose=False, b_scale_layout=0, **_):
-    x, w = wide(a), wide(b if transpose else b.mT)
+def gemm(
+    a, b, out, bias=None, a_scale=None, b_scale=None, transpose=False, b_scale_layout=0, activation=0, **_
+):
+    x, w = np.atleast_2d(wide(a)), wide(b if transpose else b.mT)
     if a_scale is not None:
         x_scale, w_scale = wide(a_scale), np.atleast_2d(wide(b_scale))
         x_scale = x_scale.reshape(-1, 1) if x_scale.ndim < 2 else x_scale
+        if x.ndim == 3 and x_scale.ndim == 2 and x_scale.shape[0] == x.shape[0] * x.shape[1]:
+            x = x.reshape(-1, x.shape[-1])
         blocks = x_scale.shape[-1] > 1
         rows = -(-w.shape[-2] // 128) if blocks else w.shape[-2]
         if b_scale.dim() < 2 or b_scale_layout == 2 or w_scale.shape[-2] != rows:
             w_scale = w_scale.swapaxes(-1, -2)
         x, w = _scaled(x, x_scale, 1 if blocks else 0), _scaled(w, w_scale, 128 if blocks else 0)
-    store(out, x @ w.swapaxes(-1, -2) + (0 if bias is None else wide(bias)))
+    result = x @ w.swapaxes(-1, -2) + (0 if bias is None else wide(bias))
+    store(out, gated(wide(torch.as_tensor(result).to(out.dtype)), activation) if activation else result)
+
+
+@stands_in
+def linear(input, weight, weight_scale, out, input_scale=None, ue8m0=False, **options):
+    shape = *input.shape[:-1], weight_scale.shape[1] if weight_scale.dim() == 2 else 1
+    codes, scales = torch.empty(input.shape, dtype=torch.float8_e4m3fn), torch.empty(shape)
+    if input_scale is None:
+        quantize_fp8(input, codes, scales, ue8m0=ue8m0)
+    else:
+        quantize_fp8(input, codes, static_scale=scales.copy_(input_scale)[..., :1])
+    scales, options["transpose"] = torch.atleast_2d(scales), True
+    gemm(torch.atleast_2d(codes), weight, out, a_scale=scales, b_scale=weight_scale, **options)

@@ -1,0 +1,223 @@
+/* A linear layer with an FP8 weight, as two launches: quantise the input into the workspace, then multiply.
+ */
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/gemm/gemm.h"
+#include "ops/rows/quantize.h"
+#include "ops/sequence.h"
+
+#include <inttypes.h>
+
+enum {
+    N,
+    K,
+    DTYPE,
+    WEIGHT_DTYPE,
+    OUT_DTYPE,
+    WEIGHT_LAYOUT,
+    SCALES,
+    STATIC_SCALE,
+    ACTIVATION,
+    OPEN_SHAPE,
+    MAX_M
+};
+
+/* TMA needs rows that start at multiples of this many bytes. */
+enum { ROW_ALIGNMENT = 16 };
+
+static const char *const weight_layouts[] = {"row", "column", NULL};
+
+static const km_field fields[] = {
+    [N] = {"n", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
+    [K] = {"k", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
+    [DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
+    [WEIGHT_DTYPE] = {.name = "weight_dtype", .kind = KM_FIELD_DTYPE},
+    [OUT_DTYPE] = {.name = "out_dtype", .kind = KM_FIELD_DTYPE}, /* zero for the input's */
+    [WEIGHT_LAYOUT] = {"weight_layout", KM_FIELD_CHOICE, .choices = weight_layouts},
+    [SCALES] = {"scales", KM_FIELD_CHOICE, .choices = km_gemm_scalings},
+    [STATIC_SCALE] = {.name = "static_scale", .kind = KM_FIELD_FLAG},
+    [ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = km_gemm_activations},
+    [OPEN_SHAPE] = {.name = "open_shape", .kind = KM_FIELD_FLAG},
+    [MAX_M] = {"max_m", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
+    {0},
+};
+
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_linear_args, input, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_HALF_DTYPES),
+    KM_OPERAND(kmint_linear_args, weight, 2, 2, KM_READ, .dtypes = KM_FP8_DTYPES),
+    KM_OPERAND(kmint_linear_args, weight_scale, 0, 2, KM_READ, .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    KM_OPERAND(kmint_linear_args, out, 2, 2, KM_WRITTEN | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_linear_args, bias, 1, 1, KM_READ | KM_OPTIONAL),
+    KM_OPERAND(kmint_linear_args, input_scale, 0, 1, KM_READ | KM_OPTIONAL,
+               .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    KM_WORKSPACE_OPERAND(kmint_linear_args),
+    {0},
+};
+
+static const km_scalar scalars[] = {
+    KM_INTEGER(kmint_linear_args, activation),
+    KM_FLAG(kmint_linear_args, ue8m0),
+    KM_FLAG(kmint_linear_args, open_shape),
+    {0},
+};
+
+static kmint_dtype codes_dtype(kmint_dtype weight) {
+    return km_dtype_is_fnuz(weight) ? KMINT_E4M3FNUZ : KMINT_E4M3;
+}
+
+/* ---- Entries ---- */
+
+static km_problem quantizer_of(const km_problem *entry) {
+    const int32_t *field = entry->field;
+    const int32_t dynamic = field[SCALES] == KM_SCALES_BLOCK ? KM_SCALE_PER_BLOCK : KM_SCALE_PER_ROW;
+    return (km_problem){KM_OP_QUANTIZE_FP8,
+                        {[KM_QUANTIZE_COLUMNS] = field[K],
+                         [KM_QUANTIZE_DTYPE] = field[DTYPE],
+                         [KM_QUANTIZE_OUT_DTYPE] = (int32_t)codes_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
+                         [KM_QUANTIZE_SCALES] = field[STATIC_SCALE] ? KM_SCALE_STATIC : dynamic,
+                         [KM_QUANTIZE_OPEN_SHAPE] = field[OPEN_SHAPE]}};
+}
+
+static km_problem product_of(const km_problem *entry) {
+    const int32_t *field = entry->field;
+    return (km_problem){KM_OP_BMM_FP8,
+                        {[KM_GEMM_N] = field[N],
+                         [KM_GEMM_K] = field[K],
+                         [KM_GEMM_DTYPE] = (int32_t)codes_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
+                         [KM_GEMM_B_DTYPE] = field[WEIGHT_DTYPE],
+                         [KM_GEMM_OUT_DTYPE] = field[OUT_DTYPE] ? field[OUT_DTYPE] : field[DTYPE],
+                         [KM_GEMM_B_LAYOUT] = field[WEIGHT_LAYOUT],
+                         [KM_GEMM_SCALES] = field[SCALES],
+                         [KM_GEMM_ACTIVATION] = field[ACTIVATION],
+                         [KM_GEMM_OPEN_SHAPE] = field[OPEN_SHAPE],
+                         [KM_GEMM_MAX_M] = field[MAX_M]}};
+}
+
+/* The canonical entry around a product's canonical entry. */
+static km_problem entry_around(const km_problem *product, kmint_dtype input, bool static_scale) {
+    const km_gemm_shape shape = km_gemm_shape_of(product);
+    const int32_t *field = product->field;
+    return (km_problem){KM_OP_LINEAR,
+                        {[N] = field[KM_GEMM_N],
+                         [K] = field[KM_GEMM_K],
+                         [DTYPE] = (int32_t)input,
+                         [WEIGHT_DTYPE] = (int32_t)shape.b,
+                         [OUT_DTYPE] = shape.out == input ? 0 : (int32_t)shape.out,
+                         [WEIGHT_LAYOUT] = field[KM_GEMM_B_LAYOUT],
+                         [SCALES] = field[KM_GEMM_SCALES],
+                         [STATIC_SCALE] = static_scale,
+                         [ACTIVATION] = field[KM_GEMM_ACTIVATION],
+                         [OPEN_SHAPE] = field[KM_GEMM_OPEN_SHAPE],
+                         [MAX_M] = field[KM_GEMM_MAX_M]}};
+}
+
+static kmint_status complete(km_problem *entry) {
+    int32_t *field = entry->field;
+    if (!field[DTYPE])
+        field[DTYPE] = KMINT_BF16;
+    if (!field[WEIGHT_DTYPE])
+        field[WEIGHT_DTYPE] = KMINT_E4M3;
+    if (!km_dtype_is_fp8((kmint_dtype)field[WEIGHT_DTYPE]))
+        return km_fail(KMINT_ERROR_UNSUPPORTED,
+                       "linear: weight_dtype is %s; it must be FP8, and other layers are a gemm",
+                       km_dtype_name((kmint_dtype)field[WEIGHT_DTYPE]));
+    km_problem product = product_of(entry), quantizer = quantizer_of(entry);
+    KM_TRY(km_op_bmm_fp8.complete(&product));
+    KM_TRY(km_op_quantize_fp8.complete(&quantizer));
+    *entry = entry_around(&product, (kmint_dtype)field[DTYPE], field[STATIC_SCALE]);
+    return KMINT_OK;
+}
+
+static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
+    KM_TRY(km_expand_part(quantizer_of(entry), visit, user));
+    return km_expand_part(product_of(entry), visit, user);
+}
+
+static km_problem entry_of(const km_problem *problem) {
+    km_problem entry = *problem;
+    entry.field[MAX_M] = 0;
+    return entry;
+}
+
+/* ---- Calls ---- */
+
+static kmint_status check_shapes(const kmint_linear_args *args) {
+    if (args->input.shape[1] != args->weight.shape[1])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "linear: input is %s but weight is %s; their last sizes must match",
+                       km_shape_text(&args->input).text, km_shape_text(&args->weight).text);
+    const int64_t columns = args->activation ? args->weight.shape[0] / 2 : args->weight.shape[0];
+    if (args->out.shape[0] != args->input.shape[0] || args->out.shape[1] != columns)
+        return km_fail(KMINT_ERROR_INVALID, "linear: out is %s; it must be [%" PRId64 ", %" PRId64 "]",
+                       km_shape_text(&args->out).text, args->input.shape[0], columns);
+    return KMINT_OK;
+}
+
+/* How many scales each row of the input needs, to go with the weight's. */
+static kmint_status count_groups(const kmint_linear_args *args, int64_t *groups) {
+    const kmint_tensor *scale = &args->weight_scale;
+    const int64_t n = args->weight.shape[0];
+    const int64_t n_blocks = km_ceil_div(n, KM_FP8_BLOCK),
+                  k_blocks = km_ceil_div(args->weight.shape[1], KM_FP8_BLOCK);
+    const int64_t rows = scale->rank > 0 ? scale->shape[0] : 1;
+    *groups = scale->rank == 2 ? scale->shape[1] : 1;
+    if ((*groups == 1 && (rows == 1 || rows == n)) ||
+        (scale->rank == 2 && rows == n_blocks && *groups == k_blocks))
+        return KMINT_OK;
+    return km_fail(KMINT_ERROR_INVALID,
+                   "linear: weight is %s but weight_scale is %s; it must be [] or [1] per tensor, [%" PRId64
+                   "] or [%" PRId64 ", 1] per row, or [%" PRId64 ", %" PRId64 "] per block",
+                   km_shape_text(&args->weight).text, km_shape_text(scale).text, n, n, n_blocks, k_blocks);
+}
+
+static kmint_status compose(const void *arguments, km_sequence *sequence) {
+    const kmint_linear_args *args = arguments;
+    int64_t groups = 1;
+    KM_TRY(km_check_operands("linear", operands, args));
+    KM_TRY(check_shapes(args));
+    KM_TRY(count_groups(args, &groups));
+    const int64_t m = args->input.shape[0], k = args->input.shape[1];
+    const bool static_scale = km_tensor_given(&args->input_scale);
+
+    kmint_quantize_args quantize = {.size = sizeof quantize,
+                                    .input = args->input,
+                                    .out = km_sequence_matrix(sequence, codes_dtype(args->weight.dtype), m,
+                                                              km_round_up(k, ROW_ALIGNMENT)),
+                                    .static_scale = args->input_scale,
+                                    .ue8m0 = args->ue8m0};
+    quantize.out.shape[1] = k;
+    /* Column-major, because the GEMM loads one K block's scales for adjacent rows. */
+    if (!static_scale)
+        quantize.scales = kmint_transposed(km_sequence_matrix(sequence, KMINT_F32, groups, m));
+    KM_TRY(km_sequence_add(sequence, KM_OP_QUANTIZE_FP8, &quantize));
+
+    const kmint_tensor repeated = {args->input_scale.data, KMINT_F32, 2, {m, groups}, {0, 0}};
+    const kmint_gemm_args product = {.size = sizeof product,
+                                     .a = quantize.out,
+                                     .b = kmint_transposed(args->weight),
+                                     .out = args->out,
+                                     .bias = args->bias,
+                                     .a_scale = static_scale ? repeated : quantize.scales,
+                                     .b_scale = args->weight_scale,
+                                     .open_shape = args->open_shape,
+                                     .b_scale_layout = KMINT_SCALE_LAYOUT_NK,
+                                     .activation = args->activation};
+    const int launches = sequence->count;
+    KM_TRY(km_sequence_add(sequence, KM_OP_GEMM, &product));
+    if (sequence->count == launches) {
+        sequence->count = 0; /* there is no product, so nothing needs the codes */
+        return KMINT_OK;
+    }
+    const km_problem product_entry = km_op_gemm.entry_of(&sequence->calls[launches].problem);
+    sequence->entry = entry_around(&product_entry, args->input.dtype, static_scale);
+    return KMINT_OK;
+}
+
+const km_op km_op_linear = {.name = "linear",
+                            .fields = fields,
+                            .operands = operands,
+                            .scalars = scalars,
+                            .complete = complete,
+                            .expand = expand,
+                            .entry_of = entry_of,
+                            .compose = compose};
