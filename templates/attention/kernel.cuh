@@ -106,9 +106,9 @@ template <typename Math> KM_DEVICE void attend(const km_attention_params &p) {
             Outputs outputs;
             softmax.finish(r, outputs);
             store_row<Math>(p, lane_row(r), outputs);
-            // A weight of zero times a value that is NaN or infinite gives NaN. If the weights are sound and
-            // the output is not, such a value may have been a hidden one, so the row is done again alone.
-            if (!all_finite(outputs) && softmax.total(r) > 0.0f && !pass.alone)
+            // A weight of zero times a value that is NaN or infinite gives NaN. If the total is not NaN
+            // too, such a value may have been a hidden one, so the row is done again alone.
+            if (!all_finite(outputs) && softmax.total(r) >= 0.0f && !pass.alone)
                 lane_row(r).state = ALONE;
         }
     }

@@ -307,6 +307,7 @@ void km_check_attention_with_holes(const km_attention_rig *rig) {
         {"large values in holes", .before = 6, .mask = KMINT_BOOL, .stale = -60000},
         {"NaN in holes", .first_query = last - 8, .queries = 9, .before = 3, .mask = KMINT_BOOL,
          .stale = NAN},
+        {"NaN in the holes of a padded prompt", .after = 3, .mask = KMINT_BOOL, .stale = NAN},
         {"infinity in holes", .first_query = last, .queries = 1, .mask = KMINT_BOOL, .stale = INFINITY},
     };
     check(rig, (pattern){.holes = true}, places, KM_COUNT(places));
