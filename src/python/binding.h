@@ -43,6 +43,11 @@ PyObject *km_py_allocate(const km_py_call *call, size_t bytes);
 bool km_py_enter(km_py_call *call, void **stream);
 bool km_py_leave(const km_py_call *call);
 
+/* call.c */
+
+PyObject *km_py_prepare_calls(PyObject *module, PyObject *args);
+PyObject *km_py_call_eagerly(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 /* ops.c */
 
 /* Adds OPS, WORKSPACE_BYTES and KEYWORDS. */

@@ -162,6 +162,8 @@ static PyObject *kernel_launch(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"attach", km_py_attach, METH_VARARGS, NULL},
+    {"prepare_calls", km_py_prepare_calls, METH_VARARGS, NULL},
+    {"call_eagerly", (PyCFunction)(void (*)(void))km_py_call_eagerly, METH_FASTCALL, NULL},
     {"preload", preload, METH_VARARGS, NULL},
     {"stats", stats, METH_NOARGS, NULL},
     {"kernel_load", kernel_load, METH_VARARGS, NULL},

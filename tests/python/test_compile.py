@@ -77,6 +77,16 @@ def test_training(device, backend):
     assert backend.frame_count == 1
 
 
+def test_a_tensor_that_is_both_operands_gets_both_gradients(device):
+    def gram(x):
+        return kmint.linear(x, x).tanh().sum()
+
+    torch._dynamo.reset()
+    x = (randn(device, 5, K, dtype=torch.float32) / 8).requires_grad_()
+    compiled = torch.compile(gram, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(gram(x), x))
+
+
 def test_selective_checkpointing_can_save_products(device, calls):
     def model(x, first, second):
         return kmint.linear(kmint.linear(x, first).tanh(), second).tanh()

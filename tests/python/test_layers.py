@@ -144,6 +144,17 @@ def test_one_compiled_graph_serves_every_row_count(device):
         assert all(map(same_bits, compiled(x, residual.clone(), weight), block(x, residual, weight)))
 
 
+def test_a_compiled_training_step(device):
+    def block(x, weight, eps):
+        normed, total = kmint.rms_norm(x, weight, eps, residual=x)
+        return (kmint.act_and_mul(normed).sum(-1) * total.sum(-1)).sum()
+
+    torch._dynamo.reset()
+    inputs = [randn(device, *shape, dtype=torch.float32).requires_grad_() for shape in ((5, 64), (64,))]
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(run(*inputs, EPS), inputs) for run in (compiled, block)))
+
+
 def test_bad_arguments(device):
     x, weight = randn(device, 4, 256), randn(device, 256)
     for error, message, run in (

@@ -15,8 +15,6 @@ from ._operators import OUTPUTS, New, dispatch, empty
 Output = Tensor | New
 
 _DTYPES = {getattr(torch, name): number for name, number in _native.DTYPES.items()}
-_PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
-_PLAIN_VALUES = frozenset((type(None), tuple, bool, int, float))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracer = torch._C._get_tracing_state
 
@@ -60,19 +58,7 @@ def attach() -> None:
 
 
 attach()
-
-
-def _is_watched(arguments: dict[str, Any]) -> bool:
-    if is_compiling() or _dispatch_modes() or _jit_tracer():
-        return True
-    for argument in arguments.values():
-        kind = type(argument)
-        if kind in _PLAIN_TENSORS:
-            if argument.is_meta or argument.is_neg():
-                return True
-        elif kind not in _PLAIN_VALUES and isinstance(argument, Tensor):
-            return True
-    return False
+_native.prepare_calls(Tensor, torch.nn.Parameter, empty)
 
 
 def call(op: str, /, **arguments: Any) -> list[Tensor]:
@@ -81,17 +67,10 @@ def call(op: str, /, **arguments: Any) -> list[Tensor]:
     The keywords are the members of the op's C struct, with `output`'s result for each output. One that is
     left out, or None, is zero. The workspace comes from PyTorch's allocator.
     """
-    if _is_watched(arguments):
+    if is_compiling() or _dispatch_modes() or _jit_tracer():
         return dispatch(op, arguments)
-    results = []
-    for name in OUTPUTS[op]:
-        result = arguments.get(name)
-        if type(result) is tuple:
-            result = arguments[name] = empty(result)
-        if result is not None:
-            results.append(result)
-    _native.OPS[op](**arguments)
-    return results
+    results = _native.call_eagerly(_native.OPS[op], OUTPUTS[op], arguments)
+    return dispatch(op, arguments) if results is None else results
 
 
 def choice(op: str, name: str, value: object, numbers: Mapping[Any, int]) -> int:
@@ -108,6 +87,14 @@ def needs_grad(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return forward_ad._current_level >= 0  # autograd then refuses a tangent, which would otherwise be lost
+
+
+def apart_from(first: Tensor, second: Tensor) -> Tensor:
+    """`second`, or a view of it if it is `first`.
+
+    PyTorch 2.11's compiler drops a gradient of a tensor that an `autograd.Function` is given twice.
+    """
+    return second.view_as(second) if second is first else second
 
 
 def refuse_out(op: str, out: object) -> None:

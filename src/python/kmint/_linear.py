@@ -35,10 +35,10 @@ def linear(
     otherwise per row. `ue8m0` makes its scales powers of two. Or `x` is FP8 already, with its scales as
     `input_scale`. Such a layer is not differentiable.
     """
-    fp8 = weight_scale is not None or input_scale is not None or ue8m0 or weight.element_size() == 1
+    fp8 = weight_scale is not None or input_scale is not None or ue8m0 or weight.dtype.itemsize == 1
     plain = not fp8 and act_and_mul is None
-    if weight.dim() != 2 or x.dim() == 0:
-        if plain and weight.dim() <= 2:
+    if weight.ndim != 2 or x.ndim == 0:
+        if plain and weight.ndim <= 2:
             return matmul(x, weight, bias, out_dtype, out, open_shape=open_shape)
         raise ValueError(
             f"linear: weight is {list(weight.shape)} and x is {list(x.shape)}; they must be [N, K], [..., K]"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, call, needs_grad, output, refuse_out, settled, staged
+from ._bridge import apart_from, as_rows, call, needs_grad, output, refuse_out, settled, staged
 
 
 def matmul(
@@ -65,7 +65,7 @@ def differentiable(
     if not needs_grad(a, b, bias):
         return product(op, a, b, bias, dtype, out, open_shape, transpose)
     refuse_out(op, out)
-    result: Tensor = _Product.apply(a, b, bias, dtype, open_shape, transpose)  # type: ignore[no-untyped-call]
+    result: Tensor = _Product.apply(a, apart_from(a, b), bias, dtype, open_shape, transpose)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -99,7 +99,7 @@ def product(
     (written,) = call(
         "gemm", a=a, b=b, out=target, bias=bias, open_shape=open_shape, fold=fold, transpose=transpose
     )
-    return settled(result, written)
+    return written if target is result else settled(result, written)
 
 
 def batched_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

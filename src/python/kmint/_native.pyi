@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from torch import Tensor
 
@@ -27,6 +27,13 @@ def attach(
     allocate: Callable[[int, int], Tensor],
     /,
 ) -> None: ...
+def prepare_calls(tensor_type: type, parameter_type: type, empty: Callable[[Any], Tensor], /) -> None: ...
+
+# Allocates the outputs that `keywords` only describes, calls the function and returns the outputs. If a
+# tensor needs PyTorch's dispatcher, it does nothing and returns None.
+def call_eagerly(
+    function: Callable[..., None], outputs: tuple[str, ...], keywords: dict[str, Any], /
+) -> list[Tensor] | None: ...
 def preload(manifest: bytes, is_text: bool, /) -> None: ...
 def stats() -> Stats: ...
 def kernel_load(

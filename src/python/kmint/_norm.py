@@ -5,7 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ._bridge import needs_grad, output, refuse_out
+from ._bridge import apart_from, needs_grad, output, refuse_out
 from ._quantize import Results, result_keywords, run_on_rows
 
 
@@ -58,7 +58,8 @@ def rms_norm(  # type: ignore[misc]
     if needs_grad(x, weight, residual):
         refuse_out("rms_norm", residual_out if out is None else out)
         if "codes" not in results:
-            return _Norm.apply(x, weight, residual, eps, weight_offset)  # type: ignore[no-untyped-call]
+            addend = None if residual is None else apart_from(x, residual)
+            return _Norm.apply(x, weight, addend, eps, weight_offset)  # type: ignore[no-untyped-call]
         if residual is not None:  # codes have no gradient, but the sum keeps its own
             total = x + residual
             return _normed(total, weight, None, None, eps, weight_offset, results), total
