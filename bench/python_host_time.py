@@ -33,6 +33,8 @@ def contenders() -> dict[str, Callable[[], object]]:
         "kmint.bmm": lambda: kmint.bmm(stack, stack),
         "kmint.bmm_fp8": lambda: kmint.bmm_fp8(codes, columns, one, one, torch.bfloat16),
         "kmint.quantize_fp8": lambda: kmint.quantize_fp8(x),
+        "kmint.rms_norm": lambda: kmint.rms_norm(x, bias, 1e-5),
+        "kmint.act_and_mul": lambda: kmint.act_and_mul(x),
         "kmint.argmax": lambda: kmint.argmax(x),
         "kmint.topk": lambda: kmint.topk(x, 4),
         "kmint.softmax_topk": lambda: kmint.softmax_topk(x, 4),
