@@ -30,6 +30,9 @@ kmint_tensor km_sequence_matrix(km_sequence *sequence, kmint_dtype dtype, int64_
 }
 
 kmint_status km_sequence_add(km_sequence *sequence, km_op_id op, const void *args) {
+    if (sequence->count == KM_MAX_LAUNCHES)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: a call may be at most %d launches", km_op_at(op)->name,
+                       KM_MAX_LAUNCHES);
     km_call *call = &sequence->calls[sequence->count];
     KM_TRY(km_op_at(op)->describe(args, call));
     sequence->count += !call->empty;

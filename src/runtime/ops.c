@@ -45,7 +45,8 @@ static kmint_status read_args(const char *function, const km_op *op, const void 
 static kmint_status enter(const char *function, const km_op *op, kmint_context *context, const void *args,
                           size_t size, void *stream) {
     KM_TRY(km_check_pointer(function, "context", context));
-    if (args && *(const size_t *)args == size)
+    KM_TRY(km_check_pointer(function, "args", args));
+    if (*(const size_t *)args == size)
         return km_run(context, op, args, stream);
     km_any_args whole;
     KM_TRY(read_args(function, op, args, &whole, size));

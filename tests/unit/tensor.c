@@ -1,5 +1,5 @@
 /* Checks on tensors: their messages, and overlap against brute force. */
-#include "ops/operand.h"
+#include "ops/op.h"
 
 #include "base/dtype.h"
 #include "base/util.h"
@@ -150,4 +150,19 @@ Test(tensor, four_dimensions_and_sets_of_dtypes) {
     args.wide.dtype = KMINT_BOOL;
     cr_assert_eq(km_check_operands("op", operands, &args), KMINT_ERROR_UNSUPPORTED);
     cr_assert_str_eq(kmint_last_error(), "op: wide is bool; it must be f32, f16 or bf16");
+}
+
+Test(tensor, every_ops_lists_fit_the_arrays_that_hold_them) {
+    for (km_op_id id = 0; id < KM_OP_COUNT; id++) {
+        const km_op *op = km_op_at(id);
+        int fields = 0, operands = 0, scalars = 0;
+        while (op->fields[fields].name)
+            fields++;
+        while (op->operands && op->operands[operands].name)
+            operands++;
+        while (op->scalars && op->scalars[scalars].name)
+            scalars++;
+        cr_expect(fields <= KM_MAX_FIELDS && operands <= KM_MAX_OPERANDS && scalars <= KM_MAX_SCALARS, "%s",
+                  op->name);
+    }
 }
