@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OLDEST_VERSION = 12000, FIRST_WITH_OWN_CACHE = 12090 };
+enum { OLDEST_VERSION = 12000, FIRST_WITH_MINIMAL = 12040, FIRST_WITH_OWN_CACHE = 12090 };
 
 static km_rtc nvrtc;
 static int (*nvrtc_version)(int *major, int *minor);
@@ -137,15 +137,19 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
 
     char architecture[64];
     snprintf(architecture, sizeof architecture, "--gpu-architecture=%s", unit->arch->name);
-    const char *const options[] = {
+    const char *options[KM_RTC_MAX_OPTIONS] = {
         architecture,
         "--ptxas-options=-v",
         /* A file in the working folder could otherwise reach the code but not the key. */
         "--no-source-include",
-        /* NVRTC's own cache initialises the driver, after which a forked child cannot use the GPU. */
-        loaded_version >= FIRST_WITH_OWN_CACHE ? "--no-cache" : NULL,
-        NULL,
     };
+    size_t count = 3;
+    /* NVRTC's own cache initialises the driver, after which a forked child cannot use the GPU. */
+    if (loaded_version >= FIRST_WITH_OWN_CACHE)
+        options[count++] = "--no-cache";
+    /* This leaves out textures and the device runtime, which no template uses. A user's kernel may. */
+    if (loaded_version >= FIRST_WITH_MINIMAL && unit->bare_headers)
+        options[count++] = "--minimal";
     const int result = km_rtc_compile(&nvrtc, unit, options, code, log);
     if (result == KM_RTC_INVALID_OPTION)
         return km_fail(KMINT_ERROR_COMPILE, "NVRTC %d.%d (%s) cannot compile for %s; install a newer one: %s",

@@ -86,6 +86,14 @@ Test(user_kernels, a_name_that_the_source_lacks_is_a_compile_error) {
                     "no extern \"C\" __global__ function named store");
 }
 
+/* Built-in kernels are compiled without these, to save time. */
+Test(user_kernels, may_use_textures_and_the_runtimes_types) {
+    source.text = "extern \"C\" __global__ void store(float *to, cudaTextureObject_t from) {\n"
+                  "    *to = tex1Dfetch<float>(from, cudaSuccess);\n"
+                  "}";
+    KM_ASSERT_OK(kmint_kernel_load(context, &source, &kernel));
+}
+
 Test(user_kernels, files_in_the_working_folder_are_not_included) {
     cr_assert_eq(chdir(km_test_folder()), 0);
     cr_assert_eq(system("touch near.h"), 0);

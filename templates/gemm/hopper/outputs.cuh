@@ -68,33 +68,43 @@ struct Outputs {
         sync_warpgroup(place.consumer);
     }
 
-    // The thread's items in one octet of one wgmma's output, ready for rounding.
+    // The outer scales and the bias of the thread's two rows in an octet of Q.
+    struct QTerms {
+        float2 scale, bias;
+    };
+    KM_METHOD QTerms q_terms(const km_gemm_params &p, int octet) const {
+        const int q = octet * 8 + place.q_row();
+        QTerms terms = {};
+        if constexpr (SCALED)
+            terms.scale = reinterpret_cast<const float2 &>(shared_along_q(Q_SCALES_AT)[q]);
+        if (Q::IS_B && p.bias)
+            terms.bias = reinterpret_cast<const float2 &>(shared_along_q(Q_BIAS_AT)[q]);
+        return terms;
+    }
+
+    KM_METHOD Sum sum_at(const Sums &sums, int mma, int octet, int item, const QTerms &q) const {
+        return {sums[mma][octet * 4 + item],
+                SCALED ? combine_scales(p_scale[mma][item / 2], item % 2 ? q.scale.y : q.scale.x) : 1.0f,
+                P::IS_B    ? p_bias[mma][item / 2]
+                : item % 2 ? q.bias.y
+                           : q.bias.x};
+    }
+
+    // The thread's items in one octet of one wgmma's output, ready for rounding. A wide tile has dozens of
+    // copies of this, so each statement in it shows in the compile time.
     KM_METHOD void compute(const km_gemm_params &p, const Tile &tile, const Sums &sums, int mma,
                            int out_octet, float (&out)[OUT_ITEMS]) const {
-        Sum parts[OUT_ITEMS][PARTS];
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const int octet = out_octet * Q::PER_OUTPUT + part % Q::PER_OUTPUT, q = octet * 8 + place.q_row();
-            float2 scale = {1.0f, 1.0f}, bias = {0.0f, 0.0f};
-            if constexpr (SCALED)
-                scale = reinterpret_cast<const float2 &>(shared_along_q(Q_SCALES_AT)[q]);
-            if (Q::IS_B && p.bias)
-                bias = reinterpret_cast<const float2 &>(shared_along_q(Q_BIAS_AT)[q]);
-#pragma unroll
-            for (int i = 0; i < OUT_ITEMS; i++) {
-                const int half = i / 2 + part % P::PER_OUTPUT;
-                parts[i][part] = {sums[mma][octet * 4 + half * 2 + i % 2],
-                                  combine_scales(p_scale[mma][half], i % 2 ? scale.y : scale.x),
-                                  P::IS_B ? p_bias[mma][half]
-                                  : i % 2 ? bias.y
-                                          : bias.x};
-            }
-        }
+        const int octet = out_octet * Q::PER_OUTPUT;
+        const QTerms first = q_terms(p, octet);
+        const QTerms last = Q::PER_OUTPUT > 1 ? q_terms(p, octet + 1) : first;
 #pragma unroll
         for (int i = 0; i < OUT_ITEMS; i++) {
             const Offset at = from_pq(place.first_p_row(mma) / P::PER_OUTPUT + out_p_row(place, i),
                                       out_octet * 8 + place.q_row() + i % 2);
-            out[i] = output(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts[i]);
+            Sum parts[PARTS] = {sum_at(sums, mma, octet, i, first)};
+            if constexpr (PARTS > 1)
+                parts[PARTS - 1] = sum_at(sums, mma, octet + Q::IS_B, i + 2 * P::IS_B, last);
+            out[i] = output(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts);
         }
     }
 };

@@ -47,6 +47,8 @@ KM_DEVICE void produce(const km_gemm_params &p, int warp) {
     }
     if (warp == 3 && elect_one())
         prefetch_b(p);
-    if (ScaleLoader::takes_part(threadIdx.x - 32))
-        load_scales(p, threadIdx.x - 32);
+    if constexpr (BLOCK_SCALED) {
+        if (ScaleLoader::takes_part(threadIdx.x - 32))
+            load_scales(p, threadIdx.x - 32);
+    }
 }
