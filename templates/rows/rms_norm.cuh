@@ -15,18 +15,11 @@ struct Inputs {
     Run<WEIGHT_DTYPE> weight;
 };
 
-// In a decode step, the weight and the residual have usually left the L2 cache since their last use. The
-// first blocks ask for them while the previous kernel still runs.
-template <bool HELD> KM_DEVICE void prefetch(const Segment<HELD> &segment) {
-    constexpr u32 FIRST_BLOCKS = 256;
-    const km_team_params &p = segment.p;
-    if (!HELD || threadIdx.x != 0 || blockIdx.x >= FIRST_BLOCKS)
-        return;
-    if (p.weight.data && blockIdx.x == 0)
+// A layer's weight has usually left the L2 cache since its last use, so the first block asks for it while the
+// previous kernel still runs.
+KM_DEVICE void prefetch_weight(const km_team_params &p) {
+    if (blockIdx.x == 0 && threadIdx.x == 0 && p.held && p.weight.data)
         prefetch_range(p.weight.data, p.columns * sizeof(element<WEIGHT_DTYPE>));
-    if (p.second.data)
-        prefetch_range(segment.start_of(p.second), p.columns * sizeof(element<IN_DTYPE>));
-    prefetch_range(segment.start_of(p.input), p.columns * sizeof(element<IN_DTYPE>));
 }
 
 template <int TYPE> KM_DEVICE Run<TYPE> add_runs(Run<TYPE> a, const Run<TYPE> &b) {
@@ -42,7 +35,6 @@ template <int TYPE> KM_DEVICE Run<TYPE> add_runs(Run<TYPE> a, const Run<TYPE> &b
 
 template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
     const km_team_params &p = segment.p;
-    prefetch(segment);
     const auto inputs = segment.template row_of<IN_DTYPE>(p.input);
     const auto residuals = segment.template optional_row_of<IN_DTYPE>(p.second);
     const auto weights =
@@ -86,5 +78,6 @@ template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
 }
 
 KM_KERNEL(MOST_THREADS, 1) kmint_rms_norm_kernel(KM_PARAMS(km_team_params) p) {
+    prefetch_weight(p);
     take_segment(p, [](const auto &segment) { normalize(segment); });
 }
