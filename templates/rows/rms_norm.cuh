@@ -1,6 +1,6 @@
 // RMSNorm, with an optional residual, and perhaps quantised. In FP32:
-//     x = input + residual, rounded to IN_DTYPE        result = x / sqrt(mean(x^2) + epsilon) * (weight +
-//     offset)
+//     x = input + residual, rounded to IN_DTYPE
+//     result = x / sqrt(mean(x^2) + epsilon) * (weight + offset)
 //
 // Each thread sums its squares in one chain, and the team then adds those sums in a fixed tree. The team's
 // size depends on the column count alone, and therefore so does the order.

@@ -14,7 +14,7 @@ KM_CONSTANT(SCALE_KIND); // KM_SCALE_*
 KM_CONSTANT(WHOLE_ROWS); // a segment is a row, not a slice
 KM_CONSTANT(HELD_STEPS); // the most runs that a thread keeps in registers
 
-// Slices have blocks of this many threads too, but the bound only caps a thread's registers.
+// In a block. Most launches have fewer.
 constexpr int MOST_THREADS = 1024;
 
 // Combines a value across aligned groups of `lanes` lanes, or the whole warp if that is fewer. All get the
