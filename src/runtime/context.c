@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NUMERICS_VERSION = 1, LARGEST_STRUCT = 4096 };
+enum { NUMERICS_VERSION = 2, LARGEST_STRUCT = 4096 };
 
 const char *kmint_version(void) {
     return KM_VERSION;

@@ -8,11 +8,6 @@ enum { KM_FP8_BLOCK = 128 };
  * do. */
 enum { KM_SCALING_NONE, KM_SCALING_OUTER, KM_SCALING_BLOCK };
 
-/* Below this K, Hopper also adds halfway through each block: its accumulator truncates, and a few whole
- * blocks would not average the error down to 1e-3 of the products' magnitudes. Block scales weigh them
- * unevenly, so it takes more. */
-#define KM_FP8_LONG_K(scaling) ((scaling) == KM_SCALING_BLOCK ? 4096 : 2048)
-
 /* Strides count elements, and are 0 along a dimension that is shared or has size 1. */
 typedef struct km_gemm_view {
     void *data;

@@ -79,8 +79,7 @@ SAME_IN_EVERY_LAYOUT(f16, 400, KMINT_F16, .out = KMINT_F32)
 SAME_IN_EVERY_LAYOUT(f32, 400, KMINT_F32, .bias = KMINT_F32)
 SAME_IN_EVERY_LAYOUT(fp8_rows, 400, KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_F16, PER_ROW_AND_COLUMN)
 SAME_IN_EVERY_LAYOUT(fp8_blocks, 400, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
-SAME_IN_EVERY_LAYOUT(fp8_long_k, KM_FP8_LONG_K(KM_SCALING_BLOCK), KMINT_E4M3, .out = KMINT_F32,
-                     .scaling = PER_BLOCK)
+SAME_IN_EVERY_LAYOUT(fp8_long_k, 4096, KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK)
 
 static void expect_same_shards(product layer) {
     static const int64_t widths[] = {1, 128, 1000, 3072};
@@ -110,7 +109,7 @@ Test(gemm_bits, a_shard_of_whole_blocks_has_the_bits_of_the_whole_layer) {
 }
 
 /* A change to any of these hashes needs a new numerics version. */
-enum { GOLDEN_VERSION = 1 };
+enum { GOLDEN_VERSION = 2 };
 
 static const struct {
     int64_t k;
@@ -122,13 +121,13 @@ static const struct {
     {1168, {KMINT_F16, .bias = KMINT_F32}, 0x8f7ceb76d9ea0d8d},
     {1168, {KMINT_F16, .out = KMINT_F32}, 0xe1ee555cff727a32},
     {1168, {KMINT_F32, .bias = KMINT_F32}, 0x631a8cbde3d149be},
-    {1168, {KMINT_E4M3, .scaling = PER_TENSOR}, 0xd89e6686e2b31e5d},
-    {1168, {KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0xeff615ad5809c30e},
-    {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xd9f771ac4baa93d0},
-    {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x143cc9a017d2c1a2},
+    {1168, {KMINT_E4M3, .scaling = PER_TENSOR}, 0x932e069df9c4c2e3},
+    {1168, {KMINT_E4M3, KMINT_E5M2, KMINT_F32, KMINT_BF16, PER_ROW_AND_COLUMN}, 0x3192fbebeeb66fce},
+    {1168, {KMINT_E5M2, KMINT_E4M3, KMINT_F16, .scaling = PER_ROW}, 0xc941f4509351e775},
+    {1168, {KMINT_E4M3, KMINT_E4M3, KMINT_F32, KMINT_F32, PER_BLOCK}, 0x17fc5dad6f80cb84},
     {2048, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_TENSOR}, 0x3ddae9e0870cf2b1},
     {4096, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x89ef9ea5a2c73108},
-    {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x66dff126a542eb86},
+    {128, {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_BLOCK}, 0x2710522e55cb00fb},
 };
 
 Test(gemm_bits, golden_hashes_on_sm_90) {

@@ -66,6 +66,7 @@ static km_problem problem_of_call(const km_problem *entry, int64_t batch, int64_
     if (shape.scaling != KM_SCALING_NONE) {
         const bool block = shape.scaling == KM_SCALING_BLOCK;
         const int64_t k_blocks = km_ceil_div(k, KM_FP8_BLOCK);
+        args.b_scale_layout = block ? KMINT_SCALE_LAYOUT_NK : 0;
         args.a_scale = operand(3, KMINT_F32, 1, m, block ? k_blocks : 1, false);
         args.b_scale =
             operand(4, KMINT_F32, 1, block ? km_ceil_div(n, KM_FP8_BLOCK) : 1, block ? k_blocks : n, false);

@@ -25,9 +25,6 @@ constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
 static_assert(!IS_FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
 
-// How much of K goes into each partial sum of FP8. Ada's accumulator is as short as Hopper's.
-constexpr int PARTIAL_K = KM_ARCH == 89 ? KM_FP8_BLOCK / 2 : KM_FP8_BLOCK;
-
 template <int I> struct Index { static constexpr int VALUE = I; };
 
 // NVRTC 12 ignores `#pragma unroll` on a long body, and would then keep the registers' arrays in memory.
@@ -160,7 +157,7 @@ template <typename Family> struct WarpProduct {
                     Family::multiply(IS_FP8 ? partials[i][j] : sums[i][j],
                                      &b[step % 2][d][i * Family::B_WORDS],
                                      &a[step % 2][d][j * Family::A_WORDS]);
-            if (IS_FP8 && (k + Family::K) % PARTIAL_K == 0)
+            if (IS_FP8 && (k + Family::K) % KM_FP8_BLOCK == 0)
                 add_partials();
         }
     }

@@ -37,7 +37,7 @@ static double cycles_per_step(const km_cost_model *model, const km_tiling *tilin
                                   : !tiling->swap                    ? 2.0 / run
                                   : run >= 16 && !shape->activation  ? 0.25
                                                                      : 0.5;
-    const double steps = shape->k && shape->k < KM_FP8_LONG_K(shape->scaling) ? 2 : 4;
+    const double steps = 4; /* to a partial sum */
     const double adding = tiling->q * (model->add_cycles + model->scale_cycles * scales_per_row) / steps;
     const double latency = tiling->partials ? model->partial_latency / steps / tiling->partials : 0;
     const double shared = count * (wgmma + model->add_drag * adding);

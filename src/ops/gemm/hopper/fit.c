@@ -135,8 +135,7 @@ static bool suits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
 }
 
 static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
-    const int per_stage = tiling->k_blocks * (shape->k < KM_FP8_LONG_K(shape->scaling) ? 2 : 1);
-    tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(per_stage, 4) : 1;
+    tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(tiling->k_blocks, 4) : 1;
     while (tiling->partials > 1 && (tiling->partials * tiling->q > 256 || !fits_registers(tiling, shape)))
         tiling->partials /= 2;
 }

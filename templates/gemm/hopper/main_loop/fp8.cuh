@@ -40,47 +40,46 @@ KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
         wgmma(partial, p, q, false);
 }
 
-// Each partial sum is STEPS instructions. A narrow tile has the registers for several at once, and so waits
-// out wgmma's latency less often.
-template <int STEPS>
-KM_DEVICE void multiply_in_partials(const km_gemm_params &p, Place place, Stage &stage, Sums &sums) {
-    constexpr int PER_STAGE = 4 * K_BLOCKS / STEPS, AT_ONCE = PARTIALS < PER_STAGE ? PARTIALS : PER_STAGE;
-    constexpr int ROUNDS = PER_STAGE / AT_ONCE * MMAS;
+// A partial sum is one K block. A narrow tile has the registers for several at once, and so waits out wgmma's
+// latency less often. The additions leave a consumer no idle time, so this never calls the last argument.
+template <typename Meanwhile>
+KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stage &stage, Sums &sums,
+                        Meanwhile) {
+    static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !HELD_SUBTILES);
+    constexpr int ROUNDS = K_BLOCKS / PARTIALS * MMAS;
     clear(sums);
-    float partials[AT_ONCE][SUMS];
+    float partials[PARTIALS][SUMS];
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         const Descriptors operands(p, stage, place);
         acquire(stage);
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
-            const int first = round / MMAS * AT_ONCE, mma = round % MMAS;
-            BlockScales scales[AT_ONCE];
-            if constexpr (BLOCK_SCALED) {
-#pragma unroll
-                for (int j = 0; j < AT_ONCE; j++)
-                    scales[j].read(stage, (first + j) * STEPS / 4, mma, place);
-            }
-
+            const int first = round / MMAS * PARTIALS, mma = round % MMAS;
+            BlockScales scales[PARTIALS];
             wgmma_begin();
 #pragma unroll
-            for (int j = 0; j < AT_ONCE; j++)
-                start_partial(partials[j], operands.p(mma, (first + j) * STEPS),
-                              operands.q((first + j) * STEPS));
+            for (int j = 0; j < PARTIALS; j++)
+                start_partial(partials[j], operands.p(mma, 4 * (first + j)), operands.q(4 * (first + j)));
 #pragma unroll
-            for (int i = 1; i < STEPS; i++)
+            for (int i = 1; i < 4; i++)
 #pragma unroll
-                for (int j = 0; j < AT_ONCE; j++)
-                    wgmma(partials[j], operands.p(mma, (first + j) * STEPS + i),
-                          operands.q((first + j) * STEPS + i), true);
+                for (int j = 0; j < PARTIALS; j++)
+                    wgmma(partials[j], operands.p(mma, 4 * (first + j) + i), operands.q(4 * (first + j) + i),
+                          true);
             wgmma_commit();
+            if constexpr (BLOCK_SCALED) {
+#pragma unroll
+                for (int j = 0; j < PARTIALS; j++)
+                    scales[j].read(stage, first + j, mma, place);
+            }
 
             wgmma_wait<0>();
             pin(partials);
             if (round == ROUNDS - 1)
                 release(stage, place);
 #pragma unroll
-            for (int j = 0; j < AT_ONCE; j++)
+            for (int j = 0; j < PARTIALS; j++)
 #pragma unroll
                 for (int i = 0; i < SUMS; i++)
                     sums[mma][i] =
@@ -88,18 +87,4 @@ KM_DEVICE void multiply_in_partials(const km_gemm_params &p, Place place, Stage 
             pin(sums[mma]); // before the next round, which needs the registers
         }
     }
-}
-
-// The additions leave a consumer no idle time, so this never calls the last argument.
-template <typename Meanwhile>
-KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stage &stage, Sums &sums,
-                        Meanwhile) {
-    static_assert(!HELD_SUBTILES);
-    constexpr int LONG_K = KM_FP8_LONG_K(SCALING);
-    if constexpr (SHAPE_K > 0)
-        multiply_in_partials<(SHAPE_K >= LONG_K ? 4 : 2)>(p, place, stage, sums);
-    else if (p.k < LONG_K)
-        multiply_in_partials<2>(p, place, stage, sums);
-    else
-        multiply_in_partials<4>(p, place, stage, sums);
 }
