@@ -1,6 +1,7 @@
 """How the Python benchmarks time a kernel: as a CUDA graph, beside its peers, with its operand not in L2."""
 
 import csv
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,9 @@ READ_BLOCK = 2048
 
 Contender = Callable[[torch.Tensor], object]
 """Queues one call that reads the given copy of the large operand."""
+
+Walk = Sequence[Callable[[], object]]
+"""Calls that between them read more than twice the L2 cache."""
 
 
 @triton.jit
@@ -65,27 +69,27 @@ def _microseconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
 
 
 class _Entrant:
-    """A contender's graph. It has its own copies, so that it cannot find what a rival left in L2."""
+    """A contender's graph, which repeats its walk."""
 
-    def __init__(self, contender: Contender, operand: torch.Tensor, after_plain: bool) -> None:
-        self.copies = copies_of(operand)
-        self.counter = torch.zeros(1, device=operand.device)
-        contender(self.copies[0])  # compiles, loads and allocates workspaces
-        self._capture(contender, 1, after_plain)
+    def __init__(self, walk: Walk, after_plain: bool) -> None:
+        self.walk = walk
+        self.counter = torch.zeros(1, device="cuda")
+        walk[0]()  # compiles, loads and allocates workspaces
+        self._capture(1, after_plain)
         self.graph.replay()
         walks = math.ceil(GRAPH_MICROSECONDS / _microseconds(*_timed(self.graph.replay)))
-        walks = min(walks, MOST_CALLS // len(self.copies))
+        walks = min(walks, MOST_CALLS // len(walk))
         if walks > 1:
-            self._capture(contender, walks, after_plain)
+            self._capture(walks, after_plain)
 
-    def _capture(self, contender: Contender, walks: int, after_plain: bool) -> None:
-        self.calls = walks * len(self.copies)
+    def _capture(self, walks: int, after_plain: bool) -> None:
+        self.calls = walks * len(self.walk)
         self.graph = torch.cuda.CUDAGraph()
         self.graph.capture_begin()
-        for copy in [*self.copies] * walks:
+        for call in [*self.walk] * walks:
             if after_plain:
                 self.counter.add_(1)
-            contender(copy)
+            call()
         self.graph.capture_end()
 
 
@@ -99,16 +103,27 @@ def measure(
     after_plain: bool = False,
     stream: torch.cuda.Stream = _STREAM,
 ) -> dict[str, float]:
+    """As `measure_walks`. Each contender has its own copies, so it cannot find what a rival left in L2."""
+    walks = {
+        name: [functools.partial(call, copy) for copy in copies_of(operand)]
+        for name, call in contenders.items()
+    }
+    return measure_walks(walks, after_plain=after_plain, stream=stream)
+
+
+def measure_walks(
+    walks: Mapping[str, Walk], *, after_plain: bool = False, stream: torch.cuda.Stream = _STREAM
+) -> dict[str, float]:
     """Each contender's microseconds per call: the median of interleaved replays.
 
     With `after_plain`, a tiny ordinary kernel precedes every call, and its time counts.
     """
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        entrants = [(name, _Entrant(call, operand, after_plain)) for name, call in contenders.items()]
+        entrants = [(name, _Entrant(walk, after_plain)) for name, walk in walks.items()]
         for _, entrant in entrants:
             entrant.graph.replay()  # uploads the graph, and lets the host get ahead of the GPU
-        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in contenders}
+        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in walks}
         for replay in range(REPLAYS):
             # A contender inherits the clock speed that the one before it left, so the order changes.
             for name, entrant in entrants[:: -1 if replay % 2 else 1]:
