@@ -367,8 +367,12 @@ typedef struct kmint_moe_args {
     kmint_tensor workspace;
     kmint_tensor gate_up_scale;
     kmint_tensor down_scale;
-    kmint_tensor gate_up_bias;   /* optional: [E, 2 I] */
-    kmint_tensor down_bias;      /* optional: [E, h] */
+    kmint_tensor gate_up_bias;        /* optional: [E, 2 I] */
+    kmint_tensor down_bias;           /* optional: [E, h] */
+    kmint_tensor gate_up_input_scale; /* optional, both or neither: static scales, [] or [1] */
+    kmint_tensor down_input_scale;
+    int32_t ue8m0;               /* nonzero rounds the activations' own scales up to powers of two */
+    float scale;                 /* multiplies the FP32 sum before it is rounded; zero stands for 1 */
     kmint_activation activation; /* SiLU by default */
     int32_t all_experts;         /* on all ranks together, if more than E; it only affects speed */
 } kmint_moe_args;

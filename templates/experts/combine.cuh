@@ -57,6 +57,9 @@ KM_KERNEL(KM_COMBINE_THREADS, 1) kmint_moe_combine(KM_PARAMS(km_combine_params) 
     add_choices(p, first, column, sums);
     for (int slot = AT_ONCE; slot < p.k; slot += AT_ONCE)
         add_choices(p, Choices(p, token, slot), column, sums);
+#pragma unroll
+    for (int j = 0; j < RUN; j++)
+        sums[j] = mul_rn(sums[j], p.scale);
 
     u16 *to = static_cast<u16 *>(p.out) + token * p.out_token_stride + column * p.out_column_stride;
     if (p.out_aligned) {

@@ -13,10 +13,6 @@ typedef struct km_sort_params {
     int *offsets;       /* [expert_count]: the row at which each expert's end */
     int *token_of_row;  /* [tokens * k] */
     int *row_of_choice; /* [tokens * k], or -1 */
-    /* Each block prefetches this many bytes of a chosen expert's first weight, which may be none. */
-    const unsigned char *weight;
-    long long expert_bytes;
-    unsigned prefetch_bytes;
 } km_sort_params;
 
 typedef struct km_combine_params {
@@ -29,6 +25,7 @@ typedef struct km_combine_params {
     void *out; /* [tokens, columns] */
     long long out_token_stride, out_column_stride;
     int out_aligned; /* each run of out is one aligned packet */
+    float scale;     /* of the finished sum */
     int k, columns;
     unsigned blocks_per_token;
 } km_combine_params;

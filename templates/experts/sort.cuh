@@ -46,16 +46,6 @@ template <typename Visit> KM_DEVICE void for_each_choice(const km_sort_params &p
     }
 }
 
-// With few tokens, DRAM would idle until the first product has its schedule. This starts it on that product's
-// weights.
-KM_DEVICE void prefetch_weight(const km_sort_params &p) {
-    const u32 choices = p.tokens * p.k, choice = blockIdx.x % choices;
-    const u32 expert = expert_of(p, choice / p.k, choice % p.k);
-    const i64 offset = i64(blockIdx.x / choices) * p.prefetch_bytes;
-    if (expert != NO_EXPERT && offset + p.prefetch_bytes <= p.expert_bytes)
-        prefetch_range(p.weight + expert * p.expert_bytes + offset, p.prefetch_bytes);
-}
-
 KM_KERNEL(THREADS, 1) kmint_moe_sort(KM_PARAMS(km_sort_params) p) {
     Counters &counters = *reinterpret_cast<Counters *>(shared_memory());
     const u32 first_expert = blockIdx.x * OWN;
@@ -64,10 +54,6 @@ KM_KERNEL(THREADS, 1) kmint_moe_sort(KM_PARAMS(km_sort_params) p) {
     sync_block();
     wait_for_previous_kernel();
     release_next_kernel();
-    if (p.prefetch_bytes && threadIdx.x == THREADS - 1)
-        prefetch_weight(p);
-    if (first_expert >= p.expert_count)
-        return;
 
     u32 ahead = 0;
     for_each_choice(p, [&](u32, u32, u32 expert) {

@@ -4,10 +4,13 @@
 // Starts a copy of 16 aligned bytes, of which the first `bytes` are read and the rest are zeros.
 //
 // It must not take an L2 cache hint: for some kernels, ptxas 13.0 then makes an illegal instruction.
-KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
-    const u32 shared = u32(__cvta_generic_to_shared(to));
+KM_DEVICE void copy_async(u32 shared, const void *from, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(bytes)
                  : "memory");
+}
+
+KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
+    copy_async(u32(__cvta_generic_to_shared(to)), from, bytes);
 }
 
 // Makes one group of the copies that this thread has started since the last group.

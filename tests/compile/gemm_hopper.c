@@ -1,7 +1,7 @@
 /* The Hopper GEMM's variants compile without spills or serialised wgmma, to the instructions that they mean.
  */
 #include "base/dtype.h"
-#include "ops/gemm/gemm.h"
+#include "ops/experts/experts.h"
 #include "support/compiled.h"
 
 #include <string.h>
@@ -11,6 +11,7 @@ typedef struct variant {
     int64_t m, n, k, batch;
     kmint_dtype a, b, out;
     bool block_scales, a_transposed, b_transposed, open, unaligned;
+    bool gate, grouped, gather;
 } variant;
 
 static int constant(const km_recipe *recipe, const char *name) {
@@ -31,7 +32,7 @@ static int occurrences(const char *text, const char *word) {
 static void assert_compiles(variant v) {
     const kmint_dtype a = v.a ? v.a : KMINT_BF16;
     const bool fp8 = km_dtype_is_fp8(a);
-    const km_problem problem = km_gemm_problem(&(km_gemm_shape){
+    const km_problem problem = (v.grouped ? km_grouped_problem : km_gemm_problem)(&(km_gemm_shape){
         .batch = v.batch,
         .m = v.m,
         .n = v.n,
@@ -44,11 +45,13 @@ static void assert_compiles(variant v) {
         .b_k_major = !v.b_transposed,
         .open = v.open,
         .unaligned = v.unaligned,
+        .activation = v.gate,
+        .gather = v.gather,
     });
     const km_arch *arch = NULL;
     km_recipe recipe = {0};
     KM_ASSERT_OK(km_arch_find("sm_90a", &arch));
-    KM_ASSERT_OK(km_op_gemm.choose(&problem, arch, &recipe));
+    KM_ASSERT_OK(km_op_at((km_op_id)problem.op)->choose(&problem, arch, &recipe));
     km_compiled compiled = km_compile_recipe(&recipe, arch);
     km_buffer listing = km_disassemble(&compiled);
     const char *text = km_buffer_text(&listing);
@@ -93,3 +96,18 @@ COMPILES(fp8_blocks_decode, 64, 2112, 7168, .a = KMINT_E4M3, .block_scales = tru
 COMPILES(fp8_blocks_prefill, 4096, 7168, 2048, .a = KMINT_E4M3, .block_scales = true)
 COMPILES(fp8_blocks_open, 1, 4096, 400, .a = KMINT_E4M3, .out = KMINT_F32, .block_scales = true, .open = true)
 COMPILES(fp8_blocks_unaligned, 1, 1, 1, .a = KMINT_E4M3, .block_scales = true, .unaligned = true)
+COMPILES(gate_decode, 1, 28672, 4096, .gate = true)
+COMPILES(gate_prefill, 4096, 28672, 4096, .gate = true)
+COMPILES(gate_fp8_blocks, 4096, 4608, 7168, .a = KMINT_E4M3, .block_scales = true, .gate = true)
+
+#define FIRST_PRODUCT .gate = true, .grouped = true, .gather = true
+COMPILES(experts_one_token, 8, 512, 7168, 256, FIRST_PRODUCT)
+COMPILES(experts_prefill, 32768, 1536, 2048, 128, FIRST_PRODUCT)
+COMPILES(experts_unaligned, 1, 2, 1, 1, .unaligned = true, FIRST_PRODUCT)
+COMPILES(experts_fp8_decode, 4096, 1536, 2048, 128, .a = KMINT_E4M3, .block_scales = true, FIRST_PRODUCT)
+COMPILES(experts_fp8_prefill, 32768, 1536, 2048, 128, .a = KMINT_E4M3, .block_scales = true, FIRST_PRODUCT)
+COMPILES(experts_fp8_rows_prefill, 32768, 1536, 2048, 128, .a = KMINT_E4M3, FIRST_PRODUCT)
+COMPILES(experts_fp8_unaligned, 1, 256, 256, 1, .a = KMINT_E4M3, .block_scales = true, .unaligned = true,
+         FIRST_PRODUCT)
+COMPILES(grouped_long_groups, 8192, 4096, 14336, 8, .b_transposed = true, .grouped = true)
+COMPILES(grouped_fp8_prefill, 32768, 7168, 256, 256, .a = KMINT_E4M3, .block_scales = true, .grouped = true)

@@ -22,10 +22,10 @@ def weight_and_scale(experts, n, k, kind, device):
     return weight.to(E4M3), (torch.rand(shape, device=device) + 0.5) / k**0.5
 
 
-def quantized(x, kind):
+def quantized(x, kind, **options):
     if isinstance(kind, torch.dtype):
         return x, None
-    return kmint.quantize_fp8(x, group_size=128 if kind == "block" else None)
+    return kmint.quantize_fp8(x, group_size=128 if kind == "block" else None, **options)
 
 
 def dense(a, a_scale, weight, scale, bias, dtype):
@@ -36,10 +36,6 @@ def dense(a, a_scale, weight, scale, bias, dtype):
     return kmint.bmm_fp8(
         a, weight.T, a_scale, scale, dtype, bias=bias, open_shape=True, b_scale_layout=layout
     )
-
-
-def gated(product, activation="silu"):
-    return kmint.act_and_mul(product, activation)
 
 
 def dequantized(weight, scale):
@@ -101,13 +97,21 @@ class Layer:
                 outputs[tokens, slots] = apply(x[tokens], expert).double()
         return outputs
 
-    def composed(self, x, weights, experts):
+    def composed(self, x, weights, experts, input_scales=(None, None), ue8m0=False):
         """The documented formula from kmint's separate ops."""
 
         def apply(rows, expert):
-            first = dense(*quantized(rows, self.kind), *self._weight("gate_up", expert), x.dtype)
-            hidden = gated(first, self.activation)
-            return dense(*quantized(hidden, self.kind), *self._weight("down", expert), x.dtype)
+            first = dense(
+                *quantized(rows, self.kind, scale=input_scales[0], ue8m0=ue8m0),
+                *self._weight("gate_up", expert),
+                x.dtype,
+            )
+            hidden = kmint.act_and_mul(first, self.activation)
+            return dense(
+                *quantized(hidden, self.kind, scale=input_scales[1], ue8m0=ue8m0),
+                *self._weight("down", expert),
+                x.dtype,
+            )
 
         outputs, sums = self._per_choice(x, experts, apply), torch.zeros_like(x, dtype=torch.float32)
         for slot in range(experts.shape[1]):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from checks import same_bits
-from experts import dense, gated, item, quantized, weight_and_scale
+from experts import dense, item, quantized, weight_and_scale
 
 import kmint
 
@@ -37,7 +37,7 @@ def expect_dense_bits(
     out = wanted.clone()
     for e, span in enumerate(spans):
         product = dense(a[span], item(a_scale, span), weight[e], item(scale, e), bias[e], dtype)
-        wanted[span] = gated(product, activation) if activation else product
+        wanted[span] = kmint.act_and_mul(product, activation) if activation else product
     a, b, out = layout(a, weight.mT, out) if layout else (a, weight.mT, out)
     rows = {"counts": ints(counts)} if masked else {"offsets": ints(ends)}
     kmint.grouped_matmul(

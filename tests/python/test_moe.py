@@ -33,6 +33,19 @@ def test_has_the_bits_of_its_parts(kind):
 
 
 @pytest.mark.gpu
+def test_static_and_power_of_two_scales():
+    layer = Layer.random(12, 400, 384, "tensor", "cuda")
+    inputs = layer.tokens(40), *choices(40, 12, 3, "cuda")
+    first, second = torch.tensor([0.01, 0.03], device="cuda")
+    found = layer(*inputs, gate_up_input_scale=first, down_input_scale=second)
+    assert torch.equal(found, layer.composed(*inputs, input_scales=(first, second)))
+    assert not torch.equal(found, layer(*inputs))
+
+    layer = Layer.random(12, 400, 384, "block", "cuda")
+    assert torch.equal(layer(*inputs, ue8m0=True), layer.composed(*inputs, ue8m0=True))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [torch.bfloat16, "row"])
 def test_odd_sizes_and_strides(kind):
     layer = Layer.random(5, 203, 61, kind, "cuda")
@@ -79,7 +92,7 @@ def test_other_ranks_experts_and_padding_add_nothing(device, kind):
     assert not layer(x, weights, torch.full_like(experts, -1)).any()
 
 
-def test_no_tokens_leading_dimensions_and_in_place(device):
+def test_no_tokens_leading_dimensions_a_scale_and_in_place(device):
     layer = Layer.random(12, 384, 256, torch.bfloat16, device)
     assert layer(layer.tokens(0), *choices(0, 12, 3, device)).shape == (0, 384)
     x, routing = layer.tokens(6), choices(6, 12, 3, device)
@@ -87,6 +100,7 @@ def test_no_tokens_leading_dimensions_and_in_place(device):
     assert torch.equal(
         layer(*(tensor.unflatten(0, (2, 3)) for tensor in (x, *routing))).flatten(0, 1), wanted
     )
+    assert torch.equal(layer(x, *routing, scale=-4), wanted * -4)
     assert layer(x, *routing, out=x) is x
     assert torch.equal(x, wanted)
 

@@ -37,6 +37,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
         .out_token_stride = out.view.row_stride,
         .out_column_stride = out.view.column_stride,
         .out_aligned = km_rows_aligned(out, 2) && out.columns % KM_COMBINE_RUN == 0,
+        .scale = args->scale,
         .k = (int)args->weights.shape[1],
         .columns = (int)out.columns,
         .blocks_per_token = (unsigned)blocks_per_token,

@@ -30,6 +30,9 @@ enum {
     KM_MOE_ACTIVATION
 };
 
+/* moe's scales are KM_SCALES_*, or this where those of the activations are given. */
+enum { KM_MOE_STATIC_SCALES = KM_SCALES_BLOCK + 1 };
+
 /* A product inside `moe`, where the offsets come from the sort. */
 typedef struct km_moe_matmul_args {
     kmint_grouped_matmul_args product;
@@ -38,7 +41,8 @@ typedef struct km_moe_matmul_args {
     const int32_t *a_index;
     bool k_major_only; /* any other b takes the unaligned kernel, which is the one that an entry of moe covers
                         */
-    bool offsets_are_ready; /* the sort is not the launch just before this one */
+    bool offsets_are_ready; /* a launch between the sort and this one releases its successor only after its
+                               own wait */
 } km_moe_matmul_args;
 
 typedef struct km_combine_args {
@@ -46,6 +50,7 @@ typedef struct km_combine_args {
     kmint_tensor weights;
     kmint_tensor out;
     const int32_t *row_of_choice;
+    float scale;
 } km_combine_args;
 
 /* ---- grouped.c ---- */

@@ -130,12 +130,12 @@ kmint_status km_grouped_describe(const char *op, const km_moe_matmul_args *all, 
     KM_TRY(describe_scales(op, args, a, params, &scaling));
     KM_TRY(km_gemm_check_gate(op, args->activation, b.rows, scaling));
 
-    /* The gathering loader multiplies a row's index by its stride in 32 bits. */
+    /* The gathering loader counts a's 16-byte packets in 32 bits. */
     const int bytes = km_dtype_bytes(args->a.dtype);
     const bool aligned = km_is_k_major(a) && km_operand_aligned(a, bytes) && km_operand_aligned(b, bytes) &&
                          (!args->activation || km_halves_aligned(b)) &&
                          (!all->k_major_only || km_is_k_major(b)) &&
-                         (!all->a_index || a.view.row_stride * bytes <= UINT32_MAX);
+                         (!all->a_index || a.rows * a.view.row_stride * bytes / 16 < UINT32_MAX);
     const int64_t rows = out.batch * out.rows;
     call->empty = b.batch == 0 || rows == 0 || out.columns == 0;
     call->problem = km_grouped_problem(&(km_gemm_shape){

@@ -5,6 +5,7 @@
 #include "ops/rows/quantize.h"
 #include "ops/sequence.h"
 
+static const char *const scalings[] = {"tensor", "row", "block", "static", NULL};
 static const char *const activations[] = {"silu", "gelu_tanh", NULL};
 
 static const km_field fields[] = {
@@ -13,7 +14,7 @@ static const km_field fields[] = {
     [KM_MOE_INTERMEDIATE] = {"intermediate", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE / 2},
     [KM_MOE_DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
     [KM_MOE_WEIGHT_DTYPE] = {.name = "weight_dtype", .kind = KM_FIELD_DTYPE},
-    [KM_MOE_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = km_gemm_scalings},
+    [KM_MOE_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = scalings},
     [KM_MOE_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = activations},
     {0},
 };
@@ -32,13 +33,18 @@ static const km_operand operands[] = {
     KM_WORKSPACE_OPERAND(kmint_moe_args),
     SCALE(gate_up_scale),
     SCALE(down_scale),
+    SCALE(gate_up_input_scale),
+    SCALE(down_input_scale),
     KM_OPERAND(kmint_moe_args, gate_up_bias, 2, 2, KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES),
     KM_OPERAND(kmint_moe_args, down_bias, 2, 2, KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES),
     {0},
 };
 
-static const km_scalar scalars[] = {
-    KM_INTEGER(kmint_moe_args, activation), KM_INTEGER(kmint_moe_args, all_experts), {0}};
+static const km_scalar scalars[] = {KM_FLAG(kmint_moe_args, ue8m0),
+                                    KM_FLOAT(kmint_moe_args, scale),
+                                    KM_INTEGER(kmint_moe_args, activation),
+                                    KM_INTEGER(kmint_moe_args, all_experts),
+                                    {0}};
 
 static km_problem product_entry(const int32_t *field, bool first) {
     const int32_t weight_dtype =
@@ -51,7 +57,7 @@ static km_problem product_entry(const int32_t *field, bool first) {
             [KM_GROUPED_K] = field[first ? KM_MOE_HIDDEN : KM_MOE_INTERMEDIATE],
             [KM_GROUPED_DTYPE] = weight_dtype,
             [KM_GROUPED_OUT_DTYPE] = field[KM_MOE_DTYPE],
-            [KM_GROUPED_SCALES] = field[KM_MOE_SCALES],
+            [KM_GROUPED_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK ? KM_SCALES_BLOCK : 0,
             [KM_GROUPED_ACTIVATION] = first ? KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION] : 0,
         }};
 }
@@ -74,7 +80,7 @@ static kmint_status complete(km_problem *entry) {
     if (!weight_dtype && field[KM_MOE_SCALES])
         return km_fail(KMINT_ERROR_INVALID,
                        "moe: scales is \"%s\" but weight_dtype is not FP8; only FP8 has scales",
-                       km_gemm_scalings[field[KM_MOE_SCALES]]);
+                       scalings[field[KM_MOE_SCALES]]);
     if (field[KM_MOE_SCALES] == KM_SCALES_ROW) /* the same kernels read both */
         field[KM_MOE_SCALES] = KM_SCALES_TENSOR;
     return km_gemm_check_gate("moe", KMINT_ACTIVATION_SILU, 2 * (int64_t)field[KM_MOE_INTERMEDIATE],
@@ -84,6 +90,8 @@ static kmint_status complete(km_problem *entry) {
 }
 
 static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
+    static const int32_t scale_kinds[] = {KM_SCALE_PER_ROW, KM_SCALE_PER_ROW, KM_SCALE_PER_BLOCK,
+                                          KM_SCALE_STATIC};
     const int32_t *field = entry->field;
     KM_TRY(km_expand_part((km_problem){.op = KM_OP_MOE_SORT}, visit, user));
     for (int first = 1; first >= 0; first--) {
@@ -92,7 +100,7 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
                                      {[KM_QUANTIZE_COLUMNS] = product.field[KM_GROUPED_K],
                                       [KM_QUANTIZE_DTYPE] = field[KM_MOE_DTYPE],
                                       [KM_QUANTIZE_OUT_DTYPE] = field[KM_MOE_WEIGHT_DTYPE],
-                                      [KM_QUANTIZE_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK}};
+                                      [KM_QUANTIZE_SCALES] = scale_kinds[field[KM_MOE_SCALES]]}};
         if (field[KM_MOE_WEIGHT_DTYPE])
             KM_TRY(km_expand_part(quantize, visit, user));
         KM_TRY(km_expand_part(product, visit, user));

@@ -13,18 +13,14 @@
 #include "ops/sequence.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
-
-/* Up to this many choices, each of the sort's blocks prefetches this much of gate_up. */
-enum { MOST_PREFETCHING_CHOICES = 32, PREFETCH_BYTES = 65536 };
 
 /* A call's sizes, and what its launches pass to one another. */
 typedef struct layer {
     const kmint_moe_args *args;
     km_sequence *sequence;
     int64_t experts, hidden, intermediate, rows;
-    bool fp8, block_scales;
+    bool fp8, block_scales, static_scales;
     km_sort_params sort;
 } layer;
 
@@ -63,8 +59,11 @@ static kmint_status check_shapes(const kmint_moe_args *args) {
 
 static kmint_status read_scales(layer *l) {
     const kmint_moe_args *args = l->args;
+    l->static_scales = km_tensor_given(&args->gate_up_input_scale);
+    if (l->static_scales != km_tensor_given(&args->down_input_scale))
+        return km_fail(KMINT_ERROR_INVALID, "moe: only one input scale is given; give both or neither");
     if (!l->fp8)
-        return KMINT_OK; /* the products refuse any that are given */
+        return KMINT_OK; /* the entry and the products refuse any scale that is given */
     km_weight_scales first, second;
     KM_TRY(km_read_weight_scales("moe", "gate_up_scale", &args->gate_up_scale, &args->gate_up, &first));
     KM_TRY(km_read_weight_scales("moe", "down_scale", &args->down_scale, &args->down, &second));
@@ -73,6 +72,9 @@ static kmint_status read_scales(layer *l) {
         return km_fail(KMINT_ERROR_INVALID,
                        "moe: gate_up_scale is %s and down_scale is %s; if one is per block, both must be",
                        km_shape_text(&args->gate_up_scale).text, km_shape_text(&args->down_scale).text);
+    if (l->block_scales && l->static_scales)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "moe: input scales are given, but the weights' are per block; those need none");
     return KMINT_OK;
 }
 
@@ -84,11 +86,7 @@ static kmint_tensor scratch(const layer *l, kmint_dtype dtype, int64_t rows, int
 }
 
 static kmint_status add_sort(layer *l) {
-    const kmint_tensor *experts = &l->args->experts, *weight = &l->args->gate_up;
-    const int64_t expert_bytes = weight->strides[0] * km_dtype_bytes(weight->dtype);
-    const bool packed = weight->strides[0] == weight->shape[1] * weight->shape[2] &&
-                        weight->strides[1] == weight->shape[2] &&
-                        ((uintptr_t)weight->data | (uint64_t)expert_bytes) % 16 == 0;
+    const kmint_tensor *experts = &l->args->experts;
     int *offsets = km_sequence_take(l->sequence, (l->experts + 2 * l->rows) * (int64_t)sizeof(int));
     l->sort = (km_sort_params){
         .experts = experts->data,
@@ -101,27 +99,28 @@ static kmint_status add_sort(layer *l) {
         .offsets = offsets,
         .token_of_row = offsets + l->experts,
         .row_of_choice = offsets + l->experts + l->rows,
-        .weight = weight->data,
-        .expert_bytes = expert_bytes,
-        .prefetch_bytes = packed && l->rows <= MOST_PREFETCHING_CHOICES ? PREFETCH_BYTES : 0,
     };
     return km_sequence_add(l->sequence, KM_OP_MOE_SORT, &l->sort);
 }
 
 /* Replaces the product's `a` by its FP8 codes and scales. */
-static kmint_status add_quantizer(const layer *l, bool gathered, kmint_grouped_matmul_args *product) {
+static kmint_status add_quantizer(const layer *l, bool first, kmint_grouped_matmul_args *product) {
     const int64_t rows = product->a.shape[0], columns = product->a.shape[1];
     const int64_t blocks = l->block_scales ? km_ceil_div(columns, KM_FP8_BLOCK) : 1;
-    /* A warp loads the scales of neighbouring rows together, unless the rows are gathered. */
-    const kmint_quantize_args quantize = {
-        .size = sizeof quantize,
-        .input = product->a,
-        .out = scratch(l, product->b.dtype, rows, columns),
-        .scales = gathered ? km_sequence_matrix(l->sequence, KMINT_F32, rows, blocks)
-                           : kmint_transposed(km_sequence_matrix(l->sequence, KMINT_F32, blocks, rows)),
-    };
+    kmint_quantize_args quantize = {.size = sizeof quantize,
+                                    .input = product->a,
+                                    .out = scratch(l, product->b.dtype, rows, columns),
+                                    .ue8m0 = l->args->ue8m0};
+    /* A warp loads the scales of neighbouring rows together, except in the first product, whose rows are
+     * gathered. */
+    if (l->static_scales)
+        quantize.static_scale = first ? l->args->gate_up_input_scale : l->args->down_input_scale;
+    else if (first)
+        quantize.scales = km_sequence_matrix(l->sequence, KMINT_F32, rows, blocks);
+    else
+        quantize.scales = kmint_transposed(km_sequence_matrix(l->sequence, KMINT_F32, blocks, rows));
     product->a = quantize.out;
-    product->a_scale = quantize.scales;
+    product->a_scale = l->static_scales ? quantize.static_scale : quantize.scales;
     return km_sequence_add(l->sequence, KM_OP_QUANTIZE_FP8, &quantize);
 }
 
@@ -144,7 +143,7 @@ static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) 
             },
         .a_index = first ? l->sort.token_of_row : NULL,
         .k_major_only = true,
-        .offsets_are_ready = !first || l->fp8,
+        .offsets_are_ready = !first,
     };
     if (l->fp8)
         KM_TRY(add_quantizer(l, first, &step.product));
@@ -170,13 +169,18 @@ kmint_status km_moe_compose(const void *arguments, km_sequence *sequence) {
                                     [KM_MOE_INTERMEDIATE] = (int32_t)l.intermediate,
                                     [KM_MOE_DTYPE] = args->x.dtype,
                                     [KM_MOE_WEIGHT_DTYPE] = args->down.dtype,
-                                    [KM_MOE_SCALES] = l.block_scales ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
+                                    [KM_MOE_SCALES] = l.static_scales  ? KM_MOE_STATIC_SCALES
+                                                      : l.block_scales ? KM_SCALES_BLOCK
+                                                                       : KM_SCALES_TENSOR,
                                     [KM_MOE_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH}};
     KM_TRY(km_op_moe.complete(&sequence->entry));
     if (l.rows == 0)
         return KMINT_OK;
 
-    km_combine_args combine = {.rows = args->x, .weights = args->weights, .out = args->out};
+    km_combine_args combine = {.rows = args->x,
+                               .weights = args->weights,
+                               .out = args->out,
+                               .scale = args->scale != 0 ? args->scale : 1};
     KM_TRY(add_sort(&l));
     KM_TRY(add_product(&l, true, &combine.rows));
     KM_TRY(add_product(&l, false, &combine.rows));

@@ -45,9 +45,9 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     (void)recipe;
+    (void)capacity;
     const km_sort_params *params = (const km_sort_params *)call->params;
-    const int64_t owners = km_ceil_div(km_max(params->expert_count, 1), KM_SORT_EXPERTS_PER_BLOCK);
-    call->grid[0] = (uint32_t)km_max(owners, params->prefetch_bytes ? capacity.sms : 0);
+    call->grid[0] = (uint32_t)km_ceil_div(params->expert_count, KM_SORT_EXPERTS_PER_BLOCK);
     call->grid[1] = call->grid[2] = 1;
 }
 

@@ -1,16 +1,18 @@
 """Mixtures of experts: a product per expert, and the whole layer."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._bridge import as_rows, call, choice, needs_grad, output, refuse_out, settled, staged
-from ._fp8 import widened
+from ._gate import ACTIVATIONS
 from ._matmul import matmul
+from ._quantize import widened
 
-Activation = Literal["silu", "gelu_tanh"]
-_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
+
+def _scale(scale: Tensor | None) -> Tensor | None:
+    return None if scale is None else widened(scale)
 
 
 def grouped_matmul(
@@ -24,7 +26,7 @@ def grouped_matmul(
     b_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    act_and_mul: Activation | None = None,
+    act_and_mul: str | None = None,
     expected_rows: int = 0,
 ) -> Tensor:
     """Each expert's rows of `a` times its matrix in `b`, `[E, K, N]`, with the bits of `matmul`.
@@ -62,10 +64,10 @@ def grouped_matmul(
         offsets=offsets,
         counts=counts,
         bias=bias,
-        a_scale=None if a_scale is None else widened(a_scale),
-        b_scale=None if b_scale is None else widened(b_scale),
+        a_scale=_scale(a_scale),
+        b_scale=_scale(b_scale),
         expected_rows=expected_rows,
-        activation=choice("grouped_matmul", "act_and_mul", act_and_mul, _ACTIVATIONS) if act_and_mul else 0,
+        activation=choice("grouped_matmul", "act_and_mul", act_and_mul, ACTIVATIONS) if act_and_mul else 0,
     )
     return result
 
@@ -129,9 +131,13 @@ def moe(
     *,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    gate_up_input_scale: Tensor | None = None,
+    down_input_scale: Tensor | None = None,
+    ue8m0: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Activation = "silu",
+    activation: str = "silu",
+    scale: float = 1.0,
     all_experts: int = 0,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -139,14 +145,18 @@ def moe(
 
     `weights` and `experts`, each `[..., k]`, are the tokens' choices, as `route` gives them. An expert that is
     negative, or E or more, adds nothing. FP8 weights need their scales: `[E]`, `[E, N]` or
-    `[E, ceil(N / 128), ceil(K / 128)]` for a weight of `[E, N, K]`. `out` may be `x`.
+    `[E, ceil(N / 128), ceil(K / 128)]` for a weight of `[E, N, K]`. Activations are quantised by the two static
+    input scales if those are given, and otherwise by their own, which `ue8m0` rounds up to powers of two.
+    `out` may be `x`.
 
-    `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
+    `scale` multiplies each sum before it is rounded. `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
     """
     if needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
         raise NotImplementedError(
             "moe: an input requires a gradient; call it under torch.no_grad(), or train with grouped_matmul"
         )
+    if scale == 0:
+        raise ValueError("moe: scale is 0; it must be any other number")
     result = output("moe", out, x.shape, x.dtype, x)
     (written,) = call(
         "moe",
@@ -156,11 +166,15 @@ def moe(
         weights=as_rows(weights if weights.dtype == torch.float32 else weights.float()),
         experts=as_rows(experts),
         out=staged(result),
-        gate_up_scale=None if gate_up_scale is None else widened(gate_up_scale),
-        down_scale=None if down_scale is None else widened(down_scale),
+        gate_up_scale=_scale(gate_up_scale),
+        down_scale=_scale(down_scale),
+        gate_up_input_scale=_scale(gate_up_input_scale),
+        down_input_scale=_scale(down_input_scale),
+        ue8m0=ue8m0,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
-        activation=choice("moe", "activation", activation, _ACTIVATIONS),
+        activation=choice("moe", "activation", activation, ACTIVATIONS),
+        scale=float(scale),
         all_experts=all_experts,
     )
     return settled(result, written)

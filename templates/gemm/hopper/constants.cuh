@@ -45,6 +45,8 @@ KM_CONSTANT(B_SCALES);      // room for one scale per run
 KM_CONSTANT(Q_SCALES_AT);   // float[CONSUMERS][TILE_Q]: outer scales
 KM_CONSTANT(Q_BIAS_AT);     // float[CONSUMERS][TILE_Q]
 KM_CONSTANT(BARRIERS_AT);   // the ring's
+KM_CONSTANT(TILE_LIST_AT);  // Tile[LISTED_TILES]: a grouped kernel's first tiles
+KM_CONSTANT(LISTED_TILES);  // how many those are
 KM_CONSTANT(SCHEDULE_AT);   // the schedule's table
 
 using Input = element<A_DTYPE>;

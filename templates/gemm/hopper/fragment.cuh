@@ -15,8 +15,9 @@ struct Place {
     int warp; // within the warpgroup
     int lane;
 
+    // The consumers take turns, so that they share the work of a tile that is only partly filled.
     KM_METHOD int first_p_row(int mma) const {
-        return (consumer * MMAS + mma) * 64;
+        return (mma * CONSUMERS + consumer) * 64;
     }
     KM_METHOD int p_row(int mma, int half) const {
         return first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
@@ -25,6 +26,11 @@ struct Place {
         return lane % 4 * 2;
     }
 };
+
+// Whether a consumer's mma-th set of rows lies past the last of a group's tile.
+KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, Place place, int mma) {
+    return GROUPED && !P::IS_B && place.first_p_row(mma) >= live_rows(p, tile);
+}
 
 // A position or an extent in the output's terms, from one in wgmma's.
 struct Offset {

@@ -43,6 +43,7 @@ KM_DEVICE void set_up(const km_gemm_params &p, int warp) {
 #endif
     prepare_schedule(p, schedule_table(), tile_height(p));
     sync_block();
+    list_tiles(p);
     if constexpr (CLUSTER > 1)
         sync_whole_cluster();
 }
@@ -52,7 +53,7 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     Sums sums;
     Store store;
     for_each_tile<true>(p, [&](const Tile &tile) {
-        if (GROUPED && Q::IS_B && place.first_p_row(0) >= live_rows(p, tile)) {
+        if (is_idle(p, tile, place, 0)) {
             pass_stages(p, place, stage);
             return;
         }

@@ -30,6 +30,25 @@ KM_DEVICE Tile own_tile(const km_gemm_params &p, u32 index) {
     return tile;
 }
 
+#if MAX_GROUPS
+KM_DEVICE Tile *listed_tiles() {
+    return reinterpret_cast<Tile *>(shared_memory() + TILE_LIST_AT);
+}
+
+// Finding a group's tile takes hundreds of cycles, as long as multiplying a small one. So before the main
+// loops start, each thread finds one of the block's first tiles. Called by the whole block, once the schedule
+// is prepared.
+KM_DEVICE void list_tiles(const km_gemm_params &p) {
+    static_assert(LISTED_TILES <= (PRODUCERS + CONSUMERS) * 128);
+    const u32 index = blockIdx.x + threadIdx.x * gridDim.x;
+    if (threadIdx.x < LISTED_TILES && index < tile_count(p, schedule_table()))
+        listed_tiles()[threadIdx.x] = own_tile(p, index);
+    sync_block();
+}
+#else
+KM_DEVICE void list_tiles(const km_gemm_params &) {}
+#endif
+
 // Calls `work` for each of this block's tiles, once the previous kernel has finished.
 //
 // ptxas cannot tell that the lanes of a warp read the same value from shared memory. With WHOLE_WARP, a
@@ -45,8 +64,8 @@ KM_DEVICE void for_each_tile(const km_gemm_params &p, Work work) {
     wait_for_previous_kernel();
     release_next_kernel();
 #pragma unroll 1
-    for (; index < count; index += gridDim.x) {
-        const Tile tile = own_tile(p, index);
+    for (u32 turn = 0; index < count; turn++, index += gridDim.x) {
+        const Tile tile = turn < LISTED_TILES ? listed_tiles()[turn] : own_tile(p, index);
         work(Tile{agreed(tile.batch), agreed(tile.m), agreed(tile.n), agreed(tile.rows)});
     }
 #else

@@ -7,7 +7,7 @@
 
 #include "gemm/problem.cuh"
 
-struct Tile {
+struct alignas(16) Tile {
     int batch, m, n;
     int rows; // at least 1
 
@@ -103,6 +103,9 @@ KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int 
     // Tiles of even heights take even times. None is left empty, as tile_rows - 1 whole tiles would not do.
     const u32 even = ((rows - 1) / tile_rows / ROW_UNIT + 1) * ROW_UNIT;
     const int pitch = p.even_tiles ? smaller(even, height) : height;
-    const int m = (above + in_band % band) * pitch;
+    // A group's last tile is often short. Turning each column of tiles by its place in the whole order keeps
+    // a persistent block from always getting the same row of them.
+    const u32 turn = (index - in_band % band) / 128;
+    const int m = (above + (in_band + turn) % band) * pitch;
     return {group, first_row + m, int(in_band / band) * width, smaller(pitch, rows - m)};
 }

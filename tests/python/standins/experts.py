@@ -50,4 +50,4 @@ def moe(x, gate_up, down, weights, experts, out, activation, **extras):
         )
         result = _product(hidden, down, extras.get("down_scale"), extras.get("down_bias"), expert)
         sums[token] += weights.reshape(chosen.shape)[token, slot].item() * result
-    store(out, sums)
+    store(out, sums * extras["scale"])

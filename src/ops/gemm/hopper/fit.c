@@ -24,16 +24,14 @@ int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *sha
 /* A consumer's. The constants are for addresses and the epilogue's temporaries, and keep ptxas from spilling.
  */
 static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
-    const int sums = km_tiling_mmas(tiling) * tiling->q / 2 + (shape->grouped ? 8 : 0);
+    const int sums = km_tiling_mmas(tiling) * tiling->q / 2;
     const int per_subtile = ceil_div(tiling->subtile_q, 16) * 2 * km_dtype_bytes(shape->out) /
                             (tiling->swap ? km_gemm_parts(shape) : 1);
     const int held = tiling->held > 0 ? tiling->held * per_subtile + 8 : 0;
     if (!km_dtype_is_fp8(shape->a))
         return sums + held +
                (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap || shape->activation ? 48 : 40);
-    const int scales = shape->scaling != KM_SCALING_BLOCK ? 0
-                       : tiling->swap                     ? tiling->q / 4 + 2
-                                                          : 4 * km_gemm_parts(shape);
+    const int scales = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
     /* With a single stage, each partial sum has variables of its own. */
     const bool single = shape->k && shape->k <= tiling->k_blocks * 128;
     return sums + (tiling->partials + single) * (tiling->q / 2 + scales) +
@@ -47,7 +45,7 @@ static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *sha
 
 static km_registers registers_handed_over(const km_tiling *tiling, const km_gemm_shape *shape) {
     /* A gathering producer holds the index of each of its rows. */
-    const int producer = shape->gather ? 56 : tiling->consumers > 2 ? 32 : 40;
+    const int producer = tiling->consumers > 2 ? 32 : shape->gather ? 56 : 40;
     const int pool = registers_at_launch(tiling, shape) * (tiling->consumers + 1);
     return (km_registers){producer, (int)km_min((pool - producer) / tiling->consumers / 8 * 8, 240)};
 }
@@ -60,6 +58,9 @@ km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *s
 }
 
 static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
+    /* Three consumers leave a gathering producer too few. */
+    if (shape->gather && tiling->consumers > 2)
+        return false;
     /* ptxas wants room for one instruction's operands even before the hand-over. */
     if (registers_at_launch(tiling, shape) < tiling->q / 2 + 26)
         return false;

@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "ops/gemm/hopper/tiling.h"
 
-enum { BARRIER_BYTES_PER_STAGE = 16, SWIZZLE_ALIGNMENT = 1024 };
+enum { BARRIER_BYTES_PER_STAGE = 16, TILE_BYTES = 16, SWIZZLE_ALIGNMENT = 1024 };
 
 int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int columns = km_tile_n(tiling) / km_gemm_parts(shape);
@@ -44,6 +44,8 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
     layout.q_scales_at = take(&used, shape->scaling == KM_SCALING_OUTER ? along_q_bytes : 0);
     layout.q_bias_at = take(&used, along_q_bytes);
     layout.barriers_at = take(&used, layout.most_stages * BARRIER_BYTES_PER_STAGE);
+    used = (int)km_round_up(used, shape->grouped ? TILE_BYTES : 1);
+    layout.tile_list_at = take(&used, shape->grouped ? KM_LISTED_TILES * TILE_BYTES : 0);
     layout.schedule_at = take(&used, km_gemm_table_bytes(shape));
 
     /* wgmma reads 64 rows of P whatever the tile has, and a flexible kernel's may be up to 32 rows wider than

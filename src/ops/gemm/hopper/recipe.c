@@ -103,6 +103,8 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
         {"Q_SCALES_AT", layout.q_scales_at},
         {"Q_BIAS_AT", layout.q_bias_at},
         {"BARRIERS_AT", layout.barriers_at},
+        {"TILE_LIST_AT", layout.tile_list_at},
+        {"LISTED_TILES", KM_LISTED_TILES},
         {"SCHEDULE_AT", layout.schedule_at},
     };
     km_gemm_define_shape(recipe, shape);

@@ -61,4 +61,8 @@ enum {
     KM_LEAST_FLEXIBLE_Q = 72,
     /* The rows in a TMA box of a group's a, of which a tile loads only as many as it needs. */
     KM_GROUP_BOX_ROWS = 32,
+    /* From this K on, a grouped product of few rows takes narrower tiles. */
+    KM_LONG_GROUP_K = 4096,
+    /* How many of its tiles a grouped kernel's block finds in advance. */
+    KM_LISTED_TILES = 256,
 };

@@ -75,5 +75,5 @@ KM_DEVICE void prefetch_b(const km_gemm_params &p) {
         return;
 #pragma unroll 1
     for (int step = 0; step < p.prefetch_stages; step++)
-        for_each_box<B>(p, tile, step, [&](u32, Box box) { prefetch_box(box, p.stream_b); });
+        for_each_box<B>(p, tile, step, [&](u32, Box box) { prefetch_box(box, p.stream_b && !GROUPED); });
 }

@@ -1,5 +1,8 @@
 // The loader for rows of a that an index picks, as an expert's tokens are. Hopper's TMA cannot gather, so the
 // whole warpgroup copies a with cp.async, 16 bytes a thread, while one thread has TMA load b.
+//
+// The copies arrive on the stage's barrier once they have landed, and no proxy fence follows, as in CUTLASS's
+// cp.async main loop for sm_90.
 #pragma once
 
 #include "gemm/hopper/loader/block_scales.cuh"
@@ -11,30 +14,32 @@ constexpr int FULL_ARRIVALS = 1 + 128;
 // One thread's share of a tile's rows: the same packet of every sixteenth.
 struct RowGatherer {
     static constexpr int PASSES = (TILE_M + 15) / 16;
-    int rows[PASSES]; // of a, or -1 past the tile's last
+    static constexpr u32 NONE = ~0u;
+    u32 packets[PASSES]; // where each is in a, at the start of K
 
     KM_METHOD RowGatherer(const km_gemm_params &p, const Tile &tile) {
+        const u32 row_packets = p.a.row_stride * sizeof(Input) / sizeof(Packet);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             const int row = pass * 16 + threadIdx.x / 8;
-            rows[pass] = row < live_rows(p, tile) ? a_row(p, tile.m + row) : -1;
+            packets[pass] = row < live_rows(p, tile) ? a_row(p, tile.m + row) * row_packets : NONE;
         }
     }
 
     KM_METHOD void load(const km_gemm_params &p, int step, Stage stage) const {
-        u8 *to = shared_memory() + stage.offset(p) + A::OFFSET + swizzled<128>(threadIdx.x * 16);
-        const u32 row_bytes = u32(p.a.row_stride) * sizeof(Input);
+        const u32 to = fresh(stage.data(p) + A::OFFSET + swizzled<128>(threadIdx.x * sizeof(Packet)));
 #pragma unroll
         for (int block = 0; block < K_BLOCKS; block++) {
-            const int offset = (step * K_BLOCKS + block) * 128 + threadIdx.x % 8 * 16;
+            const int offset = (step * K_BLOCKS + block) * 128 + threadIdx.x % 8 * sizeof(Packet);
             const int left = size_k(p) * sizeof(Input) - offset;
             const int bytes = SHAPE_K && SHAPE_K % TILE_K == 0 ? 16 : max(min(left, 16), 0);
-            const u8 *from = static_cast<const u8 *>(p.a.data) + (bytes ? offset : 0);
+            const Packet *from =
+                reinterpret_cast<const Packet *>(static_cast<const u8 *>(p.a.data) + (bytes ? offset : 0));
+            asm volatile("" : "+l"(from)); // or the compiler would work this out again for every row
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++)
-                if (rows[pass] >= 0)
-                    copy_async(to + (block * TILE_M + pass * 16) * 128,
-                               from + u64(u32(rows[pass])) * row_bytes, bytes);
+                if (packets[pass] != NONE)
+                    copy_async(to + (block * TILE_M + pass * 16) * 128, from + packets[pass], bytes);
         }
     }
 };

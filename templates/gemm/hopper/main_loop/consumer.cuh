@@ -1,4 +1,4 @@
-// What both main loops do with a stage: wait for it, name its operands to wgmma, and hand it back.
+// What both main loops do with a stage: name its operands to wgmma, and hand it back.
 #pragma once
 
 #include "gemm/hopper/fragment.cuh"
@@ -16,19 +16,12 @@ struct Descriptors {
 
     // `step` counts the stage's runs of 32 bytes of K.
     KM_METHOD u64 p(int mma, int step) const {
-        return moved(first_p, P::at(params, mma * 64, step));
+        return moved(first_p, P::at(params, mma * CONSUMERS * 64, step));
     }
     KM_METHOD u64 q(int step) const {
         return moved(first_q, Q::at(params, 0, step));
     }
 };
-
-// The gathering loader cannot fence its own copies, since it never waits for them.
-KM_DEVICE void acquire(Stage stage) {
-    stage.wait_until_full();
-    if constexpr (GATHER && !UNALIGNED)
-        fence_async_proxy();
-}
 
 // Tells every block that loads into this stage that one warp has finished with it. Each lane reads block
 // scales for itself, and then arrives for itself too: racecheck does not accept one lane's arrival on behalf

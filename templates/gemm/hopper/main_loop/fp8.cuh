@@ -43,7 +43,7 @@ KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
 // A partial sum is one K block. A narrow tile has the registers for several at once, and so waits out wgmma's
 // latency less often. The additions leave a consumer no idle time, so this never calls the last argument.
 template <typename Meanwhile>
-KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stage &stage, Sums &sums,
+KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, Stage &stage, Sums &sums,
                         Meanwhile) {
     static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !HELD_SUBTILES);
     constexpr int ROUNDS = K_BLOCKS / PARTIALS * MMAS;
@@ -52,10 +52,15 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stag
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         const Descriptors operands(p, stage, place);
-        acquire(stage);
+        stage.wait_until_full();
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             const int first = round / MMAS * PARTIALS, mma = round % MMAS;
+            if (mma > 0 && is_idle(p, tile, place, mma)) {
+                if (round == ROUNDS - 1)
+                    release(stage, place);
+                continue;
+            }
             BlockScales scales[PARTIALS];
             wgmma_begin();
 #pragma unroll

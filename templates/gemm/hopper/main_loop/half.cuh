@@ -47,7 +47,7 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, 
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         const Descriptors operands(p, stage, place);
-        acquire(stage);
+        stage.wait_until_full();
         multiply_stage(operands, live_rows(p, tile), sums);
         wgmma_wait<COMMITS_PER_STAGE>();
         if (step > 0)

@@ -8,17 +8,28 @@
 constexpr int SUBTILES_PER_MMA = OUT_Q / SUBTILE_Q, SUBTILES = MMAS * SUBTILES_PER_MMA;
 static_assert(SUBTILES % STAGING_BUFFERS == 0);
 
-// The warpgroup copies a subtile that TMA cannot write, in runs of Run.
-template <typename Run>
-KM_DEVICE void copy_subtile(const km_gemm_params &p, Coordinates at, int rows, const u8 *buffer) {
-    constexpr int PER_RUN = sizeof(Run) / sizeof(Output), ACROSS = SUBTILE_N / PER_RUN;
+// The warpgroup copies a subtile that TMA cannot write: element by element for any output, or else in
+// packets.
+KM_DEVICE void copy_subtile_elements(const km_gemm_params &p, Coordinates at, int rows, const u8 *buffer) {
 #pragma unroll 1
-    for (u32 i = threadIdx.x % 128; i < rows * ACROSS; i += 128) {
-        const int m = i / ACROSS, n = i % ACROSS * PER_RUN;
+    for (int i = threadIdx.x % 128; i < rows * SUBTILE_N; i += 128) {
+        const int m = u32(i) / SUBTILE_N, n = u32(i) % SUBTILE_N;
         if (at.n + n < out_columns(p))
-            *reinterpret_cast<Run *>(address<Output>(p.out, at.batch, at.m + m, at.n + n)) =
-                *reinterpret_cast<const Run *>(buffer + staged_offset(m, n));
+            *address<Output>(p.out, at.batch, at.m + m, at.n + n) =
+                *reinterpret_cast<const Output *>(buffer + staged_offset(m, n));
     }
+}
+
+KM_DEVICE void copy_subtile_packets(const km_gemm_params &p, Coordinates at, int rows, const u8 *buffer) {
+    constexpr int PER_PACKET = sizeof(Packet) / sizeof(Output), ACROSS = SUBTILE_N / PER_PACKET,
+                  DOWN = 128 / ACROSS;
+    const int first_m = threadIdx.x % 128 / ACROSS, n = threadIdx.x % 128 % ACROSS * PER_PACKET;
+    if (first_m >= DOWN || at.n + n >= out_columns(p))
+        return;
+    Output *to = address<Output>(p.out, at.batch, at.m + first_m, 0) + at.n + n;
+#pragma unroll 4
+    for (int m = first_m; m < rows; m += DOWN, to += DOWN * p.out.row_stride)
+        *reinterpret_cast<Packet *>(to) = *reinterpret_cast<const Packet *>(buffer + staged_offset(m, n));
 }
 
 // Stores a tile's index-th subtile. fill(q, buffer) puts a strip of 16 rows of Q into the buffer.
@@ -47,16 +58,19 @@ KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place pl
         for (int q = 0; q < SUBTILE_Q; q += 16)
             fill(q, buffer);
     }
-    fence_async_proxy();
-    sync_warpgroup(place.consumer);
-
     // TMA writes whole 16-byte units, so it would overrun a row that ends within one. It stops at the
     // output's last row, but not at a group's.
-    if (UNALIGNED || !p.out_aligned ||
-        (out_columns(p) * sizeof(Output) % 16 && at.n + SUBTILE_N > out_columns(p))) {
-        copy_subtile<Output>(p, at, max(min(rows, tile.rows_end(p) - at.m), 0), buffer);
-    } else if (GROUPED && rows < SUBTILE_M) {
-        copy_subtile<Packet>(p, at, rows, buffer);
+    const bool by_elements = UNALIGNED || !p.out_aligned ||
+                             (out_columns(p) * sizeof(Output) % 16 && at.n + SUBTILE_N > out_columns(p));
+    const bool by_packets = GROUPED && rows < SUBTILE_M;
+    if (!by_packets)
+        fence_async_proxy();
+    sync_warpgroup(place.consumer);
+
+    if (by_elements) {
+        copy_subtile_elements(p, at, min(rows, tile.rows_end(p) - at.m), buffer);
+    } else if (by_packets) {
+        copy_subtile_packets(p, at, rows, buffer);
     } else if (sends && elect_one()) {
         const int batch = GROUPED && !p.out.batch_stride ? 0 : at.batch;
 #pragma unroll 1
