@@ -50,7 +50,7 @@ KMINT_API int kmint_numerics_version(void);
 typedef enum kmint_log_level {
     KMINT_LOG_DEFAULT = 0,
     KMINT_LOG_OFF,
-    KMINT_LOG_WARNING, /* cache faults that kmint worked around */
+    KMINT_LOG_WARNING, /* cache faults and missing kernels that kmint worked around */
     KMINT_LOG_INFO,    /* also each compile */
     KMINT_LOG_DEBUG    /* also each hit and load */
 } kmint_log_level;
@@ -87,7 +87,8 @@ KMINT_API kmint_status kmint_create(const kmint_options *options, kmint_context 
 KMINT_API void kmint_destroy(kmint_context *context);
 
 /* Loads every kernel of a manifest onto the current device, compiling those that are not cached. Loading
- * waits for all running kernels, so a server should call this before it serves. */
+ * waits for all running kernels, so a server should call this before it serves. Unlike a call, this fails
+ * where a kernel is missing and cannot be compiled, even if a more general one is there. */
 KMINT_API kmint_status kmint_preload(kmint_context *context, const char *manifest_path);
 KMINT_API kmint_status kmint_preload_json(kmint_context *context, const char *manifest_text);
 
@@ -105,6 +106,7 @@ typedef struct kmint_stats {
     uint64_t compiled;
     uint64_t store_failures; /* compiled, but not written to the cache */
     double compile_seconds;
+    uint64_t fallbacks; /* manifest entries whose missing kernels a slower, general one has stood in for */
 } kmint_stats;
 
 KMINT_API kmint_status kmint_get_stats(const kmint_context *context, kmint_stats *stats);

@@ -18,6 +18,10 @@ static void count(km_jit *jit, km_counter counter, int64_t amount) {
     km_store_count(jit->cache, counter, amount);
 }
 
+void km_jit_count_fallback(km_jit *jit) {
+    count(jit, KM_FALLBACKS, 1);
+}
+
 static bool is_warming(const km_request *request) {
     return request->must_store || request->for_pack;
 }

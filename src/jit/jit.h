@@ -51,6 +51,11 @@ void km_jit_flush(km_jit *jit);
 /* Records, once, that a call needed this manifest entry. A failure is only logged. */
 void km_jit_note_seen(km_jit *jit, const char *entry);
 
+/* Whether compiling is allowed, and there is a compiler whose code the device's driver loads. */
+bool km_jit_can_compile(const km_jit *jit, const km_device *device);
+
+void km_jit_count_fallback(km_jit *jit);
+
 const km_logger *km_jit_logger(const km_jit *jit);
 
 /* Fills every counter but `loaded`. */

@@ -89,6 +89,7 @@ void km_jit_stats(const km_jit *jit, kmint_stats *stats) {
     stats->misses_unavailable = (uint64_t)jit->counts[KM_MISSES_UNAVAILABLE];
     stats->compiled = (uint64_t)jit->counts[KM_COMPILED];
     stats->store_failures = (uint64_t)jit->counts[KM_STORE_FAILURES];
+    stats->fallbacks = (uint64_t)jit->counts[KM_FALLBACKS];
     stats->compile_seconds = 1e-6 * (double)jit->counts[KM_COMPILE_MICROSECONDS];
 }
 
@@ -141,6 +142,12 @@ kmint_status km_jit_query(const km_request *request, km_query *query, const km_c
     query->compiler = found->build;
     *compiler = found;
     return KMINT_OK;
+}
+
+bool km_jit_can_compile(const km_jit *jit, const km_device *device) {
+    const km_compiler_info *compiler;
+    return jit->may_compile && km_compiler_for(device->arch->vendor)->open(&compiler) == KMINT_OK &&
+           km_driver_loads(device->driver_version, compiler->version);
 }
 
 km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record) {

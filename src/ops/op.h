@@ -72,6 +72,9 @@ typedef struct km_op {
     kmint_status (*choose)(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
     /* Sets the rest of `params`, the grid and the tensor maps. */
     void (*pack)(const km_recipe *recipe, km_capacity capacity, km_call *call);
+    /* Optional. Makes a problem the next more general one, or returns false if there is none. That one's
+     * recipe must run every call of the first, as `describe` left it, with the same bits. */
+    bool (*generalize)(km_problem *problem);
 
     /* An op of several launches has this instead. It validates the arguments likewise, appends each launch
      * and sets the sequence's `entry`. Its `expand` visits its parts' problems, and its `entry_of` takes an

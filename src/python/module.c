@@ -60,10 +60,10 @@ static PyObject *stats(PyObject *module, PyObject *unused) {
     if (status != KMINT_OK)
         return km_py_result(status);
 #define COUNT(name) #name, (unsigned long long)counts.name
-    return Py_BuildValue("{sKsKsKsKsKsKsKsKsKsKsd}", COUNT(loaded), COUNT(pack_hits), COUNT(cache_hits),
+    return Py_BuildValue("{sKsKsKsKsKsKsKsKsKsKsdsK}", COUNT(loaded), COUNT(pack_hits), COUNT(cache_hits),
                          COUNT(remote_hits), COUNT(misses_absent), COUNT(misses_compiler),
                          COUNT(misses_damaged), COUNT(misses_unavailable), COUNT(compiled),
-                         COUNT(store_failures), "compile_seconds", counts.compile_seconds);
+                         COUNT(store_failures), "compile_seconds", counts.compile_seconds, COUNT(fallbacks));
 }
 
 static const char kernel_capsule[] = "kmint.kernel";

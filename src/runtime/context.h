@@ -52,6 +52,7 @@ struct kmint_context {
     atomic_uint_fast64_t loaded;
     km_recorder recorder;
     km_table plans;
+    km_table fallbacks; /* plans with a more general kernel, and a mark for each entry that has had one */
     km_table kernels;
 };
 
@@ -77,6 +78,15 @@ void km_kernels_free(kmint_context *context);
 
 /* ---- plan.c ---- */
 
+km_table_key km_plan_key(uint64_t device_context, const km_problem *problem);
+
+/* Loads the kernel of a draft's recipe. `entry` is what a miss tells the user to warm. */
+kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
+                          km_plan *plan);
+
+/* Gives the table's plan under the draft's key: a copy of the draft, unless another thread was first. */
+kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan);
+
 /* Finds or makes the plan that a call launches, and notes its use. */
 kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
                               const km_plan **plan);
@@ -88,6 +98,13 @@ kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *se
 /* Makes room ahead to note the use of an entry of an op of several launches. */
 kmint_status km_preload_sequence(kmint_context *context, const km_problem *entry);
 void km_plans_free(kmint_context *context);
+
+/* ---- fallback.c ---- */
+
+/* For a draft whose kernel has just failed to load with the status `miss`. Files a plan with a more general
+ * kernel, or else returns `miss` with its message. */
+kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, const km_problem *entry,
+                               km_plan draft, kmint_status miss, km_plan **plan);
 
 /* ---- seen.c ---- */
 

@@ -7,15 +7,14 @@
 
 _Static_assert(sizeof(km_problem) == sizeof(uint64_t[KM_TABLE_KEY_WORDS]), "a problem is a plan's key");
 
-static km_table_key key_for(uint64_t device_context, const km_problem *problem) {
+km_table_key km_plan_key(uint64_t device_context, const km_problem *problem) {
     km_table_key key = {.device_context = device_context};
     memcpy(key.words, problem, sizeof *problem);
     return key;
 }
 
-/* `entry` is what a miss tells the user to warm. */
-static kmint_status load_kernel(kmint_context *context, const km_device *device, const km_problem *entry,
-                                km_plan *plan) {
+kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
+                          km_plan *plan) {
     km_unit unit;
     KM_TRY(km_unit_from_recipe(&plan->recipe, device->arch, &unit));
     km_buffer problem_text = {0}, entry_text = {0};
@@ -32,43 +31,56 @@ static kmint_status load_kernel(kmint_context *context, const km_device *device,
     return status;
 }
 
-static kmint_status file_plan(kmint_context *context, const km_plan *draft, km_plan **plan) {
+kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan) {
     km_plan *made = malloc(sizeof *made);
     if (!made)
         return km_out_of_memory();
     *made = *draft;
-    *plan = (km_plan *)km_table_insert(&context->plans, &made->item);
+    *plan = (km_plan *)km_table_insert(table, &made->item);
     if (*plan != made)
         free(made);
     return KMINT_OK;
 }
 
-/* Files a plan under `key`, with the op's own choice of recipe unless one is given. `whole` is the entry of
- * the sequence that the problem is a part of, or NULL. */
+/* What a plan is made for. */
+typedef struct plan_request {
+    const km_problem *problem;
+    const km_recipe *recipe; /* NULL for the op's own choice */
+    const km_problem *whole; /* the entry of the sequence that the problem is a part of, or NULL */
+    bool may_fall_back;
+} plan_request;
+
 __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const km_table_key *key,
-                                                   const km_problem *problem, const km_recipe *recipe,
-                                                   const km_problem *whole, km_plan **plan) {
+                                                   plan_request request, km_plan **plan) {
+    const km_problem *problem = request.problem;
     km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
     if (draft.op->compose)
-        return file_plan(context, &draft, plan);
+        return km_plan_file(&context->plans, &draft, plan);
     km_device device;
     KM_TRY(context->driver->describe(&device));
-    if (recipe)
-        draft.recipe = *recipe;
+    if (request.recipe)
+        draft.recipe = *request.recipe;
     else
         KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
-    const km_problem entry = whole ? *whole : draft.op->entry_of(problem);
-    KM_TRY(load_kernel(context, &device, &entry, &draft));
-    return file_plan(context, &draft, plan);
+    const km_problem entry = request.whole ? *request.whole : draft.op->entry_of(problem);
+    const kmint_status status = km_plan_load(context, &device, &entry, &draft);
+    if (status == KMINT_OK)
+        return km_plan_file(&context->plans, &draft, plan);
+    return request.may_fall_back ? km_plan_fall_back(context, &device, &entry, draft, status, plan) : status;
+}
+
+static km_plan *find_for_call(const kmint_context *context, const km_table_key *key) {
+    km_table_item *item = km_table_find(&context->plans, key);
+    return (km_plan *)(item ? item : km_table_find(&context->fallbacks, key));
 }
 
 static kmint_status use_plan(kmint_context *context, uint64_t device_context, const km_problem *problem,
                              const km_plan **plan) {
-    const km_table_key key = key_for(device_context, problem);
-    km_plan *found = (km_plan *)km_table_find(&context->plans, &key);
+    const km_table_key key = km_plan_key(device_context, problem);
+    km_plan *found = find_for_call(context, &key);
     const bool is_new = !found;
     if (is_new)
-        KM_TRY(add_plan(context, &key, problem, NULL, NULL, &found));
+        KM_TRY(add_plan(context, &key, (plan_request){problem, .may_fall_back = true}, &found));
 
     km_plan_use unused = KM_PLAN_UNUSED;
     if (atomic_load_explicit(&found->use, memory_order_relaxed) == unused)
@@ -92,10 +104,12 @@ kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *se
     KM_TRY(km_context_enter(context, stream, &device_context));
     for (int i = 0; i < sequence->count; i++) {
         const km_problem *problem = &sequence->calls[i].problem;
-        const km_table_key key = key_for(device_context, problem);
-        km_plan *found = (km_plan *)km_table_find(&context->plans, &key);
+        const km_table_key key = km_plan_key(device_context, problem);
+        km_plan *found = find_for_call(context, &key);
         if (!found)
-            KM_TRY(add_plan(context, &key, problem, NULL, &sequence->entry, &found));
+            KM_TRY(add_plan(context, &key,
+                            (plan_request){problem, .whole = &sequence->entry, .may_fall_back = true},
+                            &found));
         plans[i] = found;
     }
     const km_plan *of_entry;
@@ -105,11 +119,11 @@ kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *se
 kmint_status km_preload_problem(kmint_context *context, const km_problem *problem) {
     uint64_t device_context;
     KM_TRY(km_context_enter(context, NULL, &device_context));
-    const km_table_key key = key_for(device_context, problem);
+    const km_table_key key = km_plan_key(device_context, problem);
     if (km_table_find(&context->plans, &key))
         return KMINT_OK;
     km_plan *plan;
-    KM_TRY(add_plan(context, &key, problem, NULL, NULL, &plan));
+    KM_TRY(add_plan(context, &key, (plan_request){.problem = problem}, &plan));
     km_recorder_start(context);
     return KMINT_OK;
 }
@@ -125,9 +139,9 @@ kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *probl
     uint64_t device_context;
     KM_TRY(km_context_enter(context, NULL, &device_context));
     const km_problem of_no_op = {.op = KM_OP_COUNT, .field = {atomic_fetch_add(&count, 1)}};
-    const km_table_key key = key_for(device_context, &of_no_op);
+    const km_table_key key = km_plan_key(device_context, &of_no_op);
     km_plan *made;
-    KM_TRY(add_plan(context, &key, problem, recipe, NULL, &made));
+    KM_TRY(add_plan(context, &key, (plan_request){problem, .recipe = recipe}, &made));
     *plan = made;
     return KMINT_OK;
 }
@@ -176,4 +190,5 @@ static void free_plan(km_table_item *item, void *unused) {
 
 void km_plans_free(kmint_context *context) {
     km_table_each(&context->plans, free_plan, NULL);
+    km_table_each(&context->fallbacks, free_plan, NULL);
 }

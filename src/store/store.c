@@ -151,6 +151,7 @@ const char *km_counter_name(km_counter counter) {
         [KM_STORE_FAILURES] = "store_failures",
         [KM_COMPILE_MICROSECONDS] = "compile_microseconds",
         [KM_EVICTED] = "evicted",
+        [KM_FALLBACKS] = "fallbacks",
     };
     return names[counter];
 }

@@ -80,6 +80,7 @@ typedef enum km_counter {
     KM_STORE_FAILURES,
     KM_COMPILE_MICROSECONDS,
     KM_EVICTED,
+    KM_FALLBACKS,
     KM_COUNTER_COUNT
 } km_counter;
 

@@ -37,7 +37,7 @@ REPLACEMENT int pthread_mutex_lock(pthread_mutex_t *mutex) {
     return lock(mutex);
 }
 
-static kmint_context *context;
+static kmint_context *context, *server;
 static const kmint_kernel *kernel;
 
 static void call_everything(int64_t rows) {
@@ -47,6 +47,9 @@ static void call_everything(int64_t rows) {
     void *to = km_fake_address(0);
     const kmint_launch_args launch = {.size = sizeof launch, .grid = {1}, .arguments = &(void *){&to}};
     REQUIRE(kmint_gemm(context, &gemm, NULL) == KMINT_OK);
+    kmint_gemm_args unwarmed = gemm;
+    unwarmed.a.shape[1] = unwarmed.b.shape[0] = 120;
+    REQUIRE(kmint_gemm(server, &unwarmed, NULL) == KMINT_OK);
     REQUIRE(kmint_linear(context, &linear, NULL) == KMINT_OK);
     REQUIRE(kmint_argmax(context, &argmax, NULL) == KMINT_OK);
     REQUIRE(kmint_kernel_launch(kernel, &launch, NULL) == KMINT_OK);
@@ -61,7 +64,16 @@ int main(void) {
     REQUIRE(kmint_kernel_load(context, &source, &kernel) == KMINT_OK);
     REQUIRE(kmint_preload_json(context, "{\"problems\": [{\"op\": \"argmax\", \"columns\": 100}]}") ==
             KMINT_OK);
+    /* The server may not compile, and falls back to this entry's kernels. */
+    REQUIRE(kmint_preload_json(context,
+                               "{\"problems\": [{\"op\": \"gemm\", \"open_shape\": true, \"max_m\": 4}]}") ==
+            KMINT_OK);
+    const kmint_options never = {
+        .size = sizeof never, .compile = KMINT_COMPILE_NEVER, .log_level = KMINT_LOG_OFF};
+    REQUIRE(kmint_create(&never, &server) == KMINT_OK);
     call_everything(1);
+    kmint_stats stats = {.size = sizeof stats};
+    REQUIRE(kmint_get_stats(server, &stats) == KMINT_OK && stats.fallbacks == 1);
     REQUIRE(allocations > 0 && locks > 0);
 
     /* The products repeat, and most buckets of rows have their first call since the preload. */
@@ -69,8 +81,9 @@ int main(void) {
     for (int64_t rows = 1; rows <= CALLS; rows++)
         call_everything(rows);
     REQUIRE(allocations == 0 && locks == 0);
-    REQUIRE(fake->launches == 5 * (CALLS + 1));
+    REQUIRE(fake->launches == 6 * (CALLS + 1));
+    kmint_destroy(server);
     kmint_destroy(context);
-    printf("%d calls of loaded kernels made no allocation and took no lock\n", 4 * CALLS);
+    printf("%d calls of loaded kernels made no allocation and took no lock\n", 5 * CALLS);
     return 0;
 }

@@ -152,7 +152,7 @@ static void close_context(const km_server *server, const char *pack) {
         server->wait();
 
     const kmint_stats stats = km_test_stats(context);
-    cr_assert_eq(stats.compiled, 0);
+    cr_assert(stats.compiled == 0 && stats.fallbacks == 0);
     cr_assert_gt(stats.loaded, 0);
     cr_assert_eq(stats.pack_hits, stats.loaded);
     cr_log_info("%s served %" PRIu64 " kernels", pack, stats.loaded);
@@ -162,10 +162,11 @@ static void close_context(const km_server *server, const char *pack) {
 static void assert_serves(const km_served_model *model, km_server server, const char *pack) {
     server.user = open_context("served", pack);
     km_serve_every_m(model, &server);
+    /* No model has these dtypes, so nothing can stand in. */
     const kmint_gemm_args stranger = {.size = sizeof stranger,
-                                      .a = kmint_matrix(server.activations, KMINT_BF16, 1, 40),
-                                      .b = kmint_transposed(kmint_matrix(server.weights, KMINT_BF16, 24, 40)),
-                                      .out = kmint_matrix(server.results, KMINT_BF16, 1, 24)};
+                                      .a = kmint_matrix(server.activations, KMINT_F16, 1, 40),
+                                      .b = kmint_transposed(kmint_matrix(server.weights, KMINT_F16, 24, 40)),
+                                      .out = kmint_matrix(server.results, KMINT_F32, 1, 24)};
     KM_ASSERT_FAILS(kmint_gemm(server.user, &stranger, NULL), KMINT_ERROR_NOT_CACHED, "\"n\": 24");
     close_context(&server, pack);
 }

@@ -58,6 +58,7 @@ static void print_text(const km_places *places, const km_store_totals *totals, b
     print_count("  another compiler", counts[KM_MISSES_COMPILER]);
     print_count("  damaged", counts[KM_MISSES_DAMAGED]);
     print_count("  unavailable", counts[KM_MISSES_UNAVAILABLE]);
+    print_count("fallbacks", counts[KM_FALLBACKS]);
     print_count("compiled", counts[KM_COMPILED]);
     printf("%-22s%.2f s\n", "compile time", compile_seconds_of(counts));
     print_count("failed stores", counts[KM_STORE_FAILURES]);

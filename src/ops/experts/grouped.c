@@ -152,9 +152,18 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     return km_gemm_choose(&shape, arch, recipe);
 }
 
+/* The unaligned kernel takes any sizes, and any count of experts. */
+static bool generalize(km_problem *problem) {
+    if (problem->field[KM_GROUPED_UNALIGNED])
+        return false;
+    problem->field[KM_GROUPED_ROWS] = 0;
+    problem->field[KM_GROUPED_UNALIGNED] = true;
+    return true;
+}
+
 #define SHARED_MEMBERS                                                                                       \
     .fields = fields, .complete = complete, .expand = expand, .entry_of = entry_of, .choose = choose,        \
-    .pack = km_gemm_pack
+    .pack = km_gemm_pack, .generalize = generalize
 
 const km_op km_op_grouped_matmul = {
     .name = "grouped_matmul", .operands = operands, .scalars = scalars, .describe = describe, SHARED_MEMBERS};

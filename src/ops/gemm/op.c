@@ -149,11 +149,23 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     return km_gemm_choose(&shape, arch, recipe);
 }
 
+/* First the open shape in the same layouts, then the unaligned kernel, which takes any. An open shape with a
+ * size of 1 is itself unaligned. */
+static bool generalize(km_problem *problem) {
+    km_gemm_shape shape = km_gemm_shape_of(problem);
+    if (shape.unaligned)
+        return false;
+    shape.unaligned = shape.open || shape.n == 1 || shape.k == 1;
+    shape.open = true;
+    *problem = km_gemm_problem(&shape);
+    return true;
+}
+
 #define TABLE(op_name)                                                                                       \
     {                                                                                                        \
         .name = (op_name), .fields = fields, .operands = operands, .scalars = scalars, .complete = complete, \
         .expand = expand, .entry_of = entry_of, .describe = km_gemm_describe, .choose = choose,              \
-        .pack = km_gemm_pack                                                                                 \
+        .pack = km_gemm_pack, .generalize = generalize                                                       \
     }
 
 const km_op km_op_gemm = TABLE("gemm");

@@ -22,6 +22,7 @@ class Stats(TypedDict):
     compiled: int
     store_failures: int
     compile_seconds: float
+    fallbacks: int
 
 
 def stats() -> Stats:
