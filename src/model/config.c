@@ -16,8 +16,8 @@ enum { LARGEST_SIZE = 1 << 24, NAME_BYTES = 64, LINE_BYTES = 1024 };
 #define GEMMA_2_SIZES "hidden_size=2304 intermediate_size=9216 num_attention_heads=8 num_key_value_heads=4"
 
 /* What cannot be told from a config's fields: whether the MLP is gated, and the values that the family's
- * config class in transformers gives to omitted fields. It omits them when it saves a nested config, so a
- * flat one without `nested` sizes is broken rather than terse. */
+ * config class in transformers gives to omitted fields. transformers omits the main sizes only from a config
+ * that is nested in a multimodal one, so those defaults, `nested`, do not apply to a flat config. */
 static const struct {
     const char *types;
     km_mlp_kind mlp;
@@ -34,8 +34,7 @@ static const struct {
     {"qwen3", KM_MLP_GATED, .defaults = "head_dim=128"},
     {"gpt_oss", KM_MLP_GATED, .defaults = "head_dim=64"},
     {"mixtral phi3 qwen2 qwen2_moe qwen3_moe qwen3_next deepseek deepseek_v2 deepseek_v3 deepseek_v32 "
-     "kimi_k2 "
-     "glm4_moe llama4_text",
+     "kimi_k2 glm4_moe llama4_text",
      .mlp = KM_MLP_GATED},
     {"gpt2 gpt_bigcode gptj gpt_neox phi starcoder2 nemotron nemotron_h", .mlp = KM_MLP_PLAIN},
 };
@@ -116,7 +115,7 @@ int64_t km_config_size(km_config *config, const char *names, int64_t fallback) {
     json_object *field = find_field(config, names, name);
     if (field)
         return read_integer(config, field, name, 1);
-    next_word(&names, name);
+    next_word(&(const char *){names}, name);
     /* An explicit null asks for the derived value, not the class's. */
     const bool omitted = !json_object_object_get_ex(config->text, name, NULL);
     const int64_t usual =
@@ -126,13 +125,34 @@ int64_t km_config_size(km_config *config, const char *names, int64_t fallback) {
         return usual;
     }
     if (!fallback)
-        km_config_refuse(config, "has no \"%s\"%s%s%s, so the model's shapes cannot be derived", name,
-                         *names ? " (or " : "", names, *names ? ")" : "");
+        km_config_lacks(config, names);
     return fallback ? fallback : 1;
 }
 
+void km_config_begin_block(km_config *config, const char *block) {
+    config->block = block;
+    config->block_left_out = false;
+}
+
+void km_config_lacks(km_config *config, const char *names) {
+    char name[NAME_BYTES];
+    next_word(&names, name);
+    if (config->block && config->mlp == KM_MLP_UNKNOWN) {
+        km_config_note(config,
+                       "left out: %s, which are of a kind that kmint does not know: there is no \"%s\"",
+                       config->block, name);
+        config->block_left_out = true;
+    }
+    km_config_refuse(config, "has no \"%s\"%s%s%s, so the model's shapes cannot be derived", name,
+                     *names ? " (or " : "", names, *names ? ")" : "");
+}
+
+bool km_config_is_planning(const km_config *config) {
+    return config->status == KMINT_OK && !config->block_left_out;
+}
+
 void km_config_refuse(km_config *config, const char *format, ...) {
-    if (config->status != KMINT_OK)
+    if (!km_config_is_planning(config))
         return;
     char text[LINE_BYTES];
     va_list arguments;
@@ -143,6 +163,8 @@ void km_config_refuse(km_config *config, const char *format, ...) {
 }
 
 void km_config_note(km_config *config, const char *format, ...) {
+    if (config->block_left_out)
+        return;
     char text[LINE_BYTES];
     va_list arguments;
     va_start(arguments, format);

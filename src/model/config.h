@@ -19,6 +19,8 @@ typedef struct km_config {
     const char *type;        /* model_type; "" if there is none */
     km_mlp_kind mlp;         /* known only where the family is */
     int64_t pattern_trials;  /* of module patterns on layers, which have a limit */
+    const char *block;       /* the part of the model that is being planned, if it may be left out */
+    bool block_left_out;
     km_buffer *notes;
     kmint_status status;
 } km_config;
@@ -38,9 +40,19 @@ const char *km_config_word(const km_config *config, const char *names);
 /* A count that may be zero, and is if absent. */
 int64_t km_config_count(km_config *config, const char *names);
 
-/* A positive size. If absent, the family's default, with a note; else `fallback`; and a fault if that is 0.
- */
+/* A positive size. If absent, the family's default, with a note; else `fallback`; if that is 0, the config
+ * lacks it. */
 int64_t km_config_size(km_config *config, const char *names, int64_t fallback);
+
+/* Names the block that the following reads are for, or with NULL none that may be left out. */
+void km_config_begin_block(km_config *config, const char *block);
+
+/* Reports that a field is missing. In a family that kmint knows, that is a fault. In another, it means a
+ * block of a new kind: that is named in the notes, and the rest of it is not planned. */
+void km_config_lacks(km_config *config, const char *names);
+
+/* False after a fault, and in a block that is left out. The sizes that were read then mean nothing. */
+bool km_config_is_planning(const km_config *config);
 
 /* Records a fault in the config, unless there is one already. */
 __attribute__((format(printf, 2, 3))) void km_config_refuse(km_config *config, const char *format, ...);

@@ -7,6 +7,7 @@
 typedef struct km_model_options {
     int32_t tp;           /* tensor-parallel ranks; 1 */
     int32_t attention_tp; /* the ranks that share one layer's heads; `tp` */
+    int32_t ep;           /* the ranks that the routed experts are dealt out to; 1 */
     kmint_dtype dtype;    /* of activations and unquantised weights; the config's */
     int32_t max_k;        /* the largest k of a selection; 64 */
     int32_t max_m;        /* the most rows in a call; no limit */

@@ -29,7 +29,8 @@ typedef struct matcher {
     char glob[LONGEST_PATTERN + 8];
 } matcher;
 
-/* What checkpoints put before and after a layer's number. NULL ends each list. */
+/* What checkpoints put before and after a layer's number. NULL ends each list. Expert 0 stands for them all.
+ */
 typedef struct naming {
     const char *prefixes[4];
     const char *parents[KM_OUTSIDE_LAYERS][4];
@@ -37,15 +38,19 @@ typedef struct naming {
 
 static const naming *naming_of(const km_config *config) {
     static const naming llama = {{"model.layers"},
-                                 {{"self_attn"}, {"mlp"}, {"mlp.shared_experts", "mlp.shared_expert"}}};
+                                 {{"self_attn"},
+                                  {"mlp"},
+                                  {"mlp.shared_experts", "mlp.shared_expert"},
+                                  {"mlp.experts.0", "mlp.experts", "block_sparse_moe.experts.0"}}};
     static const naming multimodal = {
         {"model.layers", "language_model.model.layers", "model.language_model.layers"},
         {{"self_attn"},
          {"mlp", "feed_forward"},
-         {"mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert"}}};
+         {"mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert"},
+         {"mlp.experts.0", "mlp.experts", "feed_forward.experts.0"}}};
     static const naming gpt2 = {{"transformer.h"}, {{"attn"}, {"mlp"}}};
     static const naming hybrid = {{"backbone.layers", "model.layers"},
-                                  {{"mixer"}, {"mixer"}, {"mixer.shared_experts"}}};
+                                  {{"mixer"}, {"mixer"}, {"mixer.shared_experts"}, {"mixer.experts.0"}}};
     if (km_config_get(config, "hybrid_override_pattern"))
         return &hybrid;
     if (km_config_get(config, "n_embd"))

@@ -9,14 +9,15 @@ typedef enum km_module_group {
     KM_IN_ATTENTION,
     KM_IN_MLP,
     KM_IN_SHARED_EXPERT,
+    KM_IN_EXPERTS,
     KM_OUTSIDE_LAYERS
 } km_module_group;
 
 /* A linear layer that recurs through the model. */
 typedef struct km_module {
     km_module_group group;
-    const char
-        *names; /* in checkpoints, separated by spaces: the parts that engines fuse, and other spellings */
+    /* Its names in checkpoints, separated by spaces: the parts that engines fuse, and other spellings. */
+    const char *names;
     int64_t first_layer;
     int64_t end_layer;
 } km_module;

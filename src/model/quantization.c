@@ -86,7 +86,8 @@ static unsigned group_forms(json_object *group) {
     const unsigned fixed = km_word_in(strategy, "channel") ? KM_FORM_ROW_SCALES : KM_FORM_TENSOR_SCALES;
     if (km_word_in(km_member_word(inputs, "strategy"), "token"))
         return PER_TOKEN;
-    return json_object_get_boolean(km_member(inputs, "dynamic")) ? fixed | PER_TOKEN : fixed;
+    return json_object_get_boolean(km_member(inputs, "dynamic")) ? fixed | PER_TOKEN
+                                                                 : fixed | KM_FORM_STATIC_QUANTIZER;
 }
 
 /* One scheme, for all layers or for one of ModelOpt's quantized_layers. */
@@ -102,7 +103,7 @@ static unsigned method_forms(json_object *settings) {
         return block_forms(km_member(settings, "weight_block_size"));
     if (km_member(settings, "quant_algo") ||
         km_word_in(km_member_word(settings, "activation_scheme"), "static"))
-        return KM_FORM_TENSOR_SCALES;
+        return KM_FORM_TENSOR_SCALES | KM_FORM_STATIC_QUANTIZER;
     /* Engines scale dynamic activations per tensor or per token, as the hardware suits them. */
     return KM_FORM_TENSOR_SCALES | PER_TOKEN;
 }
@@ -142,8 +143,8 @@ static void assign_groups(km_config *config, json_object *groups, const km_modul
 
 /* ModelOpt's mixed precision lists each module that is quantised, with its scheme. */
 static void assign_listed(km_config *config, json_object *listed, const km_module *module, unsigned *forms) {
-    static const unsigned kinds[] = {KM_FORM_TENSOR_SCALES, KM_FORM_ROW_SCALES, KM_FORM_BLOCK_SCALES,
-                                     KM_FORM_ROW_QUANTIZER, KM_FORM_OTHER};
+    static const unsigned kinds[] = {KM_FORM_TENSOR_SCALES, KM_FORM_ROW_SCALES,       KM_FORM_BLOCK_SCALES,
+                                     KM_FORM_ROW_QUANTIZER, KM_FORM_STATIC_QUANTIZER, KM_FORM_OTHER};
     for (size_t i = 0; i < KM_COUNT(kinds); i++) {
         km_match matches[KM_MAX_LAYERS] = {0};
         km_for_members(scheme, listed) {

@@ -9,8 +9,9 @@ enum {
     KM_FORM_TENSOR_SCALES = 1 << 1,
     KM_FORM_ROW_SCALES = 1 << 2,
     KM_FORM_BLOCK_SCALES = 1 << 3,
-    KM_FORM_ROW_QUANTIZER = 1 << 4, /* activations are scaled per token as they come */
-    KM_FORM_OTHER = 1 << 5,         /* 4-bit, INT8, weights only: no product of kmint's */
+    KM_FORM_ROW_QUANTIZER = 1 << 4,    /* activations are scaled per token as they come */
+    KM_FORM_STATIC_QUANTIZER = 1 << 5, /* the checkpoint holds the activations' scale */
+    KM_FORM_OTHER = 1 << 6,            /* 4-bit, INT8, weights only: no product of kmint's */
     KM_FORM_FP8 = KM_FORM_TENSOR_SCALES | KM_FORM_ROW_SCALES | KM_FORM_BLOCK_SCALES
 };
 

@@ -22,7 +22,7 @@ TestSuite(model, .init = km_enter_scratch, .fini = km_leave_scratch);
 #define HEAD " 1024x512 1024x512>f32"
 #define PLAIN "768x512 512x512 2560x512 512x1280" HEAD
 
-static char manifest[8192], notes[4096];
+static char manifest[16384], notes[4096];
 
 static void write_json(const char *path, const char *text) {
     char *json = km_double_quoted(text);
@@ -36,14 +36,18 @@ static void assert_planned(const char *entry) {
     free(json);
 }
 
-/* A product is [batch*]NxK[:dtype][:block][>out], and a quantiser is qK[:block]. */
+/* A product is [batch*]NxK[:dtype][:block][>out], and a dynamic quantiser is qK[:block]. Open shapes and the
+ * other ops are model_layers.c's to test. */
 static void summarise(const km_problem *entry, km_buffer *text) {
-    if (entry->op == KM_OP_QUANTIZE_FP8)
+    if (entry->op == KM_OP_QUANTIZE_FP8 && entry->field[KM_QUANTIZE_COLUMNS] &&
+        entry->field[KM_QUANTIZE_SCALES] <= KM_SCALE_PER_BLOCK)
         km_buffer_printf(text, " q%d%s", entry->field[KM_QUANTIZE_COLUMNS],
                          entry->field[KM_QUANTIZE_SCALES] ? ":block" : "");
     if (entry->op != KM_OP_GEMM && entry->op != KM_OP_BMM_FP8)
         return;
     const km_gemm_shape shape = km_gemm_shape_of(entry);
+    if (shape.open || shape.activation)
+        return;
     km_buffer_printf(text, shape.batch > 1 ? " %d*" : " ", (int)shape.batch);
     km_buffer_printf(text, "%dx%d", (int)shape.n, (int)shape.k);
     if (shape.a != KMINT_BF16)
@@ -146,7 +150,6 @@ Test(model, eagle_drafts_add_a_layer) {
 
 Test(model, experts_leave_the_router_and_whatever_is_dense) {
     assert_shapes(LLAMA("'num_local_experts': 24"), defaults, "768x512 512x512 24x512 24x512>f32" HEAD);
-    km_assert_contains(notes, "left out: the 24 routed experts");
     assert_shapes(LLAMA("'num_experts': 24, 'mlp_only_layers': [2], 'shared_expert_intermediate_size': 96"),
                   defaults,
                   "768x512 512x512 2560x512 512x1280 1x512 1x512>f32 192x512 512x96 24x512 24x512>f32" HEAD);
@@ -271,6 +274,10 @@ Test(model, faults_name_the_file_the_field_and_the_rule) {
          "num_key_value_heads is 3, which does not divide by --tp 2"},
         {LLAMA("'intermediate_size': 1001"), {.tp = 2}, "intermediate_size is 1001, which does not divide"},
         {LLAMA(""), {.tp = 2, .attention_tp = 4}, "--tp is 2, which does not divide by --attention-tp 4"},
+        {LLAMA("'num_experts': 6"),
+         {.tp = 4, .ep = 4},
+         "routed experts is 6, which does not divide by --ep 4"},
+        {LLAMA("'num_experts': 6"), {.tp = 2, .ep = 3}, "--tp is 2 and --ep is 3; one must divide"},
         {LLAMA("'hidden_size': -512"), {0}, "\"hidden_size\" is -512; it must be a whole number from 1"},
         {LLAMA("'hidden_size': Infinity"), {0}, "\"hidden_size\" is Infinity"},
         {LLAMA("'hidden_size': 500"), {0}, "has no \"head_dim\""},

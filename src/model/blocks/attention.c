@@ -1,0 +1,65 @@
+/* The projections of grouped-query and of latent attention. */
+#include "model/blocks/blocks.h"
+
+static int64_t shard_heads(const km_model *m, const char *what, int64_t heads) {
+    const km_model_options *options = &m->planner->options;
+    return km_shard(m, what, heads, options->attention_tp == options->tp ? "--tp" : "--attention-tp",
+                    options->attention_tp);
+}
+
+static unsigned plan_in_attention(const km_model *m, const char *what, const char *names, int64_t n,
+                                  int64_t k) {
+    return km_plan_linear(m->planner, what, (km_module){KM_IN_ATTENTION, names, 0, m->layers}, n, k);
+}
+
+/* DeepSeek's multi-head latent attention, which ignores head_dim. */
+static void plan_latent_attention(const km_model *m, int64_t heads) {
+    km_config *config = m->config;
+    const int64_t latent = km_config_size(config, "kv_lora_rank", 0);
+    const int64_t nope = km_config_size(config, "qk_nope_head_dim", 0);
+    const int64_t rope = km_config_count(config, "qk_rope_head_dim");
+    const int64_t value = km_config_size(config, "v_head_dim", 0);
+    const int64_t query_rank = km_config_count(config, "q_lora_rank");
+    if (!km_config_get(config, "qk_rope_head_dim"))
+        km_config_lacks(config, "qk_rope_head_dim");
+
+    plan_in_attention(m, query_rank ? "q_a+kv_a" : "kv_a",
+                      "q_a_proj kv_a_proj_with_mqa fused_qkv_a_proj_with_mqa", query_rank + latent + rope,
+                      m->hidden);
+    plan_in_attention(m, query_rank ? "q_b" : "q", query_rank ? "q_b_proj" : "q_proj", heads * (nope + rope),
+                      query_rank ? query_rank : m->hidden);
+    const unsigned forms = plan_in_attention(m, "kv_b", "kv_b_proj", heads * (nope + value), latent);
+    plan_in_attention(m, "o", "o_proj", m->hidden, heads * value);
+    km_plan_per_head(m->planner, forms, heads, latent, nope);
+    km_plan_per_head(m->planner, forms, heads, value, latent);
+}
+
+static int64_t count_kv_heads(const km_model *m, int64_t all_heads) {
+    const bool single = json_object_get_boolean(km_config_get(m->config, "multi_query")) &&
+                        !json_object_get_boolean(km_config_get(m->config, "new_decoder_architecture"));
+    const int64_t heads =
+        single ? 1 : km_config_size(m->config, "num_key_value_heads num_kv_heads n_head_kv", all_heads);
+    /* With fewer heads than ranks, each rank holds a copy of one. */
+    return m->planner->options.attention_tp % heads == 0 ? 1 : shard_heads(m, "num_key_value_heads", heads);
+}
+
+void km_plan_attention(const km_model *m) {
+    km_config *config = m->config;
+    const int64_t all_heads = km_config_size(config, "num_attention_heads n_head n_heads", 0);
+    const int64_t heads = shard_heads(m, "num_attention_heads", all_heads);
+    if (km_config_get(config, "kv_lora_rank q_lora_rank")) {
+        plan_latent_attention(m, heads);
+        return;
+    }
+    const int64_t kv_heads = count_kv_heads(m, all_heads);
+    const int64_t head = km_config_size(config, "head_dim attention_head_dim kv_channels",
+                                        m->hidden % all_heads == 0 ? m->hidden / all_heads : 0);
+    const int64_t value = km_config_size(config, "v_head_dim", head);
+    const bool gated = json_object_get_boolean(km_config_get(config, "attn_output_gate")) ||
+                       km_word_in(config->type, "qwen3_next");
+    /* An EAGLE-3 draft attends to the token's embedding and the target's hidden state side by side. */
+    plan_in_attention(m, "qkv", "q_proj k_proj v_proj qkv_proj c_attn",
+                      ((gated ? 2 : 1) * heads + kv_heads) * head + kv_heads * value,
+                      m->eagle == 3 ? 2 * m->hidden : m->hidden);
+    plan_in_attention(m, "o", "o_proj c_proj", m->hidden, heads * value);
+}

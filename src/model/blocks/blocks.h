@@ -1,0 +1,21 @@
+/* The blocks of a transformer. Each derives its shapes on one rank, as SGLang and vLLM fuse and shard it. */
+#pragma once
+
+#include "model/planner.h"
+
+typedef struct km_model {
+    km_planner *planner;
+    km_config *config;
+    int64_t hidden;
+    int64_t layers;
+    int eagle; /* the generation of an EAGLE draft, 1 or 3; else 0 */
+} km_model;
+
+/* One rank's part of `size`. If it does not divide, the config is refused in the words `what` and `option`.
+ */
+int64_t km_shard(const km_model *m, const char *what, int64_t size, const char *option, int64_t ranks);
+
+void km_plan_attention(const km_model *m);
+
+/* Dense MLPs, shared experts, the router and the routed experts. */
+void km_plan_feed_forward(const km_model *m);

@@ -1,0 +1,155 @@
+/* Dense MLPs and mixtures of experts. */
+#include "base/util.h"
+#include "model/blocks/blocks.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define ACTIVATION_FIELDS "mlp_hidden_act hidden_activation hidden_act activation_function"
+
+static km_mlp_kind find_mlp_kind(km_config *config) {
+    if (config->mlp != KM_MLP_UNKNOWN)
+        return config->mlp;
+    const char *activation = km_config_word(config, ACTIVATION_FIELDS);
+    if (km_word_in(activation, "silu swish swiglu geglu") || km_config_get(config, "hidden_activation"))
+        return KM_MLP_GATED;
+    if (km_config_get(config, "n_embd") || km_word_in(km_config_word(config, "mlp_hidden_act"), "relu2"))
+        return KM_MLP_PLAIN;
+    km_config_note(config,
+                   "assumed: the MLP may be gated or not, as its activation does not say; both are planned");
+    return KM_MLP_UNKNOWN;
+}
+
+/* kmint's name for the gate's activation. NULL, with a note, if kmint has no such gate. */
+static const char *find_activation(km_config *config) {
+    const char *named = km_config_word(config, ACTIVATION_FIELDS);
+    /* Every Gemma runs tanh-GELU, whatever its config says. */
+    if (strncmp(config->type, "gemma", 5) == 0 || km_word_in(named, "gelu_pytorch_tanh gelu_new gelu_tanh"))
+        return "gelu_tanh";
+    if (km_config_get(config, "swiglu_limit")) {
+        km_config_note(config, "left out: the gate, as kmint's has no swiglu_limit");
+        return NULL;
+    }
+    if (!*named || km_word_in(named, "silu swish swiglu"))
+        return "silu";
+    km_config_note(
+        config, "left out: the gate, as its activation is \"%.40s\"; kmint's are SiLU and tanh-GELU", named);
+    return NULL;
+}
+
+static void plan_mlp(const km_model *m, km_module module, const char *size_name, int64_t size) {
+    const bool shared = module.group == KM_IN_SHARED_EXPERT;
+    const km_mlp_kind kind = find_mlp_kind(m->config);
+    const char *activation = kind == KM_MLP_PLAIN ? NULL : find_activation(m->config);
+    const int64_t inner = km_shard(m, size_name, size, "--tp", m->planner->options.tp);
+    unsigned up_forms = 0;
+    module.names = "gate_proj up_proj gate_up_proj c_fc";
+    if (kind != KM_MLP_PLAIN)
+        up_forms = km_plan_linear(m->planner, shared ? "the shared expert's gate_up" : "gate_up", module,
+                                  2 * inner, m->hidden);
+    if (kind != KM_MLP_GATED)
+        km_plan_linear(m->planner, shared ? "the shared expert's up" : "up", module, inner, m->hidden);
+    module.names = "down_proj c_proj";
+    const unsigned down_forms =
+        km_plan_linear(m->planner, shared ? "the shared expert's down" : "down", module, m->hidden, inner);
+    if (activation) {
+        km_plan_fused_gate(m->planner, up_forms, 2 * inner, m->hidden, activation);
+        km_plan_gate(m->planner, down_forms, inner, activation);
+    }
+}
+
+static void plan_dense_mlp(const km_model *m, int64_t end_layer) {
+    /* Where both are given, as in Llama 4, the plain name is an expert's size. */
+    static const char dense_names[] = "intermediate_size_mlp dense_intermediate_size";
+    const char *names = km_config_get(m->config, dense_names)
+                            ? dense_names
+                            : "intermediate_size n_inner ffn_hidden_size ffn_dim";
+    const int64_t usual = km_config_get(m->config, "n_embd") ? 4 * m->hidden : 0;
+    plan_mlp(m, (km_module){.group = KM_IN_MLP, .end_layer = end_layer}, "intermediate_size",
+             km_config_size(m->config, names, usual));
+}
+
+/* Whether dense layers stand among those with experts, and not only before them. */
+static bool interleaves_dense_layers(km_config *config) {
+    json_object *listed = km_config_get(config, "mlp_only_layers");
+    if (json_object_is_type(listed, json_type_array) && json_object_array_length(listed) > 0)
+        return true;
+    const char *kinds =
+        json_object_to_json_string(km_config_get(config, "mlp_layer_types layers_block_type"));
+    if (strstr(kinds, "\"dense\"") || strstr(kinds, "\"mlp\""))
+        return true;
+    json_object *per_layer = km_config_get(config, "moe_layer_freq");
+    if (json_object_is_type(per_layer, json_type_array))
+        return strchr(json_object_to_json_string(per_layer), '0') != NULL;
+    return json_object_get_boolean(km_config_get(config, "enable_moe_block")) ||
+           strchr(km_config_word(config, "hybrid_override_pattern"), '-') ||
+           km_config_count(config, "moe_layer_freq decoder_sparse_step interleave_moe_layer_step "
+                                   "expert_layer_period moe_layer_interval") > 1;
+}
+
+static void plan_shared_expert(const km_model *m, int64_t first_layer) {
+    km_config *config = m->config;
+    int64_t size = km_config_count(
+        config,
+        "shared_expert_intermediate_size moe_shared_expert_intermediate_size shared_intermediate_size");
+    /* Qwen weighs its shared expert with a gate of one output. */
+    if (size && km_config_get(config, "shared_expert_intermediate_size"))
+        km_plan_scores(m->planner, 1, m->hidden);
+    const int64_t count =
+        km_word_in(config->type, "llama4_text")
+            ? 1
+            : km_config_count(config, "n_shared_experts num_shared_experts moe_num_shared_experts");
+    if (!size && count)
+        size = count * km_config_size(config, "moe_intermediate_size intermediate_size", 0);
+    if (size)
+        plan_mlp(m, (km_module){KM_IN_SHARED_EXPERT, NULL, first_layer, m->layers},
+                 "the shared experts' size", size);
+}
+
+static void plan_router(const km_model *m, int64_t experts) {
+    km_plan_scores(m->planner, experts, m->hidden);
+}
+
+/* The experts are dealt out to --ep ranks, and each is sharded over the --tp ranks that then remain. */
+static void plan_routed_experts(const km_model *m, int64_t experts, int64_t first_layer) {
+    km_config *config = m->config;
+    const km_model_options *options = &m->planner->options;
+    const int64_t local = km_shard(m, "the number of routed experts", experts, "--ep", options->ep);
+    const int64_t size =
+        km_config_size(config, "moe_intermediate_size expert_intermediate_size intermediate_size", 0);
+    const int64_t ranks = km_max(options->tp / options->ep, 1);
+    const char *activation = find_mlp_kind(config) == KM_MLP_PLAIN ? NULL : find_activation(config);
+    if (!activation || size % ranks != 0) {
+        km_config_note(config, "left out: the %" PRId64 " routed experts, %s", experts,
+                       activation ? "whose size does not divide by --tp; give the engine's --ep"
+                                  : "which have no gate that kmint knows");
+        return;
+    }
+    const km_module module = {KM_IN_EXPERTS, "gate_proj up_proj gate_up_proj down_proj w1 w2 w3", first_layer,
+                              m->layers};
+    km_plan_experts(m->planner, module, local, m->hidden, size / ranks, activation);
+    /* SGLang may run the shared experts as further routed ones. */
+    if (options->ep == 1)
+        km_plan_experts(m->planner, module, local + km_config_count(config, "n_shared_experts"), m->hidden,
+                        size / ranks, activation);
+}
+
+void km_plan_feed_forward(const km_model *m) {
+    km_config *config = m->config;
+    const int64_t experts =
+        km_config_count(config, "n_routed_experts num_experts num_local_experts moe_num_experts");
+    const int64_t leading =
+        km_config_count(config, "first_k_dense_replace num_dense_layers moe_layer_start_index");
+    if (experts <= 1 && m->planner->options.ep > 1)
+        km_config_note(config, "assumed: --ep is for another model, as this one has no routed experts");
+    if (experts <= 1 || leading >= m->layers) {
+        plan_dense_mlp(m, m->layers);
+        return;
+    }
+    const int64_t dense_end = interleaves_dense_layers(config) ? m->layers : leading;
+    if (dense_end > 0)
+        plan_dense_mlp(m, dense_end);
+    plan_shared_expert(m, leading);
+    plan_router(m, experts);
+    plan_routed_experts(m, experts, leading);
+}

@@ -1,0 +1,147 @@
+/* The entries of matrix products: linear layers, experts, and open shapes. */
+#include "base/dtype.h"
+#include "base/util.h"
+#include "model/planner.h"
+
+#include <inttypes.h>
+
+/* The forms that kmint has products for. Scales per tensor and per row share their kernels. */
+static const struct {
+    unsigned forms;
+    const char *scales;
+} schemes[] = {{KM_FORM_UNQUANTIZED, "tensor"},
+               {KM_FORM_TENSOR_SCALES | KM_FORM_ROW_SCALES, "tensor"},
+               {KM_FORM_BLOCK_SCALES, "block"}};
+
+/* The forms in which `linear` and `moe` take a layer, as they quantise its input themselves. */
+static const struct {
+    unsigned form;
+    const char *scales;
+} inputs[] = {{KM_FORM_UNQUANTIZED, "tensor"},
+              {KM_FORM_ROW_QUANTIZER, "row"},
+              {KM_FORM_BLOCK_SCALES, "block"},
+              {KM_FORM_STATIC_QUANTIZER, "static"}};
+
+typedef struct product {
+    int64_t batch, n, k;
+    kmint_dtype out;        /* the model's dtype if 0 */
+    const char *activation; /* of a gate in the epilogue, or NULL */
+} product;
+
+static const char *weight_dtype(const km_planner *planner, unsigned form) {
+    return form == KM_FORM_UNQUANTIZED ? km_dtype_name(planner->options.dtype) : km_fp8_name(planner);
+}
+
+static void add_product(km_planner *planner, unsigned forms, product p) {
+    if ((forms & KM_FORM_FP8) && planner->options.dtype == KMINT_F32)
+        km_config_refuse(&planner->config,
+                         "FP8 layers take bf16 or f16 activations, not f32; choose one with --dtype");
+    km_field_text gate = {""};
+    if (p.activation)
+        snprintf(gate.text, sizeof gate.text, ", \"activation\": \"%s\"", p.activation);
+    const char *optional = p.activation ? "the gate in gate_up's epilogue" : NULL;
+    const size_t before = planner->workload->entry_count;
+    for (size_t i = 0; i < KM_COUNT(schemes); i++)
+        if (forms & schemes[i].forms)
+            km_plan_entry(planner, optional, "gemm",
+                          "\"batch\": %" PRId64 ", \"n\": %" PRId64 ", \"k\": %" PRId64
+                          ", \"dtype\": \"%s\", \"out_dtype\": \"%s\", \"scales\": \"%s\"%s%s",
+                          p.batch, p.n, p.k, weight_dtype(planner, schemes[i].forms),
+                          km_dtype_name(p.out ? p.out : planner->options.dtype), schemes[i].scales, gate.text,
+                          km_row_limit(planner, "max_m").text);
+    planner->products += planner->workload->entry_count - before;
+    planner->forms |= forms;
+
+    /* These have the kernels of a product and a quantiser, but a server's preload needs their own entries. */
+    for (size_t i = 0; i < KM_COUNT(inputs) && p.batch == 1; i++) {
+        const bool is_static = inputs[i].form == KM_FORM_STATIC_QUANTIZER;
+        if (forms & inputs[i].form & ~(unsigned)KM_FORM_UNQUANTIZED)
+            km_plan_entry(planner, optional, "linear",
+                          "\"n\": %" PRId64 ", \"k\": %" PRId64
+                          ", \"dtype\": \"%s\", \"weight_dtype\": \"%s\", "
+                          "\"scales\": \"%s\", \"static_scale\": %s%s%s",
+                          p.n, p.k, km_dtype_name(planner->options.dtype), km_fp8_name(planner),
+                          is_static ? "tensor" : inputs[i].scales, is_static ? "true" : "false", gate.text,
+                          km_row_limit(planner, "max_m").text);
+    }
+}
+
+static unsigned find_forms(km_planner *planner, const char *what, const km_module *module, int64_t n,
+                           int64_t k) {
+    if (!km_config_is_planning(&planner->config))
+        return 0;
+    const unsigned forms = km_module_forms(&planner->config, &planner->quantization, module);
+    if (forms & KM_FORM_OTHER)
+        km_config_note(&planner->config,
+                       "left out: %s (N %" PRId64 ", K %" PRId64
+                       "), whose quantisation (%s) is not FP8 x FP8 with "
+                       "scales per tensor, row or 128 x 128 block",
+                       what, n, k, planner->quantization.method);
+    return forms;
+}
+
+unsigned km_plan_linear(km_planner *planner, const char *what, km_module module, int64_t n, int64_t k) {
+    const unsigned forms = find_forms(planner, what, &module, n, k);
+    add_product(planner, forms, (product){.batch = 1, .n = n, .k = k});
+    km_plan_quantizer(planner, forms, k);
+    return forms;
+}
+
+void km_plan_fused_gate(km_planner *planner, unsigned forms, int64_t n, int64_t k, const char *activation) {
+    add_product(planner, forms, (product){.batch = 1, .n = n, .k = k, .activation = activation});
+}
+
+void km_plan_scores(km_planner *planner, int64_t n, int64_t k) {
+    add_product(planner, KM_FORM_UNQUANTIZED, (product){.batch = 1, .n = n, .k = k});
+    add_product(planner, KM_FORM_UNQUANTIZED, (product){.batch = 1, .n = n, .k = k, .out = KMINT_F32});
+}
+
+/* Engines widen the weight or, if it is FP8, may rescale it per tensor. The activations are then scaled per
+ * tensor too, or per row to be batch-invariant. */
+void km_plan_per_head(km_planner *planner, unsigned forms, int64_t heads, int64_t n, int64_t k) {
+    const unsigned fp8 = forms & KM_FORM_FP8 ? KM_FORM_ROW_SCALES | KM_FORM_ROW_QUANTIZER : 0;
+    add_product(planner, KM_FORM_UNQUANTIZED | fp8, (product){.batch = heads, .n = n, .k = k});
+    km_plan_quantizer(planner, fp8, k);
+}
+
+void km_plan_experts(km_planner *planner, km_module module, int64_t experts, int64_t hidden, int64_t inner,
+                     const char *activation) {
+    const unsigned forms = find_forms(planner, "the routed experts", &module, 2 * inner, hidden);
+    for (size_t i = 0; i < KM_COUNT(inputs); i++)
+        if (forms & inputs[i].form)
+            km_plan_entry(
+                planner, "the routed experts", "moe",
+                "\"experts\": %" PRId64 ", \"hidden\": %" PRId64 ", \"intermediate\": %" PRId64
+                ", \"dtype\": \"%s\", \"weight_dtype\": \"%s\", \"scales\": \"%s\", \"activation\": \"%s\"",
+                experts, hidden, inner, km_dtype_name(planner->options.dtype),
+                weight_dtype(planner, inputs[i].form), inputs[i].scales, activation);
+}
+
+/* An open shape has about as many kernels as a layer. So only as many as the plan has products of its own get
+ * all of theirs, the most used first, and the plan at most doubles. The others get those for few rows, and
+ * the unaligned kernel, which serves any more. */
+void km_plan_open_shapes(km_planner *planner) {
+    const char *const own = km_dtype_name(planner->options.dtype), *const fp8 = km_fp8_name(planner);
+    const struct {
+        bool wanted;
+        const char *dtype, *out, *scales, *b_layout;
+    } shapes[] = {
+        {true, own, own, "tensor", "column"},
+        {planner->forms & KM_FORM_FP8, fp8, own, "tensor", "column"},
+        {planner->forms & KM_FORM_BLOCK_SCALES, fp8, own, "block", "column"},
+        {true, "f16", "f16", "tensor", "row"},    /* SGLang starts cuBLAS with such a product */
+        {true, "f32", "f32", "tensor", "column"}, /* some routers keep their weights in FP32 */
+        {true, own, "f32", "tensor", "column"},
+    };
+    const km_field_text few_rows = {", \"max_m\": 1"};
+    for (size_t i = 0, taken = 0; i < KM_COUNT(shapes); i++) {
+        if (!shapes[i].wanted)
+            continue;
+        const km_field_text limit = taken++ < planner->products ? km_row_limit(planner, "max_m") : few_rows;
+        km_plan_entry(planner, NULL, "gemm",
+                      "\"open_shape\": true, \"dtype\": \"%s\", \"out_dtype\": \"%s\", \"scales\": \"%s\", "
+                      "\"b_layout\": \"%s\"%s",
+                      shapes[i].dtype, shapes[i].out, shapes[i].scales, shapes[i].b_layout, limit.text);
+    }
+    km_plan_quantizer(planner, planner->forms, 0);
+}

@@ -1,0 +1,194 @@
+/* What a model's plan holds beside its linear layers: experts, norms, gates, the sampler and open shapes. */
+#include "manifest/kernels.h"
+#include "manifest/manifest.h"
+#include "model/model.h"
+#include "support/program.h"
+#include "support/test.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+TestSuite(model_layers, .init = km_enter_scratch, .fini = km_leave_scratch);
+
+#define MODEL(fields)                                                                                        \
+    "{'model_type': 'llama', 'hidden_size': 512, 'num_attention_heads': 8, 'intermediate_size': 1024, "      \
+    "'vocab_size': 1000, 'num_hidden_layers': 4, 'dtype': 'bfloat16', " fields "}"
+#define EXPERTS "'n_routed_experts': 32, 'moe_intermediate_size': 768, "
+#define BLOCK_FP8(fields)                                                                                    \
+    "'quantization_config': {'quant_method': 'fp8', 'weight_block_size': [128, 128], " fields "}"
+#define OPEN "'op': 'gemm', 'open_shape': true, "
+
+static km_workload planned;
+static km_buffer notes;
+
+static void plan(const char *config, km_model_options options) {
+    char *json = km_double_quoted(config);
+    km_write_file("config.json", json);
+    free(json);
+    km_workload_free(&planned);
+    km_buffer_free(&notes);
+    KM_ASSERT_OK(km_model_read(".", &options, &planned, &notes));
+}
+
+static size_t count_of(km_op_id op) {
+    size_t count = 0;
+    for (size_t i = 0; i < planned.entry_count; i++)
+        count += planned.entries[i].op == (int32_t)op;
+    return count;
+}
+
+/* Entries are compared in their canonical form, whatever fields they spell out. */
+static bool has(const char *fields) {
+    char text[256];
+    snprintf(text, sizeof text, "{%s}", fields);
+    char *json = km_double_quoted(text);
+    km_workload wanted = {0};
+    KM_ASSERT_OK(km_manifest_parse_entry("test", json, &wanted));
+    bool found = false;
+    for (size_t i = 0; i < planned.entry_count; i++)
+        found |= memcmp(&planned.entries[i], wanted.entries, sizeof *wanted.entries) == 0;
+    km_workload_free(&wanted);
+    free(json);
+    return found;
+}
+
+static void assert_noted(const char *part) {
+    km_assert_contains(km_buffer_text(&notes), part);
+}
+
+static const km_model_options defaults;
+
+Test(model_layers, a_dense_model_has_its_norm_its_gate_and_the_sampler) {
+    plan(MODEL(""), (km_model_options){.tp = 2});
+    cr_expect(has("'op': 'rms_norm', 'columns': 512") && has("'op': 'rms_norm', 'open_shape': true"));
+    cr_expect(has("'op': 'gemm', 'n': 1024, 'k': 512, 'activation': 'silu'"));
+    cr_expect(has("'op': 'act_and_mul', 'columns': 512"));
+    cr_expect_eq(count_of(KM_OP_MOE) + count_of(KM_OP_QUANTIZE_FP8), 0);
+
+    plan(MODEL("'model_type': 'gemma2'"), defaults);
+    cr_expect(has("'op': 'gemm', 'n': 2048, 'k': 512, 'activation': 'gelu_tanh'"));
+    cr_expect(has("'op': 'act_and_mul', 'columns': 1024, 'activation': 'gelu_tanh'"));
+
+    plan(MODEL("'model_type': 'gpt2', 'layer_norm_epsilon': 1e-5"), defaults);
+    cr_expect_eq(count_of(KM_OP_RMS_NORM) + count_of(KM_OP_ACT_AND_MUL), 0);
+
+    plan(MODEL("'hidden_act': 'relu'"), defaults);
+    cr_expect_eq(count_of(KM_OP_ACT_AND_MUL), 0);
+    assert_noted("left out: the gate, as its activation is \"relu\"");
+}
+
+Test(model_layers, fp8_layers_get_their_input_from_the_norm_and_the_gate) {
+    plan(MODEL(BLOCK_FP8("")), defaults);
+    cr_expect(has("'op': 'rms_norm', 'columns': 512, 'scales': 'block'"));
+    cr_expect(has("'op': 'act_and_mul', 'columns': 1024, 'scales': 'block'"));
+    cr_expect(has("'op': 'linear', 'n': 2048, 'k': 512, 'scales': 'block', 'activation': 'silu'"));
+    cr_expect(has("'op': 'bmm_fp8', 'n': 2048, 'k': 512, 'scales': 'block', 'activation': 'silu'"));
+
+    plan(MODEL("'quantization_config': {'quant_method': 'fp8', 'activation_scheme': 'static'}"), defaults);
+    cr_expect(has("'op': 'quantize_fp8', 'columns': 512, 'scales': 'static'"));
+    cr_expect(has("'op': 'linear', 'n': 512, 'k': 1024, 'static_scale': true"));
+    cr_expect(!has("'op': 'quantize_fp8', 'columns': 512, 'scales': 'row'"));
+}
+
+Test(model_layers, experts_are_dealt_out_by_ep_and_sharded_by_the_rest_of_tp) {
+    static const struct {
+        km_model_options options;
+        const char *entry;
+    } cases[] = {{{0}, "'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 768"},
+                 {{.tp = 4}, "'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 192"},
+                 {{.tp = 4, .ep = 2}, "'op': 'moe', 'experts': 16, 'hidden': 512, 'intermediate': 384"},
+                 {{.tp = 4, .ep = 4}, "'op': 'moe', 'experts': 8, 'hidden': 512, 'intermediate': 768"},
+                 {{.ep = 8}, "'op': 'moe', 'experts': 4, 'hidden': 512, 'intermediate': 768"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        plan(MODEL(EXPERTS "'n_group': 4"), cases[i].options);
+        cr_expect(has(cases[i].entry) && count_of(KM_OP_MOE) == 1, "%s", cases[i].entry);
+        cr_expect_str_empty(km_buffer_text(&notes));
+    }
+    plan(MODEL(EXPERTS "'n_shared_experts': 1"), defaults);
+    cr_expect(has(cases[0].entry) && has("'op': 'moe', 'experts': 33, 'hidden': 512, 'intermediate': 768"));
+}
+
+Test(model_layers, experts_follow_the_quantisation) {
+#define LAYER "'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 768"
+    plan(MODEL(EXPERTS BLOCK_FP8("'ignored_layers': ['mlp.gate']")), defaults);
+    cr_expect(has(LAYER ", 'weight_dtype': 'e4m3', 'scales': 'block'") && !has(LAYER));
+    plan(MODEL(EXPERTS BLOCK_FP8("'ignored_layers': ['model.layers.2.mlp.experts']")),
+         (km_model_options){.fnuz = true});
+    cr_expect(has(LAYER ", 'weight_dtype': 'e4m3fnuz', 'scales': 'block'") && has(LAYER));
+    plan(MODEL(EXPERTS "'quantization_config': {'quant_method': 'fp8', 'activation_scheme': 'static'}"),
+         defaults);
+    cr_expect(has(LAYER ", 'weight_dtype': 'e4m3', 'scales': 'static'") && count_of(KM_OP_MOE) == 1);
+}
+
+Test(model_layers, experts_that_kmint_cannot_run_are_named) {
+    static const struct {
+        const char *config, *note;
+        int32_t tp;
+    } cases[] = {
+        {MODEL(EXPERTS BLOCK_FP8("")), "have 192 rows each; with block scales, they must be whole blocks", 4},
+        {MODEL(EXPERTS "'moe_intermediate_size': 770"), "whose size does not divide by --tp", 4},
+        {MODEL(EXPERTS "'swiglu_limit': 7.0"), "32 routed experts, which have no gate that kmint knows", 1},
+        {MODEL(EXPERTS "'quantization_config': {'quant_method': 'awq'}"),
+         "the routed experts (N 1536, K 512)", 1}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        plan(cases[i].config, (km_model_options){.tp = cases[i].tp});
+        cr_expect_eq(count_of(KM_OP_MOE), 0);
+        assert_noted(cases[i].note);
+    }
+}
+
+Test(model_layers, a_block_of_an_unknown_kind_is_named_and_the_rest_is_planned) {
+    plan(MODEL(EXPERTS "'model_type': 'novel', 'q_lora_rank': 96, 'scoring_func': 'sqrtsoftplus'"),
+         (km_model_options){.tp = 2});
+    assert_noted("left out: the attention layers, which are of a kind that kmint does not know: there is no "
+                 "\"kv_lora_rank\"");
+    cr_expect(has("'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 384"));
+    cr_expect(has("'op': 'gemm', 'n': 512, 'k': 512") && has(OPEN "'dtype': 'bf16'"));
+    cr_expect_eq(count_of(KM_OP_GEMM), 2 + 2 + 4, "only the router, lm_head and open shapes");
+
+    plan("{'model_type': 'novel', 'hidden_size': 512, 'vocab_size': 1024, 'state_size': 16}", defaults);
+    assert_noted("left out: the feed-forward layers");
+    cr_expect(has("'op': 'gemm', 'n': 1024, 'k': 512"));
+}
+
+Test(model_layers, open_shapes_cover_what_engines_add) {
+    plan(MODEL(BLOCK_FP8("")), defaults);
+    cr_expect(has(OPEN "'dtype': 'bf16'") && has(OPEN "'dtype': 'bf16', 'out_dtype': 'f32'"));
+    cr_expect(has(OPEN "'dtype': 'f16', 'b_layout': 'row'") && has(OPEN "'dtype': 'f32'"));
+    cr_expect(has(OPEN "'dtype': 'e4m3', 'scales': 'block'"));
+    cr_expect(has("'op': 'quantize_fp8', 'open_shape': true, 'scales': 'block'"));
+}
+
+/* The kernels of the plan without its open shapes, and with them. */
+static void assert_at_most_doubled(const char *target) {
+    const km_arch *arch;
+    km_workload fixed = {0};
+    km_kernel_list kernels = {0};
+    KM_ASSERT_OK(km_arch_find(target, &arch));
+    for (size_t i = 0; i < planned.entry_count; i++) {
+        km_buffer text = {0};
+        km_problem_print(&planned.entries[i], &text);
+        if (!strstr(text.data, "open_shape"))
+            KM_ASSERT_OK(km_workload_add(&fixed, planned.entries[i]));
+        km_buffer_free(&text);
+    }
+    KM_ASSERT_OK(km_kernel_list_add(&kernels, &fixed, arch));
+    const size_t own = kernels.count;
+    KM_ASSERT_OK(km_kernel_list_add(&kernels, &planned, arch));
+    cr_expect(own < kernels.count && kernels.count <= 2 * own, "%s: %zu kernels became %zu", target, own,
+              kernels.count);
+    km_kernel_list_free(&kernels);
+    km_workload_free(&fixed);
+}
+
+Test(model_layers, open_shapes_at_most_double_a_plan) {
+    for (const char *const *target = (const char *[]){"h100", "a100", "mi250", NULL}; *target; target++) {
+        plan(MODEL(BLOCK_FP8("")), defaults);
+        assert_at_most_doubled(*target);
+        plan(MODEL(""), (km_model_options){.max_m = 1, .max_k = 1});
+        assert_at_most_doubled(*target);
+        plan(MODEL("'quantization_config': {'quant_method': 'awq'}"), defaults);
+        assert_at_most_doubled(*target);
+    }
+    cr_expect(has(OPEN "'dtype': 'bf16'") && has(OPEN "'dtype': 'f32', 'max_m': 1"));
+}
