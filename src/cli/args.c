@@ -14,7 +14,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { MODEL, TP, ATTENTION_TP, DTYPE, MAX_K, MAX_M, TARGET, CACHE, JOBS, JSON, HELP, SHARED_COUNT };
+enum { MODEL, TP, ATTENTION_TP, EP, DTYPE, MAX_K, MAX_M, TARGET, CACHE, JOBS, JSON, HELP, SHARED_COUNT };
 enum { OPTION_COUNT = SHARED_COUNT + KM_MAX_OWN_OPTIONS, FIRST_CODE = 256 };
 enum { MOST_RANKS = 65536, MOST_K = 256, MOST_JOBS = 1024 };
 
@@ -27,6 +27,8 @@ static const struct {
     [TP] = {{"tp", 0, "N", "the model's tensor-parallel ranks (default 1)"}, KM_TAKES_INPUTS},
     [ATTENTION_TP] = {{"attention-tp", 0, "N", "the ranks that share its attention heads (default: --tp)"},
                       KM_TAKES_INPUTS},
+    [EP] = {{"ep", 0, "N", "the ranks that its routed experts are dealt out to (default 1)"},
+            KM_TAKES_INPUTS},
     [DTYPE] = {{"dtype", 0, "TYPE", "bf16, f16 or f32 (default: auto, the config's dtype)"}, KM_TAKES_INPUTS},
     [MAX_K] = {{"max-k", 0, "N", "its largest top-k (default 64)"}, KM_TAKES_INPUTS},
     [MAX_M] = {{"max-m", 0, "N", "the most tokens in one of its calls (default: no limit)"}, KM_TAKES_INPUTS},
@@ -148,6 +150,7 @@ static kmint_status read_option(int index, char *value, km_args *args) {
     case MODEL: return add_path(index, value, &args->models);
     case TP: return read_count(index, value, MOST_RANKS, &args->model.tp);
     case ATTENTION_TP: return read_count(index, value, MOST_RANKS, &args->model.attention_tp);
+    case EP: return read_count(index, value, MOST_RANKS, &args->model.ep);
     case MAX_K: return read_count(index, value, MOST_K, &args->model.max_k);
     case MAX_M: return read_count(index, value, KM_LARGEST_SIZE, &args->model.max_m);
     case TARGET: return add_targets(value, args);
