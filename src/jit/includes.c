@@ -35,7 +35,7 @@ typedef struct operand {
 
 typedef struct scanner {
     km_token token;
-    bool in_directive;
+    bool in_directive, in_macro;
 } scanner;
 
 static bool ends_line(km_token token) {
@@ -43,11 +43,11 @@ static bool ends_line(km_token token) {
 }
 
 /* Reads the operand that follows the scanner's token. A macro's runs to the end of the line, or to the
- * parenthesis that closes __has_include. */
+ * parenthesis that closes __has_include. In a macro's body, <name> may hold its parameters. */
 static void read_operand(scanner *s, operand *found) {
     km_token token = km_next_token(s->token);
     *found = (operand){.start = token.start, .end = token.start};
-    if (*token.start == '"' || *token.start == '<') {
+    if (*token.start == '"' || (*token.start == '<' && !s->in_macro)) {
         found->opener = *token.start;
         s->token = km_read_header_name(token, found->name, sizeof found->name);
         found->end = s->token.end;
@@ -68,12 +68,15 @@ static bool next_operand(scanner *s, operand *found) {
         km_token word = s->token;
         bool names_file = false;
         if (word.kind == KM_TOKEN_NEWLINE) {
-            s->in_directive = false;
+            s->in_directive = s->in_macro = false;
         } else if (!s->in_directive && (km_token_is(word, "#") || km_token_is(word, "%:"))) {
             s->in_directive = true;
             word = km_next_token(word);
             names_file = km_token_is(word, "include") || km_token_is(word, "include_next") ||
                          km_token_is(word, "import") || km_token_is(word, "embed");
+            s->in_macro = km_token_is(word, "define");
+            if (s->in_macro && km_next_token(word).kind == KM_TOKEN_WORD)
+                s->token = km_next_token(word); /* its name, which may be __has_include */
             /* Clang sees no comment in these two. */
             if (word.vendor == KM_AMD && (km_token_is(word, "warning") || km_token_is(word, "error")))
                 s->token = km_read_rest_of_line(word);
@@ -162,7 +165,8 @@ static bool append_confined(const km_unit *unit, const char *includer, const cha
             if (*at == '\n')
                 km_buffer_printf(confined, "\\\n");
     }
-    km_buffer_printf(confined, "%s\n", text); /* hipRTC refuses an empty header */
+    km_buffer_printf(confined, "%s",
+                     confined->size || *text ? text : "\n"); /* hipRTC refuses an empty header */
     return has_macros;
 }
 

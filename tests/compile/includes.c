@@ -85,7 +85,8 @@ static void check_both_compilers_cases(const char *target) {
         "    __has_include(DISK) || __has_include(<stdint.h>)\n#error\n#endif\n"
         "#define QUOTE(include) #include\n"
         "static_assert(sizeof R\"(\n#include <x>\n)\" == 15 && sizeof QUOTE(ab) == 3);\n"
-        "static_assert(A == 1 && b == 2 && __LINE__ == 24);";
+        "static_assert(A == 1 && b == 2 && __LINE__ == 24);\n"
+        "#define HAS(name) __has_include(<name.h>)\n#if !HAS(a) || HAS(stdint)\n#error\n#endif";
     KM_ASSERT_OK(compile(target, sound, false));
 }
 
