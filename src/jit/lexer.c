@@ -27,14 +27,14 @@ static const char *joined(const char *at, km_vendor vendor) {
     return at;
 }
 
-static const char *next(const char *at, km_vendor vendor) {
-    return joined(at + 1, vendor);
+static inline const char *next(const char *at, km_vendor vendor) {
+    return at[1] == '\\' ? joined(at + 1, vendor) : at + 1;
 }
 
 /* Bytes beyond ASCII count as space, as Clang takes Unicode's spaces. */
 static const char *skip_space_and_comments(const char *at, km_vendor vendor) {
     for (;;) {
-        if (*at && !is_line_end(*at, vendor) && (strchr(" \t\f\v\r", *at) || *at & 0x80)) {
+        if (*at == ' ' || *at & 0x80 || (*at >= '\t' && *at <= '\r' && !is_line_end(*at, vendor))) {
             at = next(at, vendor);
         } else if (*at == '/' && *next(at, vendor) == '/') {
             while (*at && !is_line_end(*at, vendor))
@@ -167,7 +167,8 @@ void km_append_bare_code(const char *source, km_buffer *code) {
          token = km_next_token(token)) {
         spaced |= token.after_space || token.kind == KM_TOKEN_NEWLINE;
         if (token.kind == KM_TOKEN_NEWLINE) {
-            km_buffer_append(code, "\n", place >= 0);
+            if (place >= 0)
+                km_buffer_append(code, "\n", 1);
             place = -1;
             continue;
         }
@@ -175,7 +176,8 @@ void km_append_bare_code(const char *source, km_buffer *code) {
         defines = place == 1 ? km_token_is(token, "define") : defines;
         /* A space after a macro's name decides whether the parenthesis holds its parameters. */
         const bool follows_macro_name = defines && place == 3 && *token.start == '(';
-        km_buffer_append(code, " ", spaced && (follows_macro_name || would_merge(previous, token)));
+        if (spaced && (follows_macro_name || would_merge(previous, token)))
+            km_buffer_append(code, " ", 1);
         km_token_append(token, code);
         previous = token;
         spaced = false;
