@@ -32,9 +32,12 @@ static void plant(const km_unit *unit, const km_mutation *mutation) {
         km_buffer text = {0}, path = {0};
         km_buffer_printf(&text, "%.*s%s%s", (int)(at - header->text), header->text, mutation->to,
                          at + strlen(mutation->from));
-        km_buffer_printf(&path, "%s/%.*s", km_test_folder(), (int)strcspn(header->name, "/"), header->name);
-        mkdir(path.data, 0700);
-        km_buffer_printf(&path, "%s", strchr(header->name, '/'));
+        km_buffer_printf(&path, "%s/%s", km_test_folder(), header->name);
+        for (char *slash = path.data + strlen(km_test_folder()); (slash = strchr(slash + 1, '/'));
+             *slash = '/') {
+            *slash = '\0';
+            mkdir(path.data, 0700);
+        }
         write_text(path.data, text.data);
         km_buffer_free(&text);
         km_buffer_free(&path);
