@@ -388,10 +388,10 @@ KMINT_API kmint_status kmint_moe_workspace(const kmint_moe_args *args, size_t *b
 typedef struct kmint_select_args {
     size_t size;
     kmint_tensor input;   /* [rows, columns] in FP32, BF16 or FP16: 1 to 2^24 columns, column stride 1 */
-    kmint_tensor indices; /* I64: [rows, k], with k from 1 to 256; [rows] for kmint_argmax */
+    kmint_tensor indices; /* I64 or I32: [rows, k], with k from 1 to 2048; [rows] for kmint_argmax */
     kmint_tensor values;  /* [rows, k]: the input's dtype for kmint_topk, FP32 for kmint_softmax_topk */
     /* For kmint_softmax_topk alone: */
-    kmint_tensor temperature;  /* optional: [rows] in FP32; one that is not positive gives NaN */
+    kmint_tensor temperature;  /* optional: [rows] in FP32; zero or below is greedy */
     int32_t log_probabilities; /* nonzero for the logarithms of the probabilities */
 } kmint_select_args;
 
@@ -410,6 +410,7 @@ typedef struct kmint_row_args {
 } kmint_row_args;
 
 KMINT_API kmint_status kmint_log_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
+KMINT_API kmint_status kmint_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
 KMINT_API kmint_status kmint_row_mean(kmint_context *context, const kmint_row_args *args, void *stream);
 
 /* ---- Attention ---- */
@@ -469,6 +470,41 @@ typedef struct kmint_layer_norm_args {
 
 KMINT_API kmint_status kmint_layer_norm(kmint_context *context, const kmint_layer_norm_args *args,
                                         void *stream);
+
+/* ---- Sampling and routing ---- */
+
+/* What top_p is a share of. */
+typedef enum kmint_filter_order {
+    KMINT_FILTER_SEQUENTIAL = 0, /* the tokens that top_k kept, as in transformers */
+    KMINT_FILTER_JOINT,          /* the whole row, as in SGLang */
+    KMINT_FILTER_MIN_P_FIRST     /* the tokens that both min_p and top_k kept, as in vLLM */
+} kmint_filter_order;
+
+/* The distribution under which a token's log-probability is given. A greedy row's is always the raw one. */
+typedef enum kmint_log_probability_kind {
+    KMINT_LOG_PROBABILITY_TEMPERED = 0, /* softmax(logits / temperature) */
+    KMINT_LOG_PROBABILITY_RAW,          /* softmax(logits) */
+    KMINT_LOG_PROBABILITY_FILTERED      /* the one that it was drawn from */
+} kmint_log_probability_kind;
+
+/* Draws one token from each row. The draw depends only on the row, its settings, its seed and its position.
+ * Every tensor but `logits` is [rows], and is read on the device; a stride of 0 shares one value. */
+typedef struct kmint_sample_args {
+    size_t size;
+    kmint_tensor logits;            /* as `input` in kmint_select_args */
+    kmint_tensor seeds;             /* I64 or I32 */
+    kmint_tensor positions;         /* I64 or I32 */
+    kmint_tensor temperature;       /* optional, FP32: zero or below is greedy */
+    kmint_tensor top_k;             /* optional, I64 or I32: zero or below is off */
+    kmint_tensor top_p;             /* optional, FP32: 1 or above is off */
+    kmint_tensor min_p;             /* optional, FP32: zero or below is off */
+    kmint_tensor tokens;            /* I64 or I32 */
+    kmint_tensor log_probabilities; /* optional, FP32 */
+    kmint_filter_order filter_order;
+    kmint_log_probability_kind log_probability_kind;
+} kmint_sample_args;
+
+KMINT_API kmint_status kmint_sample(kmint_context *context, const kmint_sample_args *args, void *stream);
 
 /* ---- Your own kernels ---- */
 

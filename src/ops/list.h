@@ -21,6 +21,7 @@
     SEQUENCE(LINEAR, linear, kmint_linear_args)                                                              \
     SINGLE(RMS_NORM, rms_norm, kmint_rms_norm_args)                                                          \
     SINGLE(ACT_AND_MUL, act_and_mul, kmint_act_and_mul_args)                                                 \
+    SINGLE(SAMPLE, sample, kmint_sample_args)                                                                \
     SINGLE(ARGMAX, argmax, kmint_select_args)                                                                \
     SINGLE(TOPK, topk, kmint_select_args)                                                                    \
     SINGLE(SOFTMAX_TOPK, softmax_topk, kmint_select_args)                                                    \
@@ -28,6 +29,7 @@
     SINGLE(ROW_SUM, row_sum, kmint_sum_args)                                                                 \
     SINGLE(CUMSUM, cumsum, kmint_sum_args)                                                                   \
     SINGLE(LAYER_NORM, layer_norm, kmint_layer_norm_args)                                                    \
+    SINGLE(SOFTMAX, softmax, kmint_row_args)                                                                 \
     SINGLE(ROW_MEAN, row_mean, kmint_row_args)
 
 /* For the kinds of line that a use of the list leaves out. */

@@ -1,9 +1,9 @@
 // The mean of each row, summed in FP32.
-//
-// Constants:
-//   IN_DTYPE   the dtype of the input
-//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
-//   OUT_DTYPE  the dtype of the result
+
+KM_CONSTANT(IN_DTYPE);  // the dtype of the input
+KM_CONSTANT(COLUMNS);   // the row's length, or 0 for a kernel that takes it at run time
+KM_CONSTANT(OUT_DTYPE); // the dtype of the result
+
 #include "rows/common/reduction.cuh"
 #include "rows/common/walk.cuh"
 

@@ -1,10 +1,10 @@
 // Argmax, and top-1 with or without its probability. Each warp keeps its best column, and one warp picks
 // among those.
-//
-// Constants:
-//   IN_DTYPE   the dtype of the input
-//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
-//   SOFTMAX    whether to write probabilities in place of the values themselves
+
+KM_CONSTANT(IN_DTYPE); // the dtype of the input
+KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
+KM_CONSTANT(SOFTMAX);  // whether to write probabilities in place of the values themselves
+
 #include "rows/common/result.cuh"
 
 // The column offset of the lane's first value whose ordinal is `top`, or TILE_COLUMNS if it has none.
@@ -45,8 +45,8 @@ KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_select_params) p) {
             column = row.lane_column(step) + find_top(values, top);
         }
     }
-    u64 *warp_keys = shared_at<u64>(p.inbox_at);
-    const u64 key = key_of(best, ~warp_max(~column));
+    u64 *warp_keys = shared_at<u64>(p.gathered_at);
+    const u64 key = key_of(best, warp_min(column));
     if (lane_index() == 0)
         reduction_send(0, warp_keys + row.warp, key);
     if (blockIdx.x != 0)

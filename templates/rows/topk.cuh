@@ -1,143 +1,32 @@
-// Top-k for any k from 2, with or without probabilities. Each block reads its tiles once, and keeps as
-// candidates only the values that reach its running threshold. The row's first block then picks among every
-// block's k best.
-//
-// Constants:
-//   IN_DTYPE   the dtype of the input
-//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
-//   SOFTMAX    whether to write probabilities in place of the values themselves
-#include "rows/common/candidates.cuh"
+// Top-k for k from 2 to 256, with or without probabilities. It reads the row once.
+
+KM_CONSTANT(IN_DTYPE); // the dtype of the input
+KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
+KM_CONSTANT(SOFTMAX);  // whether to write probabilities in place of the values themselves
+
 #include "rows/common/result.cuh"
-
-// A staging buffer in shared memory. A lane whose best value reaches the threshold copies its whole fragment
-// here. Few lanes do so in any step, and the block would wait for them if they filtered their own values.
-// Instead the buffer is filtered later, by all threads, a vector each.
-struct Staging {
-    Vector<IN_DTYPE> *vectors;
-    u32 *columns; // the first column of each staged fragment
-    u32 size;     // in fragments
-
-    // Stages the fragments that may hold a candidate. `ordinal` is the highest among the lane's values. Its
-    // column is not known here, so the lane's first and last columns give an upper and a lower bound on its
-    // key.
-    KM_METHOD void offer(Candidates &candidates, const Row &row, u32 step, const Fragment &fragment,
-                         u32 ordinal) {
-        const u32 first = row.lane_column(step);
-        const u64 upper_bound = first < row.columns ? key_of(ordinal, first) : 0;
-        u32 passing = count_block(upper_bound >= candidates.threshold);
-        if (passing > row.params.crowd) {
-            // Too many pass in the first step, or in an ascending row. Tighten the threshold first.
-            u64 *lower_bounds = candidates.keys + candidates.size;
-            lower_bounds[fresh(threadIdx.x)] = key_of(ordinal, first + column_offset(KM_LANE_VALUES - 1));
-            sync_block();
-            candidates.raise_threshold(lower_bounds, candidates.threads(), candidates.size);
-            passing = count_block(upper_bound >= candidates.threshold);
-        }
-        size += passing;
-        if (upper_bound >= candidates.threshold) {
-            const u32 slot = fetch_add(&header().staged_count, 1);
-            columns[slot] = first;
-#pragma unroll
-            for (int r = 0; r < VECTORS; r++)
-                vectors[slot * VECTORS + r] = fragment.vector[r];
-        }
-    }
-
-    KM_METHOD void filter_vector(const Candidates &candidates, const Row &row, u32 index) const {
-        const Vector<IN_DTYPE> vector = vectors[index];
-        const u32 first = columns[index / VECTORS] + column_offset(index % VECTORS * VECTOR_WIDTH);
-        u64 keys[VECTOR_WIDTH];
-        u32 count = 0;
-#pragma unroll
-        for (int i = 0; i < VECTOR_WIDTH; i++) {
-            keys[i] = first + i < row.columns ? key_of(ordinal_of(vector_value(vector, i)), first + i) : 0;
-            count += keys[i] >= candidates.threshold;
-        }
-        if (count == 0)
-            return;
-        u64 *to = candidates.reserve(count);
-#pragma unroll
-        for (const u64 key : keys)
-            if (key >= candidates.threshold)
-                *to++ = key;
-    }
-
-    KM_METHOD void flush(Candidates &candidates, const Row &row) {
-        sync_block();
-        if (fresh(threadIdx.x) == 0)
-            header().staged_count = 0;
-#pragma unroll 1
-        for (u32 first = 0; first < size * VECTORS; first += candidates.threads()) {
-            if (first > 0)
-                sync_block(); // every thread has read the candidate count
-            const u32 index = first + fresh(threadIdx.x);
-            if (index < size * VECTORS)
-                filter_vector(candidates, row, index);
-            candidates.commit();
-            candidates.shrink();
-        }
-        size = 0;
-    }
-};
-
-// Sends exactly k keys to the first block: the best candidates, padded with distinct keys below all real
-// ones.
-KM_DEVICE void send_best(const Candidates &candidates, u64 *gathered) {
-    const u32 k = candidates.params.k;
-    const auto send = [&](u32 place, u64 key) {
-        if (place < k)
-            reduction_send(0, gathered + place * row_blocks() + blockIdx.x, key);
-    };
-    candidates.rank(candidates.keys, candidates.size, send);
-    for (u32 place = candidates.size + threadIdx.x; place < k; place += candidates.threads())
-        send(place, key_of(0, place * row_blocks() + blockIdx.x));
-}
+#include "rows/common/running_topk.cuh"
 
 KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
-    reduction_begin(row_blocks() * p.k + (SOFTMAX ? row.parts() : 0));
+    reduction_begin(row_blocks() * p.top.k + (SOFTMAX ? row.parts() : 0));
     row.start();
     Softmax softmax;
     if (SOFTMAX)
         softmax.read_temperature(p);
-    Candidates candidates = {p, shared_at<u64>(p.pool_at), 0, 1};
-    Staging staging = {shared_at<Vector<IN_DTYPE>>(p.runs_at), shared_at<u32>(p.columns_at), 0};
-    if (fresh(threadIdx.x) == 0)
-        header().candidate_count = header().staged_count = 0;
-
-#pragma unroll 1
-    for (u32 step = 0; step < p.steps; step++) {
-        const Fragment fragment = row.take(step);
-        const Values values(fragment);
-        const u32 ordinal = values.max_ordinal();
-        if (SOFTMAX && row.part(step) < row.parts())
+    const Candidates candidates = running_topk(row, p.top, [&](u32 step, const Values &values, u32 ordinal) {
+        if (SOFTMAX)
             softmax.add(row, step, values, warp_max(ordinal), 1);
-        staging.offer(candidates, row, step, fragment, ordinal);
-        // The buffer has room for its slack plus one fragment for each thread.
-        if (staging.size > p.shelf_slack || step + 1 == p.steps)
-            staging.flush(candidates, row);
-    }
+    });
+    if (blockIdx.x != 0)
+        return;
 
-    if (row_blocks() > 1) {
-        send_best(candidates, shared_at<u64>(p.inbox_at));
-        if (blockIdx.x != 0)
-            return;
-        reduction_wait();
-        candidates.keys = shared_at<u64>(p.inbox_at);
-        candidates.size = row_blocks() * p.k;
-        candidates.shrink();
-    }
     if (SOFTMAX && warp_index() == p.warps - 1) // the warp with the least to rank
         softmax.share_total(row);
-    u64 *sorted = shared_at<u64>(p.maxima_at);
-    candidates.rank(candidates.keys, candidates.size, [&](u32 place, u64 key) {
-        if (place < p.k)
-            sorted[place] = key;
-    });
-    sync_block();
+    const u64 *sorted = candidates.sort();
 #pragma unroll 1
-    for (u32 place = threadIdx.x; place < p.k; place += candidates.threads())
+    for (u32 place = threadIdx.x; place < p.top.k; place += candidates.threads())
         write_result(row, place, sorted[place], softmax, SOFTMAX ? shared_total() : ExpSum{});
 }

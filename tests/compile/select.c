@@ -33,6 +33,15 @@ Test(select, topk) {
     check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_F16, 32000, 8), "LDG.E.64 STAS MUFU.EX2");
 }
 
+Test(select, topk_by_radix_select) {
+    check(rows_of(KM_OP_TOPK, KMINT_F32, 131072, 2048), "LDG.E.128 ATOMS.POPC.INC");
+    check(rows_of(KM_OP_SOFTMAX_TOPK, KMINT_BF16, 131072, 2048), "LDG.E.64 STAS MUFU.EX2");
+}
+
+Test(select, sample) {
+    check(rows_of(KM_OP_SAMPLE, KMINT_BF16, 600001, 0), "LDG.E.64 STAS ATOMS.ADD UCGABAR_ARV");
+}
+
 Test(select, log_softmax_and_row_mean) {
     km_problem open = rows_of(KM_OP_LOG_SOFTMAX, KMINT_F32, 4096, 0);
     check(open, "LDG.E.128 STG.E.128");

@@ -80,16 +80,18 @@ static kmint_tensor output(kmint_dtype dtype, int64_t columns) {
 }
 
 static void check_selection(const logits *input, km_op_id op, int k, km_emulation emulation) {
-    kmint_select_args args = {.size = sizeof args,
-                              .input = input->tensor,
-                              .indices = output(KMINT_I64, op == KM_OP_ARGMAX ? 0 : k)};
+    kmint_select_args args = {
+        .size = sizeof args,
+        .input = input->tensor,
+        .indices = output(emulation.reversed ? KMINT_I32 : KMINT_I64, op == KM_OP_ARGMAX ? 0 : k)};
     if (op != KM_OP_ARGMAX)
         args.values = output(op == KM_OP_TOPK ? input->tensor.dtype : KMINT_F32, k);
     km_emulate(op, &args, emulation);
     int wrong = 0;
     for (int i = 0; i < ROWS * k; i++) {
         const entry *best = &input->sorted[i / k][i % k];
-        wrong += ((const int64_t *)args.indices.data)[i] != best->column;
+        wrong += best->column != (emulation.reversed ? ((const int32_t *)args.indices.data)[i]
+                                                     : ((const int64_t *)args.indices.data)[i]);
         if (op == KM_OP_ARGMAX)
             continue;
         const double found = km_get(args.values.data, args.values.dtype, (size_t)i);
@@ -102,16 +104,37 @@ static void check_selection(const logits *input, km_op_id op, int k, km_emulatio
     free(args.values.data);
 }
 
-static void check_log_softmax(const logits *input, km_emulation emulation) {
+/* The best column is certain, in every row that has a softmax. */
+static void check_greedy(const logits *input, km_emulation emulation) {
+    enum { K = 5 };
+    const float zero = 0;
+    const kmint_select_args args = {.size = sizeof args,
+                                    .input = input->tensor,
+                                    .indices = output(KMINT_I64, K),
+                                    .values = output(KMINT_F32, K),
+                                    .temperature = {(void *)&zero, KMINT_F32, 1, {ROWS}, {0}}};
+    km_emulate(KM_OP_SOFTMAX_TOPK, &args, emulation);
+    for (int i = 0; i < ROWS * K; i++) {
+        cr_expect_eq(((const int64_t *)args.indices.data)[i], input->sorted[i / K][i % K].column);
+        cr_expect(is_near(((const float *)args.values.data)[i],
+                          isnan(input->log_sum[i / K]) ? NAN : (float)(i % K == 0), 0));
+    }
+    free(args.indices.data);
+    free(args.values.data);
+}
+
+static void check_softmax(const logits *input, km_op_id op, km_emulation emulation) {
     const kmint_row_args args = {sizeof args, input->tensor, output(KMINT_F32, COLUMNS), 0};
-    km_emulate(KM_OP_LOG_SOFTMAX, &args, emulation);
+    km_emulate(op, &args, emulation);
     int wrong = 0;
     for (size_t i = 0; i < (size_t)ROWS * COLUMNS; i++) {
+        const double found = ((const float *)args.out.data)[i];
         const double wanted =
             km_get(input->tensor.data, input->tensor.dtype, i) - input->log_sum[i / COLUMNS];
-        wrong += !is_near(((const float *)args.out.data)[i], wanted, isinf(wanted) ? 0 : 1e-6 * (1 - wanted));
+        wrong += op == KM_OP_SOFTMAX ? !is_near(found, exp(wanted), fmax(1e-5 * exp(wanted), 1e-17))
+                                     : !is_near(found, wanted, isinf(wanted) ? 0 : 1e-6 * (1 - wanted));
     }
-    cr_expect_eq(wrong, 0, "log_softmax on %s: %d wrong", emulation.target, wrong);
+    cr_expect_eq(wrong, 0, "%s on %s: %d wrong", km_op_at(op)->name, emulation.target, wrong);
     free(args.out.data);
 }
 
@@ -133,9 +156,12 @@ static void check_family(const char *target, kmint_dtype dtype) {
         check_selection(input, KM_OP_ARGMAX, 1, emulation);
         check_selection(input, KM_OP_TOPK, 5, emulation);
         check_selection(input, KM_OP_TOPK, 256, emulation);
+        check_selection(input, order ? KM_OP_TOPK : KM_OP_SOFTMAX_TOPK, order ? 2048 : 300, emulation);
         check_selection(input, KM_OP_SOFTMAX_TOPK, 1, emulation);
         check_selection(input, KM_OP_SOFTMAX_TOPK, 50, emulation);
-        check_log_softmax(input, emulation);
+        check_softmax(input, KM_OP_LOG_SOFTMAX, emulation);
+        check_softmax(input, KM_OP_SOFTMAX, emulation);
+        check_greedy(input, emulation);
         check_mean(input, emulation);
     }
 }

@@ -84,10 +84,13 @@ static void check_order(const logits *source, int64_t row, const int64_t *indice
 }
 
 static void check_probabilities(const logits *source, int64_t row, request ask, answer got) {
-    const logits_mass mass = logits_mass_of(source, row, ask.temperatures ? ask.temperatures[row] : 1);
+    const double temperature = ask.temperatures ? ask.temperatures[row] : 1;
+    const logits_mass mass = logits_mass_of(source, row, temperature <= 0 ? 1 : temperature);
     for (int64_t at = row * ask.k; at < (row + 1) * ask.k; at++) {
         const double found = km_get(got.values, KMINT_F32, (size_t)at);
-        const double wanted = logits_log_probability(mass, logits_at(source, row, got.indices[at]));
+        double wanted = logits_log_probability(mass, logits_at(source, row, got.indices[at]));
+        if (temperature <= 0 && !isnan(wanted)) /* greedy */
+            wanted = at == row * ask.k ? 0 : -INFINITY;
         if (ask.logarithms)
             logits_assert_close(found, (float)wanted, 2e-6 + 4e-7 * fabs(wanted), source, row);
         else
@@ -125,8 +128,8 @@ static void check_ops(kmint_context *context, kmint_dtype dtype, int64_t columns
 }
 
 static const logits_layout packed = {.rows = LOGITS_PATTERNS};
-static const int64_t many_ks[] = {1, 2, 4, 10, 16, 17, 50, 64, 65, 100, 255, 256, 0};
-static const int64_t few_ks[] = {1, 8, 64, 256, 0};
+static const int64_t many_ks[] = {1, 2, 4, 10, 16, 17, 50, 64, 65, 100, 255, 256, 257, 513, 2047, 2048, 0};
+static const int64_t few_ks[] = {1, 8, 64, 256, 2048, 0};
 
 Test(select, short_rows) {
     kmint_context *context = km_gpu_start();
@@ -152,8 +155,8 @@ Test(select, half_precision) {
 
 Test(select, longest_rows) {
     kmint_context *context = km_gpu_start();
-    check_ops(context, KMINT_BF16, 600001, packed, (int64_t[]){1, 256, 0});
-    check_ops(context, KMINT_F32, 1 << 24, (logits_layout){.rows = 2}, (int64_t[]){1, 256, 0});
+    check_ops(context, KMINT_BF16, 600001, packed, (int64_t[]){1, 256, 2048, 0});
+    check_ops(context, KMINT_F32, 1 << 24, (logits_layout){.rows = 2}, (int64_t[]){1, 256, 2048, 0});
 }
 
 Test(select, more_rows_than_a_grid_is_high) {
@@ -168,7 +171,7 @@ Test(select, temperatures_and_logarithms) {
         temperatures[i] = menu[i / LOGITS_PATTERNS];
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 32000);
     const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = KM_COUNT(temperatures)});
-    for (int64_t k = 1; k <= 20; k += 19) {
+    for (int64_t k = 1; k <= 400; k *= 20) {
         check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, k, .temperatures = temperatures});
         check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, k, temperatures, .logarithms = true});
     }
@@ -278,13 +281,13 @@ Test(select, strided_outputs_and_a_shared_temperature) {
     free(source.host);
 }
 
-/* Small enough for compute-sanitizer, with every way of passing messages and of thinning the pool. */
+/* Small enough for compute-sanitizer, with every kind of reduction and of selection. */
 Test(sanitize, select) {
     kmint_context *context = km_gpu_start();
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 8193);
     const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = LOGITS_THREE_LEVELS + 1});
     for (size_t i = 0; logits_geometry(i).blocks; i++)
-        for (int64_t k = 1; k <= 100; k *= 10)
+        for (int64_t k = 1; k <= 1000; k *= 10)
             check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, k, .geometry = logits_geometry(i)});
     free(source.host);
 }

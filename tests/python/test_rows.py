@@ -5,6 +5,7 @@ import torch
 from checks import assert_close, randn, same_bits
 
 import kmint
+from kmint._rows import softmax_rows
 
 V = 333
 
@@ -70,6 +71,34 @@ def test_softmax_topk(logits):
     assert_close(out[0], (logits.double() / temperature).log_softmax(-1).gather(-1, indices))
 
 
+@pytest.mark.parametrize("k", [1, 10, 300])
+def test_int32_indices(device, k):
+    logits = randn(device, 3, V)
+    expected = best(logits, k).int()
+    assert same_bits(kmint.argmax(logits, index_dtype=torch.int32), expected[:, 0])
+    assert same_bits(kmint.topk(logits, k, index_dtype=torch.int32)[1], expected)
+    out = strided_like(expected.float()), strided_like(expected)
+    assert same_bits(kmint.softmax_topk(logits, k, out=out)[1], expected)
+
+
+@pytest.mark.parametrize("temperature", [0, -1.0])
+def test_a_temperature_of_zero_or_below_is_greedy(device, temperature):
+    logits = randn(device, 3, V).clamp(max=1)  # the best is tied
+    certain = torch.tensor([1.0, 0, 0], device=device).expand(3, 3)
+    probabilities, indices = kmint.softmax_topk(logits, 3, temperature=temperature)
+    assert same_bits(indices, best(logits, 3))
+    assert same_bits(probabilities, certain)
+    assert same_bits(kmint.softmax_topk(logits, 3, temperature=temperature, log=True)[0], certain.log())
+
+
+def test_softmax_has_the_bits_of_softmax_topk(device):
+    logits = randn(device, 3, V).float()
+    result = softmax_rows(logits, None, None, open_shape=True)
+    assert_close(result, logits.double().softmax(-1))
+    probabilities, indices = kmint.softmax_topk(logits, V)
+    assert same_bits(result.gather(-1, indices), probabilities)
+
+
 def test_log_softmax(logits):
     result = kmint.log_softmax(logits)
     assert_close(result, logits.double().log_softmax(-1))
@@ -97,10 +126,10 @@ def test_log_softmax_gradient(device, dtype):
     assert_close(result, grad.double() - logits.double().softmax(-1) * grad.double().sum(-1, keepdim=True))
 
 
-@pytest.mark.parametrize(("k", "message"), [(0, "k is 0"), (-1, "k is -1"), (257, "256"), (10**12, "333")])
+@pytest.mark.parametrize(("k", "message"), [(0, "k is 0"), (-1, "k is -1"), (2049, "2048"), (10**12, "3000")])
 def test_k_out_of_range(device, k, message):
     with pytest.raises(ValueError, match=message):
-        kmint.topk(randn(device, 2, V), k)
+        kmint.topk(randn(device, 2, 3000), k)
 
 
 def test_bad_arguments(device):
@@ -112,4 +141,6 @@ def test_bad_arguments(device):
     with pytest.raises(NotImplementedError, match="i64"):
         kmint.argmax(logits.long())
     with pytest.raises(ValueError, match=r"must be torch\.int64"):
-        kmint.argmax(logits, out=torch.zeros(2, 3, dtype=torch.int32, device=device))
+        kmint.argmax(logits, out=torch.zeros(2, 3, device=device))
+    with pytest.raises(NotImplementedError, match="i64 or i32"):
+        kmint.argmax(logits, index_dtype=torch.uint8)

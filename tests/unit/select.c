@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "jit/unit.h"
 #include "ops/tensor.h"
+#include "rows/sample/params.h"
 #include "support/numbers.h"
 #include "support/test.h"
 
@@ -32,21 +33,40 @@ static kmint_row_args row_args(km_op_id op, int64_t rows, int64_t columns, bool 
                             open};
 }
 
+static kmint_sample_args sample_args(int64_t rows, int64_t columns) {
+    return (kmint_sample_args){.size = sizeof(kmint_sample_args),
+                               .logits = kmint_matrix(address(1), KMINT_F32, rows, columns),
+                               .seeds = kmint_vector(address(2), KMINT_I64, rows),
+                               .positions = kmint_vector(address(3), KMINT_I32, rows),
+                               .tokens = kmint_vector(address(4), KMINT_I32, rows)};
+}
+
+static const km_op_id ops[] = {KM_OP_ARGMAX,  KM_OP_TOPK,        KM_OP_SOFTMAX_TOPK, KM_OP_SAMPLE,
+                               KM_OP_SOFTMAX, KM_OP_LOG_SOFTMAX, KM_OP_ROW_MEAN};
+
+static bool takes_row_args(km_op_id op) {
+    return op == KM_OP_SOFTMAX || op == KM_OP_LOG_SOFTMAX || op == KM_OP_ROW_MEAN;
+}
+
 static kmint_status describe(km_op_id op, int64_t rows, int64_t columns, int64_t k, bool open,
                              km_call *call) {
     const kmint_select_args selecting = select_args(op, rows, columns, k);
     const kmint_row_args rowwise = row_args(op, rows, columns, open);
-    return km_op_at(op)->describe(op >= KM_OP_LOG_SOFTMAX ? (const void *)&rowwise : &selecting, call);
+    const kmint_sample_args sampling = sample_args(rows, columns);
+    if (op == KM_OP_SAMPLE)
+        return km_op_sample.describe(&sampling, call);
+    return km_op_at(op)->describe(takes_row_args(op) ? (const void *)&rowwise : &selecting, call);
 }
 
 Test(select, refuses_sizes_out_of_range) {
     km_call call;
     KM_ASSERT_FAILS(describe(KM_OP_TOPK, 2, 16, 17, false, &call), KMINT_ERROR_INVALID,
                     "k is 17 but input is [2, 16]");
-    KM_ASSERT_FAILS(describe(KM_OP_SOFTMAX_TOPK, 2, 999, 257, false, &call), KMINT_ERROR_INVALID,
-                    "k is 257; it must be from 1 to 256");
+    KM_ASSERT_FAILS(describe(KM_OP_SOFTMAX_TOPK, 2, 9999, 2049, false, &call), KMINT_ERROR_INVALID,
+                    "k is 2049; it must be from 1 to 2048");
     KM_ASSERT_FAILS(describe(KM_OP_TOPK, 0, 999, 0, false, &call), KMINT_ERROR_INVALID, "k is 0");
-    for (km_op_id op = KM_OP_ARGMAX; op <= KM_OP_ROW_MEAN; op++) {
+    for (size_t i = 0; i < KM_COUNT(ops); i++) {
+        const km_op_id op = ops[i];
         KM_ASSERT_FAILS(describe(op, 2, 0, 1, false, &call), KMINT_ERROR_INVALID,
                         "from 1 to 16777216 columns");
         KM_ASSERT_FAILS(describe(op, 2, (1 << 24) + 1, 1, false, &call), KMINT_ERROR_INVALID,
@@ -65,6 +85,7 @@ Test(select, refuses_sizes_out_of_range) {
         KM_ASSERT_FAILS(km_op_at(op)->describe(&args, &call), KMINT_ERROR_##status, part);                   \
     } while (0)
 #define SELECT_REFUSES(op, ...) ASSERT_REFUSED(kmint_select_args, op, select_args(op, 3, 100, 4), __VA_ARGS__)
+#define SAMPLE_REFUSES(...) ASSERT_REFUSED(kmint_sample_args, KM_OP_SAMPLE, sample_args(3, 100), __VA_ARGS__)
 #define ROW_REFUSES(op, ...) ASSERT_REFUSED(kmint_row_args, op, row_args(op, 3, 100, false), __VA_ARGS__)
 
 Test(select, refuses_bad_tensors) {
@@ -72,7 +93,7 @@ Test(select, refuses_bad_tensors) {
     SELECT_REFUSES(KM_OP_ARGMAX, args.input.dtype = KMINT_E4M3, UNSUPPORTED, "input is e4m3");
     SELECT_REFUSES(KM_OP_ARGMAX, args.input.data = NULL, INVALID, "null");
     SELECT_REFUSES(KM_OP_ARGMAX, args.indices.dtype = KMINT_F32, UNSUPPORTED,
-                   "indices is f32; it must be i64");
+                   "indices is f32; it must be i64 or i32");
     SELECT_REFUSES(KM_OP_ARGMAX, args.indices.shape[0] = 2, INVALID, "the row counts must match");
     SELECT_REFUSES(KM_OP_TOPK, args.input.dtype = KMINT_BF16, UNSUPPORTED, "values is f32; it must be bf16");
     SELECT_REFUSES(KM_OP_TOPK, args.values.shape[1] = 3, INVALID, "values is [3, 3] but indices is [3, 4]");
@@ -92,6 +113,17 @@ Test(select, refuses_options_that_it_would_ignore_or_misread) {
                    "temperature is f16");
     SELECT_REFUSES(KM_OP_SOFTMAX_TOPK, args.temperature = kmint_vector(address(3), KMINT_F32, 3), INVALID,
                    "overlaps temperature");
+}
+
+Test(select, sample_refuses_bad_settings) {
+    SAMPLE_REFUSES(args.seeds = (kmint_tensor){0}, INVALID, "it must be given");
+    SAMPLE_REFUSES(args.positions.shape[0] = 1, INVALID, "logits is [3, 100] but positions is [1]");
+    SAMPLE_REFUSES(args.min_p = kmint_vector(address(5), KMINT_F32, 4), INVALID, "min_p is [4]");
+    SAMPLE_REFUSES(args.top_k = kmint_vector(address(5), KMINT_F32, 3), UNSUPPORTED, "top_k is f32");
+    SAMPLE_REFUSES(args.tokens = args.positions, INVALID, "overlaps positions");
+    SAMPLE_REFUSES(args.filter_order = (kmint_filter_order)3, INVALID, "filter_order is 3");
+    SAMPLE_REFUSES(args.log_probability_kind = (kmint_log_probability_kind)-1, INVALID,
+                   "log_probability_kind is -1");
 }
 
 Test(select, row_ops_refuse_bad_outputs) {
@@ -155,7 +187,8 @@ static void check_launch(km_call *call, const km_arch *arch) {
     const uint64_t rows =
         (uint64_t)call->grid[1] * call->grid[2] * (params->row_per_warp ? params->warps : 1);
     cr_assert(covered >= params->columns && rows >= params->rows && call->grid[1] <= UINT16_MAX &&
-                  call->grid[2] <= UINT16_MAX && recipe.block.threads[0] <= 1024 &&
+                  call->grid[2] <= UINT16_MAX &&
+                  recipe.block.threads[0] <= (call->problem.op == KM_OP_SAMPLE ? KM_SAMPLE_THREADS : 1024) &&
                   recipe.block.shared_bytes <= (uint32_t)arch->shared_bytes &&
                   call->grid[0] <= (arch->clusters ? 16 : 1),
               "%s: op %d on [%u, %u]", arch->name, call->problem.op, params->rows, params->columns);
@@ -164,8 +197,8 @@ static void check_launch(km_call *call, const km_arch *arch) {
 Test(select, entries_cover_their_calls_and_launches_fit_every_target) {
     uint64_t seed = 1;
     for (int turn = 0; turn < 1000; turn++) {
-        const km_op_id op = (km_op_id)km_random_between(&seed, KM_OP_ARGMAX, KM_OP_ROW_MEAN);
-        const bool open = op >= KM_OP_LOG_SOFTMAX && turn % 2;
+        const km_op_id op = ops[km_random(&seed) % KM_COUNT(ops)];
+        const bool open = takes_row_args(op) && turn % 2;
         const int32_t columns = (int32_t)random_size(&seed, KM_SELECT_MOST_COLUMNS);
         const int32_t most_k = (int32_t)km_min(random_size(&seed, KM_SELECT_MOST_K), columns);
         const int32_t max_rows = (int32_t)random_size(&seed, turn % 3 ? 1024 : KM_LARGEST_SIZE);
@@ -181,6 +214,17 @@ Test(select, entries_cover_their_calls_and_launches_fit_every_target) {
         cr_assert_eq(times_covered(km_op_at(op)->entry_of(&call.problem), &call.problem), 1, "turn %d", turn);
         for (size_t i = 0; km_arch_at(i); i++)
             check_launch(&call, km_arch_at(i));
+    }
+}
+
+Test(select, only_ops_with_an_open_shape_fall_back_to_it) {
+    for (size_t i = 0; i < KM_COUNT(ops); i++) {
+        km_call closed, open;
+        KM_ASSERT_OK(describe(ops[i], 3, 5000, 1, false, &closed));
+        KM_ASSERT_OK(describe(ops[i], 3, 5000, 1, true, &open));
+        cr_assert_eq(km_op_at(ops[i])->generalize(&closed.problem), takes_row_args(ops[i]));
+        cr_assert_arr_eq(&closed.problem, &open.problem, sizeof open.problem);
+        cr_assert_not(km_op_at(ops[i])->generalize(&closed.problem));
     }
 }
 
@@ -209,6 +253,12 @@ Test(select, rows_and_k_share_kernels) {
     cr_assert(same_key(key_for(KM_OP_TOPK, 1, 16, 4, false), key_for(KM_OP_TOPK, 1, 100, 10, false)));
     cr_assert(
         same_key(key_for(KM_OP_LOG_SOFTMAX, 1, 7, 1, true), key_for(KM_OP_LOG_SOFTMAX, 99, 999999, 1, true)));
+    cr_assert(
+        same_key(key_for(KM_OP_TOPK, 1, 5000, 257, false), key_for(KM_OP_TOPK, 99, 131072, 2048, false)));
+    cr_assert(
+        same_key(key_for(KM_OP_SAMPLE, 1, 32000, 1, false), key_for(KM_OP_SAMPLE, 999, 32000, 1, false)));
+    cr_assert(
+        same_key(key_for(KM_OP_SOFTMAX, 1, 500, 1, false), key_for(KM_OP_LOG_SOFTMAX, 1, 500, 1, false)));
     cr_assert_not(
         same_key(key_for(KM_OP_ARGMAX, 1, 32000, 1, false), key_for(KM_OP_ARGMAX, 1, 32001, 1, false)));
 }

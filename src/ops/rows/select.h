@@ -1,4 +1,4 @@
-/* What the ops on whole rows share: selection, log-softmax and the mean. */
+/* What the ops on whole rows share: selection, sampling, the softmax and the mean. */
 #pragma once
 
 #include "ops/op.h"
@@ -14,7 +14,10 @@ enum {
     KM_SELECT_ROWS /* the largest of its bucket */
 };
 
-enum { KM_SELECT_MOST_COLUMNS = 1 << 24, KM_SELECT_MOST_K = 256 };
+enum { KM_SELECT_MOST_COLUMNS = 1 << 24, KM_SELECT_MOST_K = 2048 };
+
+/* Up to this k, a running top-k reads the row once. A larger one takes a radix select. */
+enum { KM_SELECT_SINGLE_PASS_K = 256 };
 
 /* The last bucket, which also holds every larger row count. */
 enum { KM_SELECT_MANY_ROWS = 512 };
@@ -24,12 +27,13 @@ void km_select_bucket(km_problem *problem);
 
 kmint_status km_select_describe(km_op_id op, const kmint_select_args *args, km_call *call);
 kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km_call *call);
+kmint_status km_select_describe_sample(const kmint_sample_args *args, km_call *call);
 
 /* How a launch deals out each row. No result depends on it, and no kernel's key. */
 typedef struct km_select_geometry {
     int blocks;        /* more than 1 only as a cluster */
     int warps;         /* in each block */
-    int kept_steps;    /* the most tiles of each warp that log_softmax keeps in shared memory */
+    int kept_steps;    /* the most tiles of each warp that a softmax keeps in shared memory */
     int early_steps;   /* the tiles of each warp that are prefetched while the previous kernel still runs */
     bool row_per_warp; /* for the mean, where no row is longer than a tile */
 } km_select_geometry;

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, call, needs_grad, output, refuse_out, settled, staged
+from ._bridge import Output, as_rows, call, needs_grad, output, refuse_out, settled, staged
 
 
-def _rows(op: str, x: Tensor) -> Tensor:
+def as_kernel_rows(op: str, x: Tensor) -> Tensor:
     """`x` as the kernels read it: evenly spaced rows of adjacent columns."""
     if x.dim() == 0:
         raise ValueError(f"{op}: the input is []; it needs a dimension")
@@ -20,33 +20,79 @@ def _rows(op: str, x: Tensor) -> Tensor:
     return as_rows(x) if x.stride(-1) == 1 else x.contiguous()
 
 
-def argmax(logits: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The int64 index of each row's best column, as `torch.argmax(logits, -1)` gives it."""
-    x = _rows("argmax", logits)
-    shape = tuple(logits.shape)[:-1]
-    result = output("argmax", out, shape, torch.int64, x)
-    direct = out is None or out.dim() <= 1 or out.is_contiguous()
-    target = result if direct else output("argmax", None, shape, torch.int64, x)
-    return settled(result, call("argmax", input=x, indices=target)[0])
+def index_type(dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:
+    """The dtype of an output of indices: the one asked for, or int32 if `out` has it, or int64."""
+    return dtype or (torch.int32 if out is not None and out.dtype == torch.int32 else torch.int64)
+
+
+def per_row(
+    op: str, name: str, value: Tensor | float | None, dtype: torch.dtype, logits: Tensor
+) -> Tensor | None:
+    """A setting as the kernels read it, one for each row. A number is given the dtype."""
+    if value is None:
+        return None
+    rows = logits.shape[:-1]
+    if isinstance(value, (int, float)):
+        return logits.new_full(rows, value, dtype=dtype)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} is a {type(value).__name__}; it must be a number or a tensor")
+    if value.shape not in (rows, (*rows, 1)):
+        raise ValueError(
+            f"{op}: {name} is {list(value.shape)} but logits is {list(logits.shape)}; "
+            "there must be one per row"
+        )
+    return value.contiguous() if len(rows) > 1 else value
+
+
+def staged_per_row(out: Output) -> Output:
+    """As `staged`, for an output with one element for each row."""
+    if isinstance(out, tuple) or out.dim() <= 1 or out.is_contiguous():
+        return out
+    return out.shape, out.dtype, out.device
+
+
+def argmax(logits: Tensor, *, index_dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+    """The index of each row's best column, as `torch.argmax(logits, -1)` gives it.
+
+    Indices are int64 unless `index_dtype` or `out` is int32.
+    """
+    x = as_kernel_rows("argmax", logits)
+    result = output("argmax", out, tuple(logits.shape)[:-1], index_type(index_dtype, out), x)
+    return settled(result, call("argmax", input=x, indices=staged_per_row(result))[0])
 
 
 def _select(
-    op: str, logits: Tensor, k: int, dtype: torch.dtype, out: tuple[Tensor, Tensor] | None, **options: Any
+    op: str,
+    logits: Tensor,
+    k: int,
+    dtype: torch.dtype,
+    index_dtype: torch.dtype | None,
+    out: tuple[Tensor, Tensor] | None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    shape, x = tuple(logits.shape), _rows(op, logits)
+    shape, x = tuple(logits.shape), as_kernel_rows(op, logits)
     if not 1 <= k <= shape[-1]:  # before it sizes the outputs
         raise ValueError(f"{op}: k is {k}; it must be from 1 to the number of columns, {shape[-1]}")
     shape = (*shape[:-1], k)
     given_values, given_indices = out or (None, None)
     values = output(op, given_values, shape, dtype, x)
-    indices = output(op, given_indices, shape, torch.int64, x)
+    indices = output(op, given_indices, shape, index_type(index_dtype, given_indices), x)
     written = call(op, input=x, values=staged(values), indices=staged(indices), **options)
     return settled(values, written[0]), settled(indices, written[1])
 
 
-def topk(values: Tensor, k: int, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """Each row's `k` best values and their int64 indices, best first. `k` is at most 256."""
-    return _select("topk", values, k, values.dtype, out)
+def topk(
+    values: Tensor,
+    k: int,
+    *,
+    index_dtype: torch.dtype | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each row's `k` best values and their indices, best first. `k` is at most 2048.
+
+    Indices are int64 unless `index_dtype` or `out` is int32.
+    """
+    return _select("topk", values, k, values.dtype, index_dtype, out)
 
 
 def softmax_topk(
@@ -55,26 +101,19 @@ def softmax_topk(
     *,
     temperature: Tensor | float | None = None,
     log: bool = False,
+    index_dtype: torch.dtype | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's `k` best FP32 probabilities, under a softmax of the whole row, and their int64 indices.
+    """Each row's `k` best FP32 probabilities, under a softmax of the whole row, and their indices.
 
-    `temperature` is a number, or an FP32 tensor with one per row, `[...]` or `[..., 1]`. A row whose value is
-    not positive gets NaN. With `log`, the logarithms of the probabilities are returned.
+    `temperature` is a number, or an FP32 tensor with one per row, `[...]` or `[..., 1]`. Zero or below is
+    greedy: the best column has probability 1. With `log`, the logarithms of the probabilities are returned.
+    Indices are int64 unless `index_dtype` or `out` is int32.
     """
-    if isinstance(temperature, (int, float)):
-        temperature = logits.new_full(logits.shape[:-1], temperature, dtype=torch.float32)
-    elif temperature is not None:
-        rows = logits.shape[:-1]
-        if temperature.shape not in (rows, (*rows, 1)):
-            raise ValueError(
-                f"softmax_topk: temperature is {list(temperature.shape)} but logits is {list(logits.shape)}; "
-                "there must be one per row"
-            )
-        if len(rows) > 1:
-            temperature = temperature.contiguous()
+    op = "softmax_topk"
+    temperatures = per_row(op, "temperature", temperature, torch.float32, logits)
     return _select(
-        "softmax_topk", logits, k, torch.float32, out, temperature=temperature, log_probabilities=log
+        op, logits, k, torch.float32, index_dtype, out, temperature=temperatures, log_probabilities=log
     )
 
 
@@ -101,15 +140,22 @@ def log_softmax_rows(
     logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool
 ) -> Tensor:
     """`log_softmax` below autograd."""
-    x = _rows("log_softmax", logits)
+    x = as_kernel_rows("log_softmax", logits)
     result = output("log_softmax", out, logits.shape, dtype, x)
     return settled(result, call("log_softmax", input=x, out=staged(result), open_shape=open_shape)[0])
+
+
+def softmax_rows(logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool) -> Tensor:
+    """The softmax of each row, below autograd. Its values have the bits of `softmax_topk`'s."""
+    x = as_kernel_rows("softmax", logits)
+    result = output("softmax", out, logits.shape, dtype, x)
+    return settled(result, call("softmax", input=x, out=staged(result), open_shape=open_shape)[0])
 
 
 def mean_rows(x: Tensor, dtype: torch.dtype, open_shape: bool) -> Tensor:
     """The mean of each row, below autograd."""
     out = output("row_mean", None, x.shape[:-1], dtype, x)
-    return call("row_mean", input=_rows("row_mean", x), out=out, open_shape=open_shape)[0]
+    return call("row_mean", input=as_kernel_rows("row_mean", x), out=out, open_shape=open_shape)[0]
 
 
 class _LogSoftmax(torch.autograd.Function):

@@ -22,6 +22,7 @@ KM_DEVICE u64 key_at(const u64 *list, u32 count, u32 i) {
 
 struct Candidates {
     const km_select_params &params;
+    const km_topk_limits &limits;
     u64 *keys;
     u32 size;
     u64 threshold;
@@ -60,8 +61,8 @@ struct Candidates {
     // element of the row, or a lower bound on it. The next `reserve` then starts at `next_size`.
     KM_METHOD void raise_threshold(const u64 *list, u32 count, u32 next_size) {
         u64 *maxima = shared_at<u64>(params.maxima_at);
-        const u32 groups = fresh(smaller(params.groups, count));
-        const u32 slice_shift = fresh(params.groups) / 256; // 1, 2 or 4 slices, of at most 128 groups
+        const u32 groups = fresh(smaller(limits.groups, count));
+        const u32 slice_shift = fresh(limits.groups) / 256; // 1, 2 or 4 slices, of at most 128 groups
         const u32 slices = 1u << slice_shift;
         const u32 slice_size = groups >> slice_shift;
 #pragma unroll 1
@@ -80,7 +81,7 @@ struct Candidates {
 #pragma unroll 1
         for (u32 slice = 0; slice < slices; slice++)
             rank(maxima + slice * slice_size, slice_size, [&](u32 place, u64 key) {
-                if (place == (params.k - 1) >> slice_shift)
+                if (place == (limits.k - 1) >> slice_shift)
                     header().slice_thresholds[slice] = key;
             });
         sync_block();
@@ -103,7 +104,7 @@ struct Candidates {
 
     // Drops keys that are not among the k best, until few enough are left to rank.
     KM_METHOD void shrink() {
-        while (size > params.most_ranked) {
+        while (size > limits.most_ranked) {
             raise_threshold(keys, size, 0);
 #pragma unroll 1
             for (u32 first = 0; first < size; first += threads()) {
@@ -114,5 +115,16 @@ struct Candidates {
             }
             commit();
         }
+    }
+
+    // The k best keys, in order, in shared memory.
+    KM_METHOD const u64 *sort() const {
+        u64 *sorted = shared_at<u64>(params.maxima_at);
+        rank(keys, size, [&](u32 place, u64 key) {
+            if (place < limits.k)
+                sorted[place] = key;
+        });
+        sync_block();
+        return sorted;
     }
 };

@@ -8,6 +8,7 @@
 
 #if KM_CLUSTERS
 #include "primitives/cluster.cuh"
+#include "primitives/distributed_memory.cuh"
 #endif
 
 // The start of dynamic shared memory.
@@ -60,4 +61,32 @@ KM_DEVICE void reduction_wait() {
         return cluster_receive(&header().mbarrier);
 #endif
     sync_block();
+}
+
+// A barrier for all blocks of the row, after which they see each other's writes to shared memory. A block
+// must pass one more after the last access that another makes to its memory, and before it ends.
+KM_DEVICE void sync_row() {
+#if KM_CLUSTERS
+    if (row_blocks() > 1)
+        return sync_cluster_memory();
+#endif
+    sync_block();
+}
+
+// The same, but much quicker, where blocks write only their own shared memory and read that of others.
+KM_DEVICE void sync_row_for_reading() {
+#if KM_CLUSTERS
+    if (row_blocks() > 1)
+        return sync_cluster_for_reading();
+#endif
+    sync_block();
+}
+
+// The same variable in the shared memory of another of the row's blocks.
+template <typename T> KM_DEVICE T *in_block([[maybe_unused]] u32 block, T *variable) {
+#if KM_CLUSTERS
+    return map_to_block(variable, block); // a launch without clusters counts as clusters of one block
+#else
+    return variable;
+#endif
 }

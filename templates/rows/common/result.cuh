@@ -8,8 +8,11 @@
 KM_DEVICE void write_result(const Row &row, u32 rank, u64 key, const Softmax &softmax, ExpSum all) {
     const km_select_params &p = row.params;
     const float value = value_of(key_ordinal(key));
-    *row.output<i64>(p.indices, rank) = key_column(key);
-    if (SOFTMAX) {
+    row.write_index(rank, key_column(key));
+    if (SOFTMAX && is_greedy(row_temperature(p)) && has_softmax(all)) {
+        const float impossible = p.log_probabilities ? value_of(MINUS_INFINITY_ORDINAL) : 0.0f;
+        *row.output<float>(p.values, rank) = rank > 0 ? impossible : p.log_probabilities ? 0.0f : 1.0f;
+    } else if (SOFTMAX) {
         *row.output<float>(p.values, rank) = p.log_probabilities
                                                  ? softmax.log_probability(value, all.max, logarithm(all.sum))
                                                  : softmax.probability(value, all);

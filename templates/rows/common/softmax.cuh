@@ -38,23 +38,47 @@ KM_DEVICE float logarithm(float x) {
     return x >= 1.0f ? fma_rn(float(exponent), 0x1.62e43p-1f, ln_m) : value_of(NAN_ORDINAL);
 }
 
+KM_DEVICE float row_temperature(const km_select_params &p) {
+    return p.temperature ? p.temperature[row_index() * p.temperature_stride] : 1.0f;
+}
+
+KM_DEVICE bool is_greedy(float temperature) {
+    return temperature <= 0.0f;
+}
+
+// False for a row that holds NaN or +inf or only -inf, and for a temperature of NaN.
+KM_DEVICE bool has_softmax(ExpSum all) {
+    return all.sum >= 1.0f;
+}
+
 struct Softmax {
+    u64 *slots = part_slots(); // where the parts' sums arrive
     float temperature = 1.0f;
     float rate = LOG2_E;
     ExpSum waiting = {-LARGEST_FLOAT, 0.0f}; // in a part of several tiles, lane i keeps the i-th one's sum
 
-    KM_METHOD void read_temperature(const km_select_params &p) {
-        if (!p.temperature)
+    // A greedy row keeps the temperature of 1.
+    KM_METHOD void set_temperature(float given) {
+        if (is_greedy(given))
             return;
-        const float given = p.temperature[row_index() * p.temperature_stride];
         // A rate of 0 or infinity would turn the padding, or the largest value, into NaN.
         temperature =
             given > 0.0f ? smaller(larger(given, SMALLEST_NORMAL), LARGEST_FLOAT) : value_of(NAN_ORDINAL);
         rate = div_rn(LOG2_E, temperature);
     }
 
+    KM_METHOD void read_temperature(const km_select_params &p) {
+        if (p.temperature)
+            set_temperature(row_temperature(p));
+    }
+
+    // The base-2 logarithm of x's weight.
+    KM_METHOD float exponent(float x, float max) const {
+        return mul_rn(add_rn(x, -max), rate);
+    }
+
     KM_METHOD float weight(float x, float max) const {
-        return exp2_unit(mul_rn(add_rn(x, -max), rate));
+        return exp2_unit(exponent(x, max));
     }
 
     // Adds a step's tile, whose highest ordinal is `top`, to its part. The part's last tile sends the part's
@@ -74,7 +98,7 @@ struct Softmax {
             partial.sum = warp_sum(mul_rn(waiting.sum, weight(waiting.max, partial.max)));
         }
         if (lane_index() < receivers)
-            reduction_send(lane_index(), part_slots() + row.part(step), pack_sum(partial));
+            reduction_send(lane_index(), slots + row.part(step), pack_sum(partial));
     }
 
     // The whole row's sum, from one warp of a block that has received every part's.
@@ -84,7 +108,7 @@ struct Softmax {
         const u32 turns = COLUMNS && TURNS <= MOST_TURNS ? TURNS : (row.parts() - 1) / KM_WARP + 1;
         const auto own = [&](u32 turn) {
             const u32 part = turn * KM_WARP + lane_index();
-            return part < row.parts() ? unpack_sum(part_slots()[part]) : ExpSum{-LARGEST_FLOAT, 0.0f};
+            return part < row.parts() ? unpack_sum(slots[part]) : ExpSum{-LARGEST_FLOAT, 0.0f};
         };
         ExpSum all = {-LARGEST_FLOAT, 0.0f};
 #pragma unroll 16
@@ -103,6 +127,17 @@ struct Softmax {
         const ExpSum all = total(row);
         if (lane_index() == 0)
             header().total = pack_sum(all);
+    }
+
+    // The first pass over a started row. Every block receives one result for each part, and shares their
+    // total.
+    KM_METHOD void sweep(Row &row) {
+        row.sweep([&](u32 step, const Values &values) {
+            add(row, step, values, warp_max(values.max_ordinal()), row_blocks());
+        });
+        reduction_wait();
+        if (warp_index() == 0)
+            share_total(row);
     }
 
     KM_METHOD float probability(float x, ExpSum all) const {

@@ -10,7 +10,7 @@
 // A lane holds VECTORS vectors of adjacent columns, and a warp's access to each vector is coalesced. Every
 // dtype and alignment has this same assignment of columns to lanes, and therefore the same order of
 // summation.
-constexpr int VECTOR_WIDTH = KM_LANE_RUN;
+constexpr int VECTOR_WIDTH = KM_LANE_VECTOR;
 constexpr int VECTORS = KM_LANE_VALUES / VECTOR_WIDTH;
 constexpr u32 TILE_COLUMNS = KM_WARP * KM_LANE_VALUES;
 
@@ -75,8 +75,9 @@ template <u32 PADDING> struct RowOf {
     const element<IN_DTYPE> *data;
     u32 columns;
     u32 part_shift;
-    u32 warp, warps; // among all that share the row
-    Fragment next;   // the tile of the next step
+    u32 warp, warps;     // among all that share the row
+    bool at_end = false; // whether `sweep` has left `next` at the last step, and not the first
+    Fragment next;       // the tile of the next step
 
     KM_METHOD RowOf(const km_select_params &p, u32 row, u32 own_warp, u32 all_warps)
         : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
@@ -90,10 +91,17 @@ template <u32 PADDING> struct RowOf {
 
     // The block's row, which all of its warps share with those of the other blocks along x.
     KM_METHOD explicit RowOf(const km_select_params &p)
-        : RowOf(p, row_index(), blockIdx.x * p.warps + warp_index(), gridDim.x * p.warps) {}
+        : RowOf(p, row_index(), blockIdx.x * p.warps + converged_warp_index(), gridDim.x * p.warps) {}
 
     template <typename T> KM_METHOD T *output(const km_select_output &to, u32 column) const {
         return static_cast<T *>(to.data) + index * to.row_stride + column * to.column_stride;
+    }
+
+    KM_METHOD void write_index(u32 place, u32 column) const {
+        if (params.int32_indices)
+            *output<u32>(params.indices, place) = column;
+        else
+            *output<i64>(params.indices, place) = column;
     }
 
     KM_METHOD u32 parts() const {
@@ -151,6 +159,17 @@ template <u32 PADDING> struct RowOf {
         }
     }
 
+    // Calls visit(key) for the lane's values in a step's tile whose bits are set in a sparse mask, but not
+    // for the padding. They are read again from the cache, since registers cannot be indexed at run time.
+    template <typename Visit> KM_METHOD void for_each_key(u32 step, u32 mask, Visit visit) const {
+#pragma unroll 1
+        for (; mask; mask &= mask - 1) {
+            const u32 column = lane_column(step) + column_offset(int(count_bits(~mask & (mask - 1))));
+            if (column < columns)
+                visit(key_of(ordinal_of(widen<IN_DTYPE>(data[column])), column));
+        }
+    }
+
     KM_METHOD void start() {
         wait_for_previous_kernel();
         load(0);
@@ -166,6 +185,22 @@ template <u32 PADDING> struct RowOf {
         else // released earlier, the next kernel's blocks would all land on the few SMs that are idle
             release_next_kernel();
         return taken;
+    }
+
+    // For a kernel of several passes, in place of `take`: calls visit(step, values) for each of the warp's
+    // tiles. Passes run forwards and backwards in turn, so that each starts with the tile that is still in
+    // registers, and goes on with those that are likeliest to be in L2.
+    template <typename Visit> KM_METHOD void sweep(Visit visit) {
+#pragma unroll 1
+        for (u32 done = 0; done < params.steps; done++) {
+            const u32 step = at_end ? params.steps - 1 - done : done;
+            const Values values(next);
+            if (done + 1 < params.steps)
+                load(at_end ? step - 1 : step + 1);
+            if (part(step) < parts())
+                visit(step, values);
+        }
+        at_end = !at_end;
     }
 };
 

@@ -28,8 +28,9 @@ def topk(input, values, indices, **_):
 @stands_in
 def softmax_topk(input, values, indices, temperature=None, log_probabilities=False, **_):
     best = _best(input, indices.shape[-1]).numpy()
-    rows = wide(input) / (1 if temperature is None else wide(temperature).reshape(*input.shape[:-1], 1))
-    logs = np.take_along_axis(_log_softmax(rows), best, -1)
+    given = 1 if temperature is None else wide(temperature).reshape(*input.shape[:-1], 1)
+    logs = np.take_along_axis(_log_softmax(wide(input) / np.where(given <= 0, 1, given)), best, -1)
+    logs = np.where(given <= 0, np.where(np.arange(best.shape[-1]) == 0, 0, -np.inf), logs)
     store(indices, best)
     store(values, logs if log_probabilities else np.exp(logs))
 
@@ -37,6 +38,11 @@ def softmax_topk(input, values, indices, temperature=None, log_probabilities=Fal
 @stands_in
 def log_softmax(input, out, **_):
     store(out, _log_softmax(wide(input)))
+
+
+@stands_in
+def softmax(input, out, **_):
+    store(out, np.exp(_log_softmax(wide(input))))
 
 
 @stands_in

@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "ops/tensor.h"
 
-/* The five ops have one layout, in which each names the fields that it uses. */
+/* The ops have one layout, in which each names the fields that it uses. */
 #define FIELDS(k, out_dtype, open_shape)                                                                     \
     {                                                                                                        \
         [KM_SELECT_COLUMNS] = {"columns", KM_FIELD_SIZE, .largest = KM_SELECT_MOST_COLUMNS},                 \
@@ -23,9 +23,9 @@ static const km_field topk_fields[] = FIELDS("k", "", "");
 static const km_field row_fields[] = FIELDS("", "out_dtype", "open_shape");
 
 #define INPUT(type) KM_OPERAND(type, input, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES)
+#define INTEGERS (KM_DTYPE_SET(KMINT_I64) | KM_DTYPE_SET(KMINT_I32))
 #define INDICES(rank)                                                                                        \
-    KM_OPERAND(kmint_select_args, indices, rank, rank, KM_WRITTEN | KM_FOLDS,                                \
-               .dtypes = KM_DTYPE_SET(KMINT_I64))
+    KM_OPERAND(kmint_select_args, indices, rank, rank, KM_WRITTEN | KM_FOLDS, .dtypes = INTEGERS)
 
 static const km_operand argmax_operands[] = {INPUT(kmint_select_args), INDICES(1), {0}};
 
@@ -45,7 +45,23 @@ static const km_operand softmax_topk_operands[] = {
     {0},
 };
 
-static const km_operand log_softmax_operands[] = {
+#define PER_ROW(member, use, types)                                                                          \
+    KM_OPERAND(kmint_sample_args, member, 1, 1, (use) | KM_FOLDS, .dtypes = (types))
+
+static const km_operand sample_operands[] = {
+    KM_OPERAND(kmint_sample_args, logits, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES),
+    PER_ROW(seeds, KM_READ, INTEGERS),
+    PER_ROW(positions, KM_READ, INTEGERS),
+    PER_ROW(temperature, KM_READ | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    PER_ROW(top_k, KM_READ | KM_OPTIONAL, INTEGERS),
+    PER_ROW(top_p, KM_READ | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    PER_ROW(min_p, KM_READ | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    PER_ROW(tokens, KM_WRITTEN, INTEGERS),
+    PER_ROW(log_probabilities, KM_WRITTEN | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    {0},
+};
+
+static const km_operand softmax_operands[] = {
     INPUT(kmint_row_args),
     KM_OPERAND(kmint_row_args, out, 2, 2, KM_WRITTEN | KM_FOLDS),
     {0},
@@ -58,6 +74,8 @@ static const km_operand row_mean_operands[] = {
 };
 
 static const km_scalar softmax_topk_scalars[] = {KM_FLAG(kmint_select_args, log_probabilities), {0}};
+static const km_scalar sample_scalars[] = {
+    KM_INTEGER(kmint_sample_args, filter_order), KM_INTEGER(kmint_sample_args, log_probability_kind), {0}};
 static const km_scalar row_scalars[] = {KM_FLAG(kmint_row_args, open_shape), {0}};
 
 static int32_t rows_bucket(int64_t rows) {
@@ -65,7 +83,8 @@ static int32_t rows_bucket(int64_t rows) {
 }
 
 static int32_t k_bucket(int32_t k, int32_t columns) {
-    return (int32_t)km_min(k <= 1 ? k : k <= 16 ? 16 : k <= 64 ? 64 : KM_SELECT_MOST_K, columns);
+    const int32_t large = k <= KM_SELECT_SINGLE_PASS_K ? KM_SELECT_SINGLE_PASS_K : KM_SELECT_MOST_K;
+    return (int32_t)km_min(k <= 1 ? k : k <= 16 ? 16 : k <= 64 ? 64 : large, columns);
 }
 
 static int32_t open_columns_bucket(int32_t columns) {
@@ -150,6 +169,15 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     return KMINT_OK;
 }
 
+/* An op that has an open shape can fall back to it. */
+static bool generalize(km_problem *problem) {
+    if (km_op_at((km_op_id)problem->op)->fields != row_fields || problem->field[KM_SELECT_OPEN_SHAPE])
+        return false;
+    problem->field[KM_SELECT_OPEN_SHAPE] = true;
+    km_select_bucket(problem);
+    return true;
+}
+
 static kmint_status describe_argmax(const void *args, km_call *call) {
     return km_select_describe(KM_OP_ARGMAX, args, call);
 }
@@ -166,19 +194,30 @@ static kmint_status describe_log_softmax(const void *args, km_call *call) {
     return km_select_describe_rows(KM_OP_LOG_SOFTMAX, args, call);
 }
 
+static kmint_status describe_softmax(const void *args, km_call *call) {
+    return km_select_describe_rows(KM_OP_SOFTMAX, args, call);
+}
+
+static kmint_status describe_sample(const void *args, km_call *call) {
+    return km_select_describe_sample(args, call);
+}
+
 static kmint_status describe_row_mean(const void *args, km_call *call) {
     return km_select_describe_rows(KM_OP_ROW_MEAN, args, call);
 }
 
-#define ROW_OP(op, op_fields, op_scalars)                                                                    \
+#define ROW_OP(op, op_fields, op_operands, op_scalars)                                                       \
     {                                                                                                        \
-        .name = #op, .fields = (op_fields), .operands = op##_operands, .scalars = (op_scalars),              \
+        .name = #op, .fields = (op_fields), .operands = (op_operands), .scalars = (op_scalars),              \
         .complete = complete, .expand = expand, .entry_of = entry_of, .describe = describe_##op,             \
-        .choose = km_select_choose, .pack = km_select_pack                                                   \
+        .choose = km_select_choose, .pack = km_select_pack, .generalize = generalize                         \
     }
 
-const km_op km_op_argmax = ROW_OP(argmax, argmax_fields, NULL);
-const km_op km_op_topk = ROW_OP(topk, topk_fields, NULL);
-const km_op km_op_softmax_topk = ROW_OP(softmax_topk, topk_fields, softmax_topk_scalars);
-const km_op km_op_log_softmax = ROW_OP(log_softmax, row_fields, row_scalars);
-const km_op km_op_row_mean = ROW_OP(row_mean, row_fields, row_scalars);
+const km_op km_op_argmax = ROW_OP(argmax, argmax_fields, argmax_operands, NULL);
+const km_op km_op_topk = ROW_OP(topk, topk_fields, topk_operands, NULL);
+const km_op km_op_softmax_topk =
+    ROW_OP(softmax_topk, topk_fields, softmax_topk_operands, softmax_topk_scalars);
+const km_op km_op_sample = ROW_OP(sample, argmax_fields, sample_operands, sample_scalars);
+const km_op km_op_softmax = ROW_OP(softmax, row_fields, softmax_operands, row_scalars);
+const km_op km_op_log_softmax = ROW_OP(log_softmax, row_fields, softmax_operands, row_scalars);
+const km_op km_op_row_mean = ROW_OP(row_mean, row_fields, row_mean_operands, row_scalars);

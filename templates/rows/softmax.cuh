@@ -1,16 +1,16 @@
-// Row-wise log_softmax, in two passes. Every block of the row receives the softmax's denominator, and then
-// writes the tiles that it read. These wait in shared memory as far as they fit, and are otherwise read
-// again.
-//
-// Constants:
-//   IN_DTYPE   the dtype of the input
-//   COLUMNS    the row's length, or 0 for a kernel that takes it at run time
-//   OUT_DTYPE  the dtype of the result
+// Row-wise softmax or log_softmax, in two passes. Every block of the row receives the softmax's denominator,
+// and then writes the tiles that it read. These wait in shared memory as far as they fit, and are otherwise
+// read again.
+
+KM_CONSTANT(IN_DTYPE);  // the dtype of the input
+KM_CONSTANT(COLUMNS);   // the row's length, or 0 for a kernel that takes it at run time
+KM_CONSTANT(OUT_DTYPE); // the dtype of the result
+
 #include "rows/common/softmax.cuh"
 
 KM_DEVICE Vector<IN_DTYPE> &kept_vector(const km_select_params &p, u32 step, int vector) {
     return shared_at<Vector<IN_DTYPE>>(
-        p.runs_at)[(step * VECTORS + vector) * p.warps * KM_WARP + threadIdx.x];
+        p.fragments_at)[(step * VECTORS + vector) * p.warps * KM_WARP + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -40,7 +40,7 @@ KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
             to[column_offset(i) * out.column_stride] = narrow<OUT_DTYPE>(values.at[i]);
 }
 
-KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
+KM_KERNEL(1024, 1) kmint_softmax_kernel(KM_PARAMS(km_select_params) p) {
     if (row_index() >= p.rows)
         return;
     Row row(p);
@@ -78,9 +78,15 @@ KM_KERNEL(1024, 1) kmint_log_softmax_kernel(KM_PARAMS(km_select_params) p) {
         }
         if (row.tile_column(step) >= row.columns)
             continue;
+        if (p.log_probabilities) {
 #pragma unroll
-        for (float &value : values.at)
-            value = softmax.log_probability(value, all.max, log_sum);
+            for (float &value : values.at)
+                value = softmax.log_probability(value, all.max, log_sum);
+        } else {
+#pragma unroll
+            for (float &value : values.at)
+                value = softmax.probability(value, all);
+        }
         write_tile(row, step, values);
     }
 }

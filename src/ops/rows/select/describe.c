@@ -3,25 +3,30 @@
 #include "base/error.h"
 #include "ops/rows/select.h"
 #include "ops/tensor.h"
+#include "rows/sample/params.h"
 
 #include <inttypes.h>
 
+static const char *input_name(const char *op) {
+    return op == km_op_sample.name ? "logits" : "input";
+}
+
 static kmint_status check_input(const char *op, const kmint_tensor *input) {
     if (input->shape[1] < 1 || input->shape[1] > KM_SELECT_MOST_COLUMNS)
-        return km_fail(KMINT_ERROR_INVALID, "%s: input is %s; it must have from 1 to %d columns", op,
-                       km_shape_text(input).text, KM_SELECT_MOST_COLUMNS);
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s; it must have from 1 to %d columns", op,
+                       input_name(op), km_shape_text(input).text, KM_SELECT_MOST_COLUMNS);
     if (input->strides[1] != 1 && input->shape[1] > 1 && input->shape[0] > 0)
-        return km_fail(KMINT_ERROR_INVALID, "%s: input has strides %s; its column stride must be 1", op,
-                       km_strides_text(input).text);
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s has strides %s; its column stride must be 1", op,
+                       input_name(op), km_strides_text(input).text);
     return KMINT_OK;
 }
 
-/* Checks a tensor that has one element, or one row, for each row of the input. */
+/* Checks a tensor that has one element, or one row, for each row of the input, or that is absent. */
 static kmint_status check_per_row(const char *op, const char *name, const kmint_tensor *tensor,
                                   const kmint_tensor *input) {
-    if (tensor->shape[0] != input->shape[0])
-        return km_fail(KMINT_ERROR_INVALID, "%s: input is %s but %s is %s; the row counts must match", op,
-                       km_shape_text(input).text, name, km_shape_text(tensor).text);
+    if (km_tensor_given(tensor) && tensor->shape[0] != input->shape[0])
+        return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s but %s is %s; the row counts must match", op,
+                       input_name(op), km_shape_text(input).text, name, km_shape_text(tensor).text);
     return KMINT_OK;
 }
 
@@ -77,8 +82,7 @@ kmint_status km_select_describe(km_op_id op, const kmint_select_args *args, km_c
     if (op != KM_OP_SOFTMAX_TOPK && (has_temperature || args->log_probabilities))
         return km_fail(KMINT_ERROR_INVALID, "%s: %s is given; only softmax_topk takes it", name,
                        has_temperature ? "temperature" : "log_probabilities");
-    if (has_temperature)
-        KM_TRY(check_per_row(name, "temperature", &args->temperature, &args->input));
+    KM_TRY(check_per_row(name, "temperature", &args->temperature, &args->input));
 
     km_select_params *params = start_call(op, &args->input, call);
     params->values = output_of(&args->values);
@@ -86,8 +90,9 @@ kmint_status km_select_describe(km_op_id op, const kmint_select_args *args, km_c
     params->temperature = args->temperature.data;
     params->temperature_stride = args->temperature.strides[0];
     params->log_probabilities = args->log_probabilities != 0;
-    params->k = op == KM_OP_ARGMAX ? 0 : (unsigned)args->indices.shape[1];
-    call->problem.field[KM_SELECT_K] = (int32_t)params->k;
+    params->int32_indices = args->indices.dtype == KMINT_I32;
+    params->top.k = op == KM_OP_ARGMAX ? 0 : (unsigned)args->indices.shape[1];
+    call->problem.field[KM_SELECT_K] = (int32_t)params->top.k;
     km_select_bucket(&call->problem);
     return KMINT_OK;
 }
@@ -102,13 +107,59 @@ kmint_status km_select_describe_rows(km_op_id op, const kmint_row_args *args, km
         return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: out is %s; it must be f32 or the input's dtype, %s",
                        name, km_dtype_name(out->dtype), km_dtype_name(input->dtype));
     KM_TRY(check_per_row(name, "out", out, input));
-    if (op == KM_OP_LOG_SOFTMAX && out->shape[1] != input->shape[1])
+    if (op != KM_OP_ROW_MEAN && out->shape[1] != input->shape[1])
         return km_fail(KMINT_ERROR_INVALID, "%s: input is %s but out is %s; the shapes must match", name,
                        km_shape_text(input).text, km_shape_text(out).text);
 
-    start_call(op, input, call)->values = output_of(out);
+    km_select_params *params = start_call(op, input, call);
+    params->values = output_of(out);
+    params->log_probabilities = op == KM_OP_LOG_SOFTMAX;
     call->problem.field[KM_SELECT_OUT_DTYPE] = out->dtype == input->dtype ? 0 : (int32_t)out->dtype;
     call->problem.field[KM_SELECT_OPEN_SHAPE] = args->open_shape != 0;
+    km_select_bucket(&call->problem);
+    return KMINT_OK;
+}
+
+_Static_assert((int)KM_FILTER_JOINT == KMINT_FILTER_JOINT &&
+                   (int)KM_FILTER_MIN_P_FIRST == KMINT_FILTER_MIN_P_FIRST &&
+                   (int)KM_LOG_RAW == KMINT_LOG_PROBABILITY_RAW &&
+                   (int)KM_LOG_FILTERED == KMINT_LOG_PROBABILITY_FILTERED,
+               "the kernel takes the public values");
+
+static km_sample_setting setting_of(const kmint_tensor *tensor) {
+    return (km_sample_setting){tensor->data, tensor->strides[0], tensor->dtype == KMINT_I64};
+}
+
+kmint_status km_select_describe_sample(const kmint_sample_args *args, km_call *call) {
+    const char *name = km_op_sample.name;
+    KM_TRY(km_check_operands(name, km_op_sample.operands, args));
+    KM_TRY(check_input(name, &args->logits));
+    for (const km_operand *operand = km_op_sample.operands; operand->name; operand++)
+        KM_TRY(check_per_row(name, operand->name, (const void *)((const char *)args + operand->offset),
+                             &args->logits));
+    if ((unsigned)args->filter_order > KMINT_FILTER_MIN_P_FIRST)
+        return km_fail(KMINT_ERROR_INVALID, "sample: filter_order is %d; it must be a kmint_filter_order",
+                       (int)args->filter_order);
+    if ((unsigned)args->log_probability_kind > KMINT_LOG_PROBABILITY_FILTERED)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "sample: log_probability_kind is %d; it must be a kmint_log_probability_kind",
+                       (int)args->log_probability_kind);
+
+    km_select_params select = *start_call(KM_OP_SAMPLE, &args->logits, call);
+    select.values = output_of(&args->log_probabilities);
+    select.indices = output_of(&args->tokens);
+    select.int32_indices = args->tokens.dtype == KMINT_I32;
+    select.temperature = args->temperature.data;
+    select.temperature_stride = args->temperature.strides[0];
+    *(km_sample_params *)call->params = (km_sample_params){
+        .select = select,
+        .seeds = setting_of(&args->seeds),
+        .positions = setting_of(&args->positions),
+        .top_k = setting_of(&args->top_k),
+        .top_p = setting_of(&args->top_p),
+        .min_p = setting_of(&args->min_p),
+        .filter_order = args->filter_order,
+        .log_probability_kind = select.values.data ? args->log_probability_kind : KM_LOG_TEMPERED};
     km_select_bucket(&call->problem);
     return KMINT_OK;
 }

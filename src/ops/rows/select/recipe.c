@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/util.h"
 #include "ops/rows/select.h"
+#include "rows/sample/params.h"
 
 #include <string.h>
 
@@ -20,9 +21,12 @@ enum { LARGEST_CLUSTER = 16 };
 typedef struct layout {
     unsigned tile_columns;
     km_select_geometry geometry;
-    unsigned inbox_at, maxima_at, pool_at, columns_at, runs_at;
+    unsigned gathered_at, maxima_at, candidates_at, staged_columns_at, fragments_at, radix_at;
+    /* For the sampler alone, and otherwise zero: */
+    unsigned single_pass_k, settings_at, raw_slots_at;
 } layout;
 
+_Static_assert(2 * KM_SELECT_MOST_K <= KM_RADIX_LIST_KEYS, "the list is both buffers of the merge sort");
 _Static_assert(sizeof(layout) <= KM_RECIPE_STATE_BYTES, "a layout is a recipe's state");
 
 /* How many tiles make a part, as a power of two. This decides the order of sums. */
@@ -35,12 +39,18 @@ static unsigned count_steps(int64_t tiles, int64_t warps) {
     return (unsigned)km_ceil_div(tiles, warps << shift) << shift;
 }
 
-/* Sets the sizes at which top-k thins out its candidates. None falls as k rises. */
-static void size_pool(km_select_params *params, int64_t k, int64_t threads) {
-    params->groups = (unsigned)km_max(km_ceil_pow2(2 * k), km_max(threads / 16, 32));
-    params->most_ranked = params->groups + (unsigned)km_min(threads / 2, 64);
-    params->crowd = (unsigned)km_max(km_min(2 * k + 8, threads * 3 / 4), k);
-    params->shelf_slack = (unsigned)threads / 8;
+static unsigned staging_slack(int64_t threads) {
+    return (unsigned)threads / 8;
+}
+
+static bool is_softmax(const km_problem *problem) {
+    return problem->op == KM_OP_SOFTMAX || problem->op == KM_OP_LOG_SOFTMAX;
+}
+
+/* The k that the geometry is chosen for. Only the device knows the sampler's, which is usually about 50. */
+static int64_t expected_k(const km_problem *problem) {
+    return problem->op == KM_OP_SAMPLE ? km_min(64, problem->field[KM_SELECT_COLUMNS])
+                                       : problem->field[KM_SELECT_K];
 }
 
 static int64_t count_tiles(const km_problem *problem, const km_arch *arch) {
@@ -54,53 +64,77 @@ static unsigned take(unsigned *used, int64_t bytes) {
     return offset;
 }
 
+static int64_t fragment_bytes(const km_problem *problem) {
+    return KM_LANE_VALUES * (int64_t)km_dtype_bytes((kmint_dtype)problem->field[KM_SELECT_DTYPE]);
+}
+
+static void lay_out_running_topk(const km_problem *problem, int64_t k, int64_t threads, layout *plan,
+                                 unsigned *used) {
+    const int64_t blocks = plan->geometry.blocks;
+    const km_topk_limits limits = km_topk_limits_for((unsigned)k, (unsigned)threads);
+    const int64_t staged = staging_slack(threads) + threads;
+    plan->gathered_at = take(used, blocks > 1 ? KEY_BYTES * blocks * k : 0);
+    plan->maxima_at = take(used, (int64_t)KEY_BYTES * limits.groups);
+    plan->candidates_at = take(used, KEY_BYTES * (limits.most_ranked + threads * KM_LANE_VECTOR));
+    plan->staged_columns_at = take(used, staged * (int64_t)sizeof(uint32_t));
+    plan->fragments_at = take(used, staged * fragment_bytes(problem));
+}
+
 /* Lays out shared memory, and returns its size. */
 static unsigned lay_out(const km_problem *problem, const km_arch *arch, layout *plan) {
     const int64_t k = problem->field[KM_SELECT_K];
     const int64_t tiles = count_tiles(problem, arch);
     km_select_geometry *geometry = &plan->geometry;
-    const int64_t blocks = geometry->blocks;
+    const int64_t warps = (int64_t)geometry->blocks * geometry->warps;
     const int64_t threads = (int64_t)geometry->warps * arch->warp;
-    const int64_t lane_bytes =
-        KM_LANE_VALUES * (int64_t)km_dtype_bytes((kmint_dtype)problem->field[KM_SELECT_DTYPE]);
+    const int64_t slot_bytes = KEY_BYTES * km_min(tiles, KM_MOST_PARTS);
     unsigned used = KM_SELECT_HEADER_BYTES;
-    take(&used, KEY_BYTES * km_min(tiles, KM_MOST_PARTS));
-    if (problem->op == KM_OP_LOG_SOFTMAX) {
+    take(&used, slot_bytes);
+    if (is_softmax(problem)) {
         /* The last step's tiles are still in registers. */
-        geometry->kept_steps =
-            (int)km_min(geometry->kept_steps, count_steps(tiles, blocks * geometry->warps) - 1);
-        plan->runs_at = take(&used, geometry->kept_steps * threads * lane_bytes);
+        geometry->kept_steps = (int)km_min(geometry->kept_steps, count_steps(tiles, warps) - 1);
+        plan->fragments_at = take(&used, geometry->kept_steps * threads * fragment_bytes(problem));
+    } else if (problem->op == KM_OP_SAMPLE) {
+        plan->single_pass_k = (unsigned)km_min(KM_SELECT_SINGLE_PASS_K, threads);
+        plan->settings_at = take(&used, KM_SAMPLE_SETTINGS_BYTES);
+        plan->raw_slots_at = take(&used, slot_bytes);
+        /* A row takes either a running top-k or radix selects, which start once the raw slots have been read.
+         */
+        plan->radix_at = plan->raw_slots_at;
+        lay_out_running_topk(problem, plan->single_pass_k, threads, plan, &used);
+        used = (unsigned)km_max(used, plan->radix_at + KM_RADIX_SHARED_BYTES);
+    } else if (k > KM_SELECT_SINGLE_PASS_K) {
+        plan->radix_at = take(&used, KM_RADIX_SHARED_BYTES);
     } else if (k > 1) {
-        km_select_params sizes;
-        size_pool(&sizes, k, threads);
-        plan->inbox_at = take(&used, blocks > 1 ? KEY_BYTES * blocks * k : 0);
-        plan->maxima_at = take(&used, (int64_t)KEY_BYTES * sizes.groups);
-        plan->pool_at = take(&used, KEY_BYTES * (sizes.most_ranked + threads * KM_LANE_RUN));
-        plan->columns_at = take(&used, (sizes.shelf_slack + threads) * (int64_t)sizeof(uint32_t));
-        plan->runs_at = take(&used, (sizes.shelf_slack + threads) * lane_bytes);
+        lay_out_running_topk(problem, k, threads, plan, &used);
     } else if (problem->op != KM_OP_ROW_MEAN) {
-        plan->inbox_at = take(&used, KEY_BYTES * blocks * geometry->warps);
+        plan->gathered_at = take(&used, KEY_BYTES * warps);
     }
     return used;
 }
 
 static void name_kernel(const km_problem *problem, km_recipe *recipe) {
     const int32_t *field = problem->field;
+    const bool radix = field[KM_SELECT_K] > KM_SELECT_SINGLE_PASS_K;
+    /* Draft trees take the top-k of short rows of many lengths, and sparse attention a large one of rows that
+     * grow with the context. Neither gains from a kernel for each length. */
+    const bool open = field[KM_SELECT_OPEN_SHAPE] || radix ||
+                      (problem->op == KM_OP_TOPK && field[KM_SELECT_COLUMNS] <= SHORT_ROW);
     recipe->constants[0] = (kmint_constant){"IN_DTYPE", field[KM_SELECT_DTYPE]};
-    /* Draft trees take the top-k of short rows of many lengths, which gain nothing from a kernel each. */
-    const bool open =
-        field[KM_SELECT_OPEN_SHAPE] || (problem->op == KM_OP_TOPK && field[KM_SELECT_COLUMNS] <= SHORT_ROW);
     recipe->constants[1] = (kmint_constant){"COLUMNS", open ? 0 : field[KM_SELECT_COLUMNS]};
-    if (problem->op == KM_OP_LOG_SOFTMAX || problem->op == KM_OP_ROW_MEAN) {
+    if (problem->op == KM_OP_SAMPLE) {
+        recipe->template_name = "rows/sample/kernel.cuh";
+        recipe->entry = "kmint_sample_kernel";
+    } else if (is_softmax(problem) || problem->op == KM_OP_ROW_MEAN) {
         const bool mean = problem->op == KM_OP_ROW_MEAN;
-        recipe->template_name = mean ? "rows/mean.cuh" : "rows/log_softmax.cuh";
-        recipe->entry = mean ? "kmint_row_mean_kernel" : "kmint_log_softmax_kernel";
+        recipe->template_name = mean ? "rows/mean.cuh" : "rows/softmax.cuh";
+        recipe->entry = mean ? "kmint_row_mean_kernel" : "kmint_softmax_kernel";
         recipe->constants[2] =
             (kmint_constant){"OUT_DTYPE", field[KM_SELECT_OUT_DTYPE] ? KMINT_F32 : field[KM_SELECT_DTYPE]};
     } else {
         const bool one = field[KM_SELECT_K] <= 1;
-        recipe->template_name = one ? "rows/top1.cuh" : "rows/topk.cuh";
-        recipe->entry = one ? "kmint_top1_kernel" : "kmint_topk_kernel";
+        recipe->template_name = one ? "rows/top1.cuh" : radix ? "rows/topk_radix.cuh" : "rows/topk.cuh";
+        recipe->entry = one ? "kmint_top1_kernel" : radix ? "kmint_topk_radix_kernel" : "kmint_topk_kernel";
         recipe->constants[2] = (kmint_constant){"SOFTMAX", problem->op == KM_OP_SOFTMAX_TOPK};
     }
 }
@@ -119,7 +153,7 @@ void km_select_recipe(const km_problem *problem, const km_arch *arch, km_select_
 /* The blocks for each row: as many as give every block an SM of its own, and enough to read. */
 static int64_t choose_blocks(const km_problem *problem, const km_arch *arch) {
     const int64_t rows = problem->field[KM_SELECT_ROWS];
-    const int64_t k = problem->field[KM_SELECT_K];
+    const int64_t k = expected_k(problem);
     const int64_t tiles = count_tiles(problem, arch);
     if (!arch->clusters)
         return 1;
@@ -128,23 +162,25 @@ static int64_t choose_blocks(const km_problem *problem, const km_arch *arch) {
     /* Each block adds k keys to the last merge. */
     const int64_t least_tiles = k <= 16 ? 8 : k <= 64 ? 16 : 32;
     int64_t blocks = km_min(room, km_ceil_pow2(km_ceil_div(tiles, least_tiles)));
-    if (problem->op == KM_OP_LOG_SOFTMAX && rows > 8) /* the whole row then stays on the chip */
+    if (is_softmax(problem) && rows > 8) /* the whole row then stays on the chip */
         blocks = km_max(blocks, km_ceil_pow2(km_ceil_div(tiles, 32)));
     return km_min(blocks, LARGEST_CLUSTER);
 }
 
 static int64_t choose_warps(const km_problem *problem, const km_arch *arch, int64_t blocks) {
     const int64_t rows = problem->field[KM_SELECT_ROWS];
-    const int64_t k = problem->field[KM_SELECT_K];
+    const int64_t k = expected_k(problem);
     /* An SM has registers for MOST_THREADS, which up to four blocks share. Large clusters leave half of them
      * free, so that two fit in one GPC, unless a large k keeps every thread busy. */
     const int64_t sharing =
         km_max(km_ceil_pow2(km_ceil_div(rows * blocks, arch->sms)), blocks > 2 && k <= 16 ? 2 : 1);
+    /* The sampler's threads have more registers, and each of its blocks needs much shared memory. */
+    const int64_t threads = problem->op == KM_OP_SAMPLE ? KM_SAMPLE_THREADS / km_min(sharing, 2)
+                                                        : MOST_THREADS / km_min(sharing, 4);
     const int64_t to_read = km_ceil_div(count_tiles(problem, arch), blocks);
     /* Top-k has its candidates to rank, however short the row. */
     const int64_t to_rank = k > 1 && rows < KM_SELECT_MANY_ROWS ? 8 * k : 2 * k;
-    return km_min(km_max(to_read, km_ceil_div(to_rank, arch->warp)),
-                  MOST_THREADS / km_min(sharing, 4) / arch->warp);
+    return km_min(km_max(to_read, km_ceil_div(to_rank, arch->warp)), threads / arch->warp);
 }
 
 static km_select_geometry choose_geometry(const km_problem *problem, const km_arch *arch) {
@@ -183,12 +219,20 @@ void km_select_pack(const km_recipe *recipe, km_capacity capacity, km_call *call
     params->early_steps = (unsigned)km_min(geometry->early_steps, params->steps);
     params->row_per_warp = geometry->row_per_warp;
     params->kept_steps = (unsigned)geometry->kept_steps;
-    size_pool(params, params->k, recipe->block.threads[0]);
-    params->inbox_at = plan.inbox_at;
+    params->top =
+        km_topk_limits_for(plan.single_pass_k ? plan.single_pass_k : params->top.k, recipe->block.threads[0]);
+    params->staging_slack = staging_slack(recipe->block.threads[0]);
+    params->gathered_at = plan.gathered_at;
     params->maxima_at = plan.maxima_at;
-    params->pool_at = plan.pool_at;
-    params->columns_at = plan.columns_at;
-    params->runs_at = plan.runs_at;
+    params->candidates_at = plan.candidates_at;
+    params->staged_columns_at = plan.staged_columns_at;
+    params->fragments_at = plan.fragments_at;
+    params->radix_at = plan.radix_at;
+    if (plan.single_pass_k) {
+        km_sample_params *sampler = (km_sample_params *)call->params;
+        sampler->settings_at = plan.settings_at;
+        sampler->raw_slots_at = plan.raw_slots_at;
+    }
 
     /* A cluster lies along x. Rows fill y, which ends at 65535, and then z. */
     const int64_t height = km_ceil_div(params->rows, geometry->row_per_warp ? geometry->warps : 1);
