@@ -506,6 +506,29 @@ typedef struct kmint_sample_args {
 
 KMINT_API kmint_status kmint_sample(kmint_context *context, const kmint_sample_args *args, void *stream);
 
+typedef enum kmint_scoring { KMINT_SCORING_SOFTMAX = 0, KMINT_SCORING_SIGMOID } kmint_scoring;
+
+/* Chooses each token's k experts, best first and equals by lowest index, and gives their scores as weights.
+ */
+typedef struct kmint_route_args {
+    size_t size;
+    kmint_tensor logits; /* [tokens, experts] in FP32, BF16 or FP16, with at most 1024 experts */
+    kmint_tensor bias;   /* optional: [experts], added to the scores for the choice but not for the weights */
+    kmint_tensor weights; /* FP32: [tokens, k + shared_experts], at most 32 wide */
+    kmint_tensor experts; /* I32: the same shape */
+    kmint_scoring scoring;
+    int32_t groups;      /* optional: the experts form this many equal groups, at most 32 */
+    int32_t top_groups;  /* with groups: the choice is among this many, the best by their best expert or, with
+                            a  bias, by the sum of their two best */
+    int32_t renormalize; /* nonzero to divide a token's weights by their sum */
+    float scale;         /* multiplies the weights last; zero stands for 1 */
+    int32_t
+        shared_experts;  /* the last columns give every token this many more, numbered on from the others */
+    float shared_weight; /* their weight, neither renormalised nor scaled; zero stands for 1 */
+} kmint_route_args;
+
+KMINT_API kmint_status kmint_route(kmint_context *context, const kmint_route_args *args, void *stream);
+
 /* ---- Your own kernels ---- */
 
 typedef struct kmint_constant {

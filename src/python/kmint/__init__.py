@@ -27,6 +27,7 @@ __all__ = [
     "preload",
     "quantize_fp8",
     "rms_norm",
+    "route",
     "sample",
     "softmax_topk",
     "stats",
@@ -45,6 +46,7 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._matmul import bmm, matmul
     from ._norm import rms_norm
     from ._quantize import quantize_fp8
+    from ._route import route
     from ._rows import argmax, log_softmax, softmax_topk, topk
     from ._sample import sample
 else:
