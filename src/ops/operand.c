@@ -42,8 +42,10 @@ static inline kmint_status check_alone(const char *op, const km_operand *operand
             span += (size - 1) * stride;
         }
     }
+    /* Kernels count a tensor's rows and columns in 32 bits, but never a workspace's bytes. */
     if (__builtin_expect(unusual != 0, 0))
-        KM_TRY(km_view_check(op, operand->name, *view, operand->least_rank, operand->most_rank));
+        KM_TRY(km_view_check(op, operand->name, *view, operand->least_rank, operand->most_rank,
+                             operand->use & KM_WORKSPACE ? INT64_MAX : KM_LARGEST_SIZE));
     if (operand->dtypes && !(operand->dtypes & KM_DTYPE_SET(view->dtype)))
         return refuse_dtype(op, operand, view->dtype);
     *found = (extent){operand, address, address + span * bytes};

@@ -19,7 +19,8 @@ km_tensor_text km_list_text(const int64_t *values, int count) {
     return list;
 }
 
-kmint_status km_view_check(const char *op, const char *name, km_view view, int least_rank, int most_rank) {
+kmint_status km_view_check(const char *op, const char *name, km_view view, int least_rank, int most_rank,
+                           int64_t largest_size) {
     const int bytes = km_dtype_bytes(view.dtype);
     if (bytes == 0)
         return km_fail(KMINT_ERROR_INVALID, "%s: %s has dtype %d; it must be given, with a kmint_dtype", op,
@@ -33,9 +34,9 @@ kmint_status km_view_check(const char *op, const char *name, km_view view, int l
     bool empty = false;
     for (int i = 0; i < view.rank; i++) {
         int64_t span = 0;
-        if (view.shape[i] < 0 || view.shape[i] > KM_LARGEST_SIZE)
-            return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s; sizes must be from 0 to %d", op, name,
-                           km_shape_text(&view).text, KM_LARGEST_SIZE);
+        if (view.shape[i] < 0 || view.shape[i] > largest_size)
+            return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s; sizes must be from 0 to %" PRId64, op, name,
+                           km_shape_text(&view).text, largest_size);
         if (view.strides[i] < 0 || __builtin_mul_overflow(view.shape[i], view.strides[i], &span) ||
             span > LARGEST_SPAN)
             return km_fail(KMINT_ERROR_INVALID,

@@ -38,7 +38,8 @@ km_tensor_text km_list_text(const int64_t *values, int count);
 
 /* Checks what every tensor must meet: a known dtype, a rank within the bounds, sizes and strides in range
  * and, unless it is empty, an address that is not null and is aligned to the element. */
-kmint_status km_view_check(const char *op, const char *name, km_view view, int least_rank, int most_rank);
+kmint_status km_view_check(const char *op, const char *name, km_view view, int least_rank, int most_rank,
+                           int64_t largest_size);
 
 /* Refuses a checked output in which two elements share an address. */
 kmint_status km_view_check_distinct(const char *op, const char *name, km_view output);
