@@ -101,7 +101,10 @@ static kmint_status describe_scales(const char *op, const kmint_grouped_matmul_a
                        km_shape_text(&args->b_scale).text,
                        of_b.outer ? "[], [1], or a's shape with a last size of 1"
                                   : "a's shape with a last size of ceil(K / 128)");
-    *scaling = outer || k_blocks <= 1 ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
+    if (!outer && k_blocks == 0)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: K is 0, so block scales are empty; give them per tensor or per row", op);
+    *scaling = outer || k_blocks == 1 ? KM_SCALING_OUTER : KM_SCALING_BLOCK;
     params->b_scale_shift = outer ? 0 : __builtin_ctz(KM_FP8_BLOCK);
     params->a_scale = of_a.view;
     params->b_scale = of_b.view;

@@ -62,6 +62,9 @@ static kmint_status read_scales(layer *l) {
     l->static_scales = km_tensor_given(&args->gate_up_input_scale);
     if (l->static_scales != km_tensor_given(&args->down_input_scale))
         return km_fail(KMINT_ERROR_INVALID, "moe: only one input scale is given; give both or neither");
+    if (!l->fp8 && args->ue8m0)
+        return km_fail(KMINT_ERROR_INVALID, "moe: ue8m0 is set but the weights are %s; only FP8 has scales",
+                       km_dtype_name(args->down.dtype));
     if (!l->fp8)
         return KMINT_OK; /* the entry and the products refuse any scale that is given */
     km_weight_scales first, second;
