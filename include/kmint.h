@@ -328,8 +328,10 @@ KMINT_API kmint_status kmint_linear_workspace(const kmint_linear_args *args, siz
  *
  *   scaling          a_scale                      b_scale
  *   per tensor       [] or [1]                    [], [1] or [E]
- *   per row, column  a's shape with K as 1        [E, N] or [E, N, 1]       (either pairs with a per-tensor
- * scale) per block        with K as ceil(K / 128)      [E, ceil(N / 128), ceil(K / 128)]
+ *   per row, column  a's shape with K as 1        [E, N] or [E, N, 1]
+ *   per block        with K as ceil(K / 128)      [E, ceil(N / 128), ceil(K / 128)]
+ *
+ * A per-tensor scale also pairs with one per row or column.
  */
 typedef struct kmint_grouped_matmul_args {
     size_t size;

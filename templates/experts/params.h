@@ -10,14 +10,15 @@ typedef struct km_sort_params {
     long long token_stride, choice_stride;
     int experts_are_i64;
     int tokens, k, expert_count;
-    int *offsets;       /* [expert_count]: the row at which each expert's end */
-    int *token_of_row;  /* [tokens * k] */
-    int *row_of_choice; /* [tokens * k], or -1 */
+    int *offsets;       /* [expert_count]: where each expert's rows end */
+    int *token_of_row;  /* [tokens * k]; not set past the last expert's rows */
+    int *row_of_choice; /* [tokens * k]; -1 for a choice that has no row */
 } km_sort_params;
 
 typedef struct km_combine_params {
-    const void
-        *rows; /* each expert's output for a choice, in 16-byte aligned rows that are padded to whole runs */
+    /* A row of expert output for each choice. Rows are 16-byte aligned, and padded to whole runs of
+     * KM_COMBINE_RUN columns, which is what one thread takes. */
+    const void *rows;
     long long row_stride;
     const int *row_of_choice;
     const float *weights; /* [tokens, k] */

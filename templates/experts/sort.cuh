@@ -24,7 +24,8 @@ KM_DEVICE u32 expert_of(const km_sort_params &p, u32 token, u32 slot) {
     return u64(expert) < u64(p.expert_count) ? u32(expert) : NO_EXPERT;
 }
 
-// Calls visit(choice, token, expert) for this thread's choices, with several loads in flight.
+// Calls visit(choice, token, expert) for this thread's choices, with several loads in flight. A choice is
+// token * k + slot, and both are stepped along with it, which saves a division for each.
 template <typename Visit> KM_DEVICE void for_each_choice(const km_sort_params &p, Visit visit) {
     constexpr int AT_ONCE = 8;
     const u32 k = p.k, choices = p.tokens * k, token_step = THREADS / k, slot_step = THREADS % k;

@@ -3,18 +3,17 @@
 
 #include "gemm/params.h"
 
-KM_CONSTANT(A_DTYPE);   // a kmint_dtype
-KM_CONSTANT(B_DTYPE);   // differs from a's only among the FP8 types
-KM_CONSTANT(OUT_DTYPE); // what the epilogue's results are rounded to
-KM_CONSTANT(SCALING);   // KM_SCALING_*
-KM_CONSTANT(SHAPE_N);   // the rows of b, or 0 where they come at run time
-KM_CONSTANT(SHAPE_K);   // likewise
-KM_CONSTANT(A_K_MAJOR); // K is a's contiguous dimension
-KM_CONSTANT(B_K_MAJOR); // K is b's contiguous dimension
-KM_CONSTANT(UNALIGNED); // the operands may have any address and strides, and are read element by element
-KM_CONSTANT(
-    MAX_GROUPS);     // 0 for the dense schedule; for the grouped one, the most groups that a launch may have
-KM_CONSTANT(GATHER); // row m of the product is row a_index[m] of a and of its scales
+KM_CONSTANT(A_DTYPE);    // a kmint_dtype
+KM_CONSTANT(B_DTYPE);    // differs from a's only among the FP8 types
+KM_CONSTANT(OUT_DTYPE);  // what the epilogue's results are rounded to
+KM_CONSTANT(SCALING);    // KM_SCALING_*
+KM_CONSTANT(SHAPE_N);    // the rows of b, or 0 where they come at run time
+KM_CONSTANT(SHAPE_K);    // likewise
+KM_CONSTANT(A_K_MAJOR);  // K is a's contiguous dimension
+KM_CONSTANT(B_K_MAJOR);  // K is b's contiguous dimension
+KM_CONSTANT(UNALIGNED);  // the operands may have any address and strides, and are read element by element
+KM_CONSTANT(MAX_GROUPS); // 0 for the dense schedule; else the most groups in a launch, a power of two
+KM_CONSTANT(GATHER);     // row m of the product is row a_index[m] of a and of its scales
 KM_CONSTANT(ACTIVATION); // 0 for the plain epilogue; for the gate, a kmint_activation
 
 constexpr bool GROUPED = MAX_GROUPS > 0;

@@ -1,8 +1,7 @@
 // An epilogue says what becomes of a finished sum. It offers:
 //
-//   PARTS                   how many sums make one element of the output. b's rows are then PARTS equal
-//   parts, and
-//                           column n of the output takes row n of each
+//   PARTS                   how many sums make one element of the output. b's rows are cut into PARTS
+//                           equal parts, and column n of the output takes row n of each
 //   output(p, at, sums)     the element at a given place, before it is rounded
 //
 // Kernels call it for elements past the output's edges too, and drop those results.

@@ -59,8 +59,9 @@ KM_DEVICE void for_each_tile(const km_gemm_params &p, Work work) {
 #if MAX_GROUPS
     const auto agreed = [](int value) { return WHOLE_WARP ? int(shuffle(value, 0)) : value; };
     const u32 count = agreed(tile_count(p, schedule_table()));
-    // A block without a tile waits too: the next kernel takes the end of this one for the end of all before
-    // it.
+    // Even a block without a tile waits. If no block did, this kernel could end before the previous one, and
+    // the next would read unfinished results. moe's later kernels read the sort's results ahead of their own
+    // waits, and so rely on the release coming after this wait.
     wait_for_previous_kernel();
     release_next_kernel();
 #pragma unroll 1

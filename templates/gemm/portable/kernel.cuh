@@ -237,8 +237,8 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
 
 template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
     const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
-    // The grouped schedule keeps its table where the ring will be. A block without a tile waits too: the next
-    // kernel takes the end of this one for the end of all before it.
+    // The grouped schedule keeps its table where the ring will be. Even a block without a tile waits. If no
+    // block did, this kernel could end before the previous one, and the next would read unfinished results.
     if constexpr (GROUPED) {
         wait_for_previous_kernel();
         prepare_schedule(p, shared_memory(), TILE_M);

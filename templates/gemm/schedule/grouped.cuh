@@ -85,7 +85,7 @@ KM_DEVICE u32 tile_count(const km_gemm_params &p, const u8 *table) {
 
 // A group's tiles run down a band before they move right, so that those which share weights run together.
 KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int height, int width) {
-    constexpr u32 BAND = 16, ROW_UNIT = 16;
+    constexpr u32 BAND = 16, ROW_UNIT = 16, ROUGH_WAVE = 128;
     const km_group_start *starts = reinterpret_cast<const km_group_start *>(table);
     const u32 tiles_n = p.tiles_n, tile_row = index / tiles_n;
     int group = 0;
@@ -100,12 +100,13 @@ KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int 
 
     const u32 above = (tile_row - start.tile_row) / BAND * BAND;
     const u32 band = smaller(tile_rows - above, BAND), in_band = index - (start.tile_row + above) * tiles_n;
-    // Tiles of even heights take even times. None is left empty, as tile_rows - 1 whole tiles would not do.
+    // With even_tiles, a group's rows are shared equally among its tiles, in multiples of ROW_UNIT. The last
+    // tile still gets a row, because tile_rows - 1 tiles of the full height cannot hold them all.
     const u32 even = ((rows - 1) / tile_rows / ROW_UNIT + 1) * ROW_UNIT;
     const int pitch = p.even_tiles ? smaller(even, height) : height;
-    // A group's last tile is often short. Turning each column of tiles by its place in the whole order keeps
-    // a persistent block from always getting the same row of them.
-    const u32 turn = (index - in_band % band) / 128;
+    // A group's last tile is often short, and a persistent block, which takes one tile of each wave, could
+    // always get that one or never. So the order within a column of tiles rotates by one place in each wave.
+    const u32 turn = (index - in_band % band) / ROUGH_WAVE;
     const int m = (above + (in_band + turn) % band) * pitch;
     return {group, first_row + m, int(in_band / band) * width, smaller(pitch, rows - m)};
 }

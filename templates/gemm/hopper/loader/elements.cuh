@@ -22,6 +22,7 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
     int thread;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
     thread &= 127;
+    // An operand of one row has a row stride of 0.
     const bool along_k = view.column_stride <= view.row_stride || end == 1;
     const int row_step = along_k ? 128 / WORDS : 0, word_step = along_k ? 0 : 128 / X::ROWS;
     const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;

@@ -1,8 +1,8 @@
 // The loader for rows of a that an index picks, as an expert's tokens are. Hopper's TMA cannot gather, so the
 // whole warpgroup copies a with cp.async, 16 bytes a thread, while one thread has TMA load b.
 //
-// The copies arrive on the stage's barrier once they have landed, and no proxy fence follows, as in CUTLASS's
-// cp.async main loop for sm_90.
+// The copies arrive on the stage's barrier once they have landed. The PTX ISA asks for a proxy fence between
+// such writes and wgmma. None follows here, as in CUTLASS's cp.async main loop for sm_90.
 #pragma once
 
 #include "gemm/hopper/loader/block_scales.cuh"
@@ -11,11 +11,12 @@
 
 constexpr int FULL_ARRIVALS = 1 + 128;
 
-// One thread's share of a tile's rows: the same packet of every sixteenth.
+// One thread's share of a tile's rows. Eight threads copy the 128 bytes of a row's K block, so the warpgroup
+// covers 16 rows in each pass.
 struct RowGatherer {
     static constexpr int PASSES = (TILE_M + 15) / 16;
     static constexpr u32 NONE = ~0u;
-    u32 packets[PASSES]; // where each is in a, at the start of K
+    u32 packets[PASSES]; // where each pass's row starts in a, counted in 16-byte packets
 
     KM_METHOD RowGatherer(const km_gemm_params &p, const Tile &tile) {
         const u32 row_packets = p.a.row_stride * sizeof(Input) / sizeof(Packet);
@@ -35,7 +36,7 @@ struct RowGatherer {
             const int bytes = SHAPE_K && SHAPE_K % TILE_K == 0 ? 16 : max(min(left, 16), 0);
             const Packet *from =
                 reinterpret_cast<const Packet *>(static_cast<const u8 *>(p.a.data) + (bytes ? offset : 0));
-            asm volatile("" : "+l"(from)); // or the compiler would work this out again for every row
+            asm volatile("" : "+l"(from)); // keeps the compiler from recomputing it in every pass
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++)
                 if (packets[pass] != NONE)
