@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kmint import _bridge, _invariant, _native
+from kmint import _bridge, _native
+from kmint._mode import dispatch
 
 _COMPUTE = {}
 
@@ -61,7 +62,7 @@ def installed(monkeypatch):
         importlib.import_module(f"standins.{path.stem}")
     for op, compute in _COMPUTE.items():
         monkeypatch.setitem(_native.OPS, op, functools.partial(_checked_then, _native.OPS[op], compute))
-    monkeypatch.setattr(_invariant, "DISPATCH_KEY", "CPU")
+    monkeypatch.setattr(dispatch, "BACKEND", "CPU")
     attach()
     yield
     _bridge.attach()

@@ -117,9 +117,7 @@ def test_meta_tensors_give_shapes():
 def test_batch_invariant_mode_keeps_compiled_code_from_bypassing_it(device, calls):
     torch._dynamo.reset()
     # Like Inductor's, this code never calls the operator.
-    compiled = torch.compile(
-        lambda x: x.mean(-1), fullgraph=True, backend=lambda *_: lambda x: (x.sum(-1) / K,)
-    )
+    compiled = torch.compile(lambda x: x.mean(-1), fullgraph=True, backend=lambda *_: lambda x: (x[:, 0],))
     x = randn(device, 4, K)
     compiled(x)
     with kmint.batch_invariant():

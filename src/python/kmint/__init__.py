@@ -18,6 +18,7 @@ __all__ = [
     "batch_invariant_ops",
     "bmm",
     "bmm_fp8",
+    "find_batch_dependence",
     "grouped_matmul",
     "linear",
     "log_softmax",
@@ -40,10 +41,10 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._experts import grouped_matmul, moe
     from ._fp8 import bmm_fp8
     from ._gate import act_and_mul
-    from ._invariant import batch_invariant, batch_invariant_ops
     from ._kernel import Kernel
     from ._linear import linear
     from ._matmul import bmm, matmul
+    from ._mode import batch_invariant, batch_invariant_ops, find_batch_dependence
     from ._norm import rms_norm
     from ._quantize import quantize_fp8
     from ._route import route

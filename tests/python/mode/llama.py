@@ -42,7 +42,7 @@ def differences(model, prompts):
 def main():
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(CONFIG, attn_implementation="eager", dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
         prompts = torch.randint(CONFIG.vocab_size, (64, TOKENS))
     with torch.no_grad():
         stock_logits, stock = differences(model.eval(), prompts)

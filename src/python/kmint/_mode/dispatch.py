@@ -1,0 +1,113 @@
+"""Puts kmint's versions of aten's operators into PyTorch's dispatcher, on top of the kernels that were there.
+
+A version has its operator's arguments. It returns `HAND_BACK` for a call that is PyTorch's to compute,
+such as one in FP64, and raises for a bad one.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+BACKEND = "CUDA"  # ROCm's too
+
+# PyTorch 2.8 cannot call a kernel that another one covers, so there no call can be handed back to it.
+CAN_HAND_BACK = hasattr(torch.library, "get_kernel")
+
+Kernel = Callable[..., Any]
+
+
+class Composite(NamedTuple):
+    """The version of an operator that PyTorch makes out of others, and which so runs above autograd.
+
+    It gets one more argument in front: whether only autograd stands between it and the GPU's kernels. That is
+    false for sparse tensors, subclasses and negated views, and under dispatch modes and `torch.func`.
+    """
+
+    kernel: Kernel
+
+
+# For each name that a caller can pick, the overloads that it replaces.
+Ops = dict[str, Mapping[str, Kernel | Composite]]
+
+# What a version returns for a call that is PyTorch's to compute.
+HAND_BACK: Tensor = NotImplemented
+
+# For each name that is in the dispatcher now, what takes it out again.
+installed: dict[str, ExitStack] = {}
+
+# Another thread may have picked one of our kernels, and be waiting for the GIL, while it is taken out.
+# PyTorch would free it under that thread, so the latest ones are kept.
+_recent_kernels: deque[object] = deque(maxlen=4096)
+
+_warned: set[str] = set()
+
+
+def left_to_pytorch(call: str) -> Tensor:
+    """`HAND_BACK`, after one warning for each kind of call that may then vary with the batch."""
+    if call not in _warned:
+        _warned.add(call)
+        message = f"kmint.batch_invariant: {call} is left to PyTorch, and may vary with the batch"
+        warnings.warn(message, stacklevel=2)
+    return HAND_BACK
+
+
+def _routed(name: str, version: Kernel | Composite, covered: Any) -> Kernel:
+    kernel = version.kernel if isinstance(version, Composite) else version
+    composite = kernel is not version
+    backend = DispatchKeySet(getattr(DispatchKey, BACKEND))
+    plain = backend.raw_repr(), backend.add(getattr(DispatchKey, f"Autograd{BACKEND}")).raw_repr()
+
+    def routed(keys: DispatchKeySet, *args: Any, **keywords: Any) -> Any:
+        try:
+            if composite:
+                result = kernel(keys.raw_repr() in plain, *args, **keywords)
+            else:
+                result = kernel(*args, **keywords)
+        except (ValueError, IndexError, NotImplementedError):
+            # PyTorch raises its own error for a bad call. If it accepts the call, its result may vary with
+            # the batch, so ours stands.
+            if covered:
+                covered.call_boxed(keys, *args, **keywords)
+            raise
+        if result is not HAND_BACK:
+            return result
+        if not covered:
+            raise NotImplementedError(
+                f"{name}: kmint cannot compute this call in {args[0].dtype}, and PyTorch is "
+                f"{torch.__version__}; batch-invariant mode needs 2.9 or newer to leave a call to it"
+            )
+        return covered.call_boxed(keys, *args, **keywords)
+
+    return routed
+
+
+def _current_kernel(name: str, key: str) -> Any:
+    # A PyTorch that was built for the CPU alone has none.
+    if CAN_HAND_BACK and torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key):
+        return torch.library.get_kernel(name, key)
+    return None
+
+
+def install(overloads: Mapping[str, Kernel | Composite]) -> ExitStack:
+    """Closing the result uncovers PyTorch's kernels again, or an engine's: the dispatcher stacks them."""
+    library = torch.library.Library("aten", "IMPL")
+    with ExitStack() as undo, warnings.catch_warnings():
+        undo.callback(library._destroy)
+        warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
+        for overload, version in overloads.items():
+            name = f"aten::{overload}"
+            if not torch._C._dispatch_has_kernel(name):  # only a later PyTorch has this overload
+                continue
+            keys = (BACKEND, f"Autograd{BACKEND}") if isinstance(version, Composite) else (BACKEND,)
+            # All are read first: a kernel for the backend hides a composite one from autograd's key.
+            for key, covered in [(key, _current_kernel(name, key)) for key in keys]:
+                routed = _routed(name, version, covered)
+                library.impl(overload, routed, key, with_keyset=True, allow_override=True)
+                _recent_kernels.append(_current_kernel(name, key))
+        return undo.pop_all()

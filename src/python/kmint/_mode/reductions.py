@@ -1,0 +1,194 @@
+"""Reductions along any dimensions: `sum`, `mean`, `var`, `norm` and `cumsum`.
+
+PyTorch's `logsumexp` is a maximum, which is exact, and a call of `sum`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._rows import mean_rows
+from . import dispatch
+from .results import FLOATS, in_place_form, out_form, returned
+from .shapes import ShapeBudget
+from .softmax import MOST_COLUMNS
+from .sums import row_sums, running_sums
+
+_MEAN_WIDTHS = ShapeBudget(8)
+
+_Dims = Sequence[int] | None
+
+
+def _as_rows(x: Tensor, dims: _Dims, keepdim: bool = False) -> tuple[Tensor, list[int]]:
+    """`x` with `dims` merged into a last dimension, as a view where there is one; and a reduction's shape."""
+    shape, rank = x.shape, x.dim()
+    reduced = sorted(range(rank or 1)[dim] for dim in dims) if dims else list(range(rank))
+    if len(set(reduced)) < len(reduced):
+        raise ValueError(f"dim is {dims}; it must not name a dimension twice")
+    if rank == 0:
+        return x.view(1, 1), []
+    result = [
+        1 if dim in reduced else size for dim, size in enumerate(shape) if keepdim or dim not in reduced
+    ]
+    first, end = reduced[0], reduced[-1] + 1
+    if end - first > len(reduced):
+        x = x.movedim(reduced, list(range(-len(reduced), 0)))
+        shape, first, end = x.shape, rank - len(reduced), rank
+    outer, columns, inner = math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+    return (x.reshape(outer, columns) if inner == 1 else x.reshape(outer, columns, inner).mT), result
+
+
+def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The kernels widen 16-bit floats by themselves. Any other conversion comes first, as in PyTorch."""
+    return x if x.dtype == dtype or (dtype == torch.float32 and x.dtype in FLOATS) else x.to(dtype)
+
+
+def _sum(
+    x: Tensor,
+    dims: _Dims,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    dtype = dtype or (x if out is None else out).dtype
+    if dtype not in FLOATS or x.numel() == 0:
+        return dispatch.HAND_BACK
+    rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
+    return returned(row_sums(rows, dtype).view(shape), out)
+
+
+def _mean(
+    x: Tensor,
+    dims: _Dims,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if dtype is None and x.dtype not in FLOATS:
+        return dispatch.HAND_BACK
+    dtype = dtype or (x if out is None else out).dtype
+    if dtype not in FLOATS:
+        return dispatch.HAND_BACK
+    x = _converted(x, dtype)
+    if dims == [-1] and x.dim() > 0:  # a model's norms, for which host time counts
+        rows, shape = x, [*x.shape[:-1], 1] if keepdim else [*x.shape[:-1]]
+    else:
+        rows, shape = _as_rows(x, dims, keepdim)
+    columns = rows.shape[-1]
+    if columns == 0:
+        means = x.new_full(shape, math.nan, dtype=dtype)
+    elif columns <= MOST_COLUMNS:
+        means = mean_rows(rows, dtype, _MEAN_WIDTHS.is_open(columns)).view(shape)
+    else:
+        means = row_sums(rows.reshape(-1, columns), torch.float32).div_(columns).to(dtype).view(shape)
+    return returned(means, out)
+
+
+def _spread(root: bool) -> Callable[..., Tensor]:
+    def kernel(
+        x: Tensor,
+        dims: _Dims = None,
+        *,
+        correction: float | None = None,
+        keepdim: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        dtype = (x if out is None else out).dtype
+        if x.dtype not in FLOATS or dtype not in FLOATS or x.numel() == 0:
+            return dispatch.HAND_BACK
+        rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
+        columns = rows.shape[-1]
+        freedom = columns - (1 if correction is None else correction)
+        if freedom <= 0:  # NaN or infinity, and a warning
+            return dispatch.HAND_BACK
+        # Measured from its first element, a row of equal values has a variance of exactly zero.
+        deviations = rows - rows[..., :1].float()
+        deviations -= row_sums(deviations, torch.float32).div_(columns)
+        variance = row_sums(deviations, torch.float32, squares=True).div_(freedom)
+        return returned((variance.sqrt_() if root else variance).to(dtype).view(shape), out)
+
+    return kernel
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> dispatch.Kernel:
+    def kernel(
+        x: Tensor, dims: _Dims = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        result = spread(x, dims, correction=correction, keepdim=keepdim)
+        return result if result is dispatch.HAND_BACK else (result, _mean(x, dims, keepdim))
+
+    return kernel
+
+
+_var, _std = _spread(root=False), _spread(root=True)
+
+
+def _vector_norm(
+    x: Tensor,
+    order: float = 2,
+    dims: _Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if x.dtype not in FLOATS or dtype not in (None, x.dtype, torch.float32) or x.numel() == 0:
+        return dispatch.HAND_BACK
+    if isinstance(order, complex) or math.isinf(order):  # an error; a maximum or a minimum, which is exact
+        return dispatch.HAND_BACK
+    rows, shape = _as_rows(x, dims, keepdim)
+    if order == 2:
+        norms = row_sums(rows, torch.float32, squares=True).sqrt_()
+    elif order in (0, 1):
+        norms = row_sums(rows.abs() if order else rows.ne(0).to(x.dtype), torch.float32)
+    else:
+        norms = row_sums(rows.abs().float().pow_(order), torch.float32).pow_(1 / order)
+    return norms.to(dtype or x.dtype).view(shape)
+
+
+def _norm(
+    x: Tensor,
+    order: float | None,
+    dims: _Dims,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    dtype = dtype or (x if out is None else out).dtype
+    if x.dtype not in FLOATS or dtype not in FLOATS:
+        return dispatch.HAND_BACK
+    order = 2 if order is None else order
+    return returned(_vector_norm(_converted(x, dtype), order, dims, keepdim, dtype=dtype), out)
+
+
+def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+    dtype = dtype or (x if out is None else out).dtype
+    if dtype not in FLOATS or x.numel() == 0:
+        return dispatch.HAND_BACK
+    result = x.new_empty(x.shape, dtype=dtype)
+    running_sums(_as_rows(_converted(x, dtype), [dim])[0], _as_rows(result, [dim])[0])
+    return returned(result, out)
+
+
+OPS: dispatch.Ops = {
+    "mean": {"mean.dim": _mean, "mean.out": _mean},
+    "sum": {"sum.dim_IntList": _sum, "sum.IntList_out": _sum},
+    "var": {
+        **dict.fromkeys(("var.correction", "var.correction_out"), _var),
+        **dict.fromkeys(("std.correction", "std.correction_out"), _std),
+        "var_mean.correction": _with_mean(_var),
+        "std_mean.correction": _with_mean(_std),
+    },
+    "norm": {
+        "linalg_vector_norm": _vector_norm,
+        "linalg_vector_norm.out": out_form(_vector_norm),
+        **dict.fromkeys(
+            ("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.out", "norm.dtype_out"), _norm
+        ),
+    },
+    "cumsum": {"cumsum": _cumsum, "cumsum.out": _cumsum, "cumsum_": in_place_form(_cumsum)},
+}

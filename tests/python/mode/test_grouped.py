@@ -1,0 +1,33 @@
+"""`_grouped_mm` in batch-invariant mode."""
+
+import pytest
+import torch
+from checks import assert_product, randn, same_bits
+
+import kmint
+
+EXPERTS, ROWS, N, K = 3, 48, 40, 72
+ENDS = 16, 16, 48  # the second expert has no rows
+
+
+@pytest.mark.parametrize("form", ["rows", "columns", "batched"])
+def test_each_group_has_the_bits_of_its_dense_product(device, form):
+    x, weights = randn(device, ROWS, K), randn(device, EXPERTS, N, K)
+    offsets = torch.tensor(ENDS, device=device, dtype=torch.int32)
+    wanted = torch.cat([kmint.linear(x[:16], weights[0]), kmint.linear(x[16:], weights[2])])
+    with kmint.batch_invariant():
+        if form == "rows":
+            assert same_bits(torch._grouped_mm(x, weights.mT, offsets), wanted)
+        elif form == "columns":
+            assert same_bits(torch._grouped_mm(weights, x.T, offsets), wanted.T)
+        else:
+            assert same_bits(torch._grouped_mm(x.view(EXPERTS, 16, K), weights.mT)[0], wanted[:16])
+
+
+def test_gradients(device):
+    x, weights = randn(device, ROWS, K).requires_grad_(), randn(device, EXPERTS, N, K).requires_grad_()
+    offsets, grad = torch.tensor(ENDS, device=device, dtype=torch.int32), randn(device, ROWS, N)
+    with kmint.batch_invariant():
+        torch._grouped_mm(x, weights.mT, offsets).backward(grad)
+    assert_product(x.grad[16:], grad[16:], weights[2])
+    assert_product(weights.grad[2], grad[16:].T, x[16:])
