@@ -1,6 +1,6 @@
 """Times kmint's matrix products beside cuBLAS and, where it is installed, DeepGEMM, and measures their error.
 
-Writes one CSV row per case and contender; gemm_report.py turns the file into tables and a plot.
+Writes one CSV row per case and contender; gemm_report.py turns the file into a summary and a plot.
 """
 
 import argparse
@@ -24,6 +24,8 @@ FP64_EXPONENT = 0x7FF << 52
 MLA_ROPE = 64  # DeepSeek keeps this many rotary columns after those of its queries and their products
 
 deep_gemm = importlib.import_module("deep_gemm") if importlib.util.find_spec("deep_gemm") else None
+if deep_gemm:
+    deep_gemm.set_pdl(True)  # its dependent launch, which is off by default
 
 
 @dataclass
@@ -58,6 +60,9 @@ def operands(case: Case) -> Product:
         a = normal(case.m, case.batch, case.k + rope)[..., : case.k].transpose(0, 1)
         out = a.new_empty(case.m, case.batch, case.n + rope)[..., : case.n].transpose(0, 1)
         return Product(a, normal(case.batch, case.n, case.k), out)
+    if case.kind == "odd_a":
+        a, weight = normal(case.batch, case.m, case.k), normal(case.batch, case.k, case.n).mT
+        return Product(a, weight, a.new_empty(case.batch, case.m, case.n))
     skipped = 1 if case.kind == "unaligned" else 0  # makes both the address and the row stride odd
     a, weight = (normal(case.batch, rows, skipped + case.k)[..., skipped:] for rows in (case.m, case.n))
     return Product(a, weight, a.new_empty(case.batch, case.m, case.n, dtype=out_dtype))
@@ -68,7 +73,7 @@ def random_scales(*shape: int) -> torch.Tensor:
 
 
 def float_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:
-    if case.kind == "mla":
+    if case.kind in ("mla", "odd_a"):
         yield "kmint", Entry(lambda weight: kmint.bmm(product.a, weight.mT, out=product.out))
         yield "cublas", Entry(lambda weight: torch.bmm(product.a, weight.mT, out=product.out))
         return
@@ -130,7 +135,7 @@ def error(product: Product, entry: Entry) -> str:
 def run_case(case: Case) -> Iterator[dict[str, object]]:
     product = prepare(case)
     contenders = {name: entry.call for name, entry in product.entries.items()}
-    if case.m <= 64 and case.kind != "unaligned":
+    if case.m <= 64 and case.kind not in ("unaligned", "odd_a"):
         contenders["read"] = harness.read_floor
     back_to_back = harness.measure(contenders, product.weight)
     after_plain = harness.measure(contenders, product.weight, after_plain=True)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
-Kind = Literal["bf16", "mla", "unaligned", "f32", "fp8", "block"]
+Kind = Literal["bf16", "mla", "unaligned", "odd_a", "f32", "fp8", "block"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`mla` is BF16 with DeepSeek's strides. `fp8` has one scale per tensor, and `block` one per block."""
+    """`mla` is BF16 with DeepSeek's strides, and `odd_a` with an odd K and a row-major b. `fp8` has one scale per
+    tensor, and `block` one per block."""
 
     kind: Kind
     m: int
@@ -66,8 +67,14 @@ def case_sets(seed: int) -> dict[str, list[Case]]:
         "decode": _layers("bf16", LAYERS, [1, 16, 64]),
         "prefill": _layers("bf16", LAYERS, [256, 1024, 4096]),
         "random": _random_layers(seed),
+        "head": _layers("bf16", [(152064, 3584)], [100, 6000]),
         "mla-bf16": _mla("mla"),
         "unaligned": _layers("unaligned", SLOW_PATH_LAYERS, [1, 64, 1024]),
+        "odd-a": [
+            Case("odd_a", 2048, 768, 50257),
+            Case("odd_a", 1, 128, 1001, 64),
+            Case("odd_a", 1001, 128, 1001, 32),
+        ],
         "f32": _layers("f32", SLOW_PATH_LAYERS, [1, 64, 1024]),
         "mla-fp8": _mla("fp8"),
         "bmm": [
