@@ -16,6 +16,7 @@
     SINGLE(GROUPED_MATMUL, grouped_matmul, kmint_grouped_matmul_args)                                        \
     SEQUENCE(MOE, moe, kmint_moe_args)                                                                       \
     PART(MOE_SORT, moe_sort, km_sort_params)                                                                 \
+    PART(MOE_SORT_AND_QUANTIZE, moe_sort_and_quantize, km_sort_and_quantize_args)                            \
     PART(MOE_MATMUL, moe_matmul, km_moe_matmul_args)                                                         \
     PART(MOE_COMBINE, moe_combine, km_combine_args)                                                          \
     SEQUENCE(LINEAR, linear, kmint_linear_args)                                                              \

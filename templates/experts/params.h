@@ -3,7 +3,10 @@
  * gets a row. */
 #pragma once
 
-enum { KM_SORT_EXPERTS_PER_BLOCK = 8, KM_COMBINE_THREADS = 128, KM_COMBINE_RUN = 8 };
+#include "rows/teams/params.h"
+
+enum { KM_SORT_EXPERTS_PER_BLOCK = 8, KM_SORT_MOST_THREADS = 1024, KM_SORT_SHARED_BYTES = 128 };
+enum { KM_COMBINE_THREADS = 128, KM_COMBINE_RUN = 8 };
 
 typedef struct km_sort_params {
     const void *experts; /* [tokens, k] */
@@ -13,7 +16,14 @@ typedef struct km_sort_params {
     int *offsets;       /* [expert_count]: where each expert's rows end */
     int *token_of_row;  /* [tokens * k]; not set past the last expert's rows */
     int *row_of_choice; /* [tokens * k]; -1 for a choice that has no row */
+    unsigned threads;   /* in a block */
 } km_sort_params;
+
+typedef struct km_sort_and_quantize_params {
+    km_team_params quantize;
+    km_sort_params sort;
+    unsigned quantizing_blocks; /* these come first in the grid */
+} km_sort_and_quantize_params;
 
 typedef struct km_combine_params {
     /* A row of expert output for each choice. Rows are 16-byte aligned, and padded to whole runs of

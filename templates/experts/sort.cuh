@@ -7,8 +7,6 @@
 
 #include "experts/params.h"
 
-KM_CONSTANT(THREADS); // in a block
-
 constexpr u32 OWN = KM_SORT_EXPERTS_PER_BLOCK, NO_EXPERT = ~0u;
 
 struct Counters {
@@ -16,6 +14,7 @@ struct Counters {
     u32 rows[OWN];   // of each of its own
     u32 placed[OWN]; // of those, so far
 };
+static_assert(sizeof(Counters) <= KM_SORT_SHARED_BYTES);
 
 KM_DEVICE u32 expert_of(const km_sort_params &p, u32 token, u32 slot) {
     const i64 at = token * p.token_stride + slot * p.choice_stride;
@@ -28,28 +27,29 @@ KM_DEVICE u32 expert_of(const km_sort_params &p, u32 token, u32 slot) {
 // token * k + slot, and both are stepped along with it, which saves a division for each.
 template <typename Visit> KM_DEVICE void for_each_choice(const km_sort_params &p, Visit visit) {
     constexpr int AT_ONCE = 8;
-    const u32 k = p.k, choices = p.tokens * k, token_step = THREADS / k, slot_step = THREADS % k;
+    const u32 k = p.k, choices = p.tokens * k, token_step = p.threads / k, slot_step = p.threads % k;
     u32 token = threadIdx.x / k, slot = threadIdx.x % k;
-    for (u32 first = threadIdx.x; first < choices; first += AT_ONCE * THREADS) {
+    for (u32 first = threadIdx.x; first < choices; first += AT_ONCE * p.threads) {
         u32 tokens[AT_ONCE], experts[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             tokens[i] = token;
-            experts[i] = first + i * THREADS < choices ? expert_of(p, token, slot) : NO_EXPERT;
+            experts[i] = first + i * p.threads < choices ? expert_of(p, token, slot) : NO_EXPERT;
             slot += slot_step;
             token += token_step + (slot >= k);
             slot -= slot >= k ? k : 0;
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (first + i * THREADS < choices)
-                visit(first + i * THREADS, tokens[i], experts[i]);
+            if (first + i * p.threads < choices)
+                visit(first + i * p.threads, tokens[i], experts[i]);
     }
 }
 
-KM_KERNEL(THREADS, 1) kmint_moe_sort(KM_PARAMS(km_sort_params) p) {
+// The work of the sort's block-th block.
+KM_DEVICE void sort_choices(const km_sort_params &p, u32 block) {
     Counters &counters = *reinterpret_cast<Counters *>(shared_memory());
-    const u32 first_expert = blockIdx.x * OWN;
+    const u32 first_expert = block * OWN;
     if (threadIdx.x < sizeof counters / sizeof(u32))
         reinterpret_cast<u32 *>(&counters)[threadIdx.x] = 0;
     sync_block();
@@ -84,7 +84,7 @@ KM_KERNEL(THREADS, 1) kmint_moe_sort(KM_PARAMS(km_sort_params) p) {
                 first_row(expert - first_expert) + fetch_add(&counters.placed[expert - first_expert], 1);
             p.token_of_row[row] = token;
             p.row_of_choice[choice] = row;
-        } else if (expert == NO_EXPERT && blockIdx.x == 0) {
+        } else if (expert == NO_EXPERT && block == 0) {
             p.row_of_choice[choice] = -1;
         }
     });

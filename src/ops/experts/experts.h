@@ -1,6 +1,7 @@
 /* What the ops of an expert layer share. */
 #pragma once
 
+#include "base/dtype.h"
 #include "experts/params.h"
 #include "ops/gemm/gemm.h"
 
@@ -33,6 +34,11 @@ enum {
 /* moe's scales are KM_SCALES_*, or this where those of the activations are given. */
 enum { KM_MOE_STATIC_SCALES = KM_SCALES_BLOCK + 1 };
 
+/* Activations are quantised to E4M3 whatever the weights are. */
+static inline kmint_dtype km_moe_code_dtype(kmint_dtype weight) {
+    return km_dtype_is_fnuz(weight) ? KMINT_E4M3FNUZ : KMINT_E4M3;
+}
+
 /* A product inside `moe`, where the offsets come from the sort. */
 typedef struct km_moe_matmul_args {
     kmint_grouped_matmul_args product;
@@ -44,6 +50,14 @@ typedef struct km_moe_matmul_args {
     bool offsets_are_ready; /* a launch between the sort and this one releases its successor only after its
                                own wait */
 } km_moe_matmul_args;
+
+/* Up to this many choices, the sort has small blocks, and can share its launch with the quantiser. */
+enum { KM_FEW_CHOICES = 1024 };
+
+typedef struct km_sort_and_quantize_args {
+    km_sort_params sort;
+    kmint_quantize_args quantize;
+} km_sort_and_quantize_args;
 
 typedef struct km_combine_args {
     kmint_tensor rows; /* [tokens * k, h], as km_combine_params describes them */
@@ -61,7 +75,7 @@ km_gemm_shape km_grouped_shape_of(const km_problem *problem);
 /* ---- grouped_describe.c ---- */
 
 /* For operands that have passed km_check_operands. Messages name `op`. */
-kmint_status km_grouped_describe(const char *op, const km_moe_matmul_args *args, km_call *call);
+kmint_status km_grouped_describe(const char *op, const km_moe_matmul_args *all, km_call *call);
 
 /* ---- scales.c ---- */
 
@@ -77,4 +91,4 @@ kmint_status km_read_weight_scales(const char *op, const char *name, const kmint
 
 /* ---- moe_compose.c ---- */
 
-kmint_status km_moe_compose(const void *args, km_sequence *sequence);
+kmint_status km_moe_compose(const void *arguments, km_sequence *sequence);

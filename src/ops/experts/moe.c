@@ -47,15 +47,15 @@ static const km_scalar scalars[] = {KM_FLAG(kmint_moe_args, ue8m0),
                                     {0}};
 
 static km_problem product_entry(const int32_t *field, bool first) {
-    const int32_t weight_dtype =
-        field[KM_MOE_WEIGHT_DTYPE] ? field[KM_MOE_WEIGHT_DTYPE] : field[KM_MOE_DTYPE];
+    const kmint_dtype fp8 = (kmint_dtype)field[KM_MOE_WEIGHT_DTYPE];
     return (km_problem){
         first ? KM_OP_MOE_MATMUL : KM_OP_GROUPED_MATMUL,
         {
             [KM_GROUPED_EXPERTS] = field[KM_MOE_EXPERTS],
             [KM_GROUPED_N] = first ? 2 * field[KM_MOE_INTERMEDIATE] : field[KM_MOE_HIDDEN],
             [KM_GROUPED_K] = field[first ? KM_MOE_HIDDEN : KM_MOE_INTERMEDIATE],
-            [KM_GROUPED_DTYPE] = weight_dtype,
+            [KM_GROUPED_DTYPE] = fp8 ? (int32_t)km_moe_code_dtype(fp8) : field[KM_MOE_DTYPE],
+            [KM_GROUPED_B_DTYPE] = (int32_t)fp8,
             [KM_GROUPED_OUT_DTYPE] = field[KM_MOE_DTYPE],
             [KM_GROUPED_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK ? KM_SCALES_BLOCK : 0,
             [KM_GROUPED_ACTIVATION] = first ? KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION] : 0,
@@ -96,12 +96,15 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     KM_TRY(km_expand_part((km_problem){.op = KM_OP_MOE_SORT}, visit, user));
     for (int first = 1; first >= 0; first--) {
         const km_problem product = product_entry(field, first);
-        const km_problem quantize = {KM_OP_QUANTIZE_FP8,
-                                     {[KM_QUANTIZE_COLUMNS] = product.field[KM_GROUPED_K],
-                                      [KM_QUANTIZE_DTYPE] = field[KM_MOE_DTYPE],
-                                      [KM_QUANTIZE_OUT_DTYPE] = field[KM_MOE_WEIGHT_DTYPE],
-                                      [KM_QUANTIZE_SCALES] = scale_kinds[field[KM_MOE_SCALES]]}};
+        km_problem quantize = {KM_OP_QUANTIZE_FP8,
+                               {[KM_QUANTIZE_COLUMNS] = product.field[KM_GROUPED_K],
+                                [KM_QUANTIZE_DTYPE] = field[KM_MOE_DTYPE],
+                                [KM_QUANTIZE_OUT_DTYPE] = product.field[KM_GROUPED_DTYPE],
+                                [KM_QUANTIZE_SCALES] = scale_kinds[field[KM_MOE_SCALES]]}};
         if (field[KM_MOE_WEIGHT_DTYPE])
+            KM_TRY(km_expand_part(quantize, visit, user));
+        quantize.op = KM_OP_MOE_SORT_AND_QUANTIZE;
+        if (field[KM_MOE_WEIGHT_DTYPE] && first)
             KM_TRY(km_expand_part(quantize, visit, user));
         KM_TRY(km_expand_part(product, visit, user));
     }

@@ -21,6 +21,7 @@ typedef struct layer {
     km_sequence *sequence;
     int64_t experts, hidden, intermediate, rows;
     bool fp8, block_scales, static_scales;
+    bool sorts_with_quantizer; /* the sort and the first quantiser are one launch */
     km_sort_params sort;
 } layer;
 
@@ -103,7 +104,7 @@ static kmint_status add_sort(layer *l) {
         .token_of_row = offsets + l->experts,
         .row_of_choice = offsets + l->experts + l->rows,
     };
-    return km_sequence_add(l->sequence, KM_OP_MOE_SORT, &l->sort);
+    return l->sorts_with_quantizer ? KMINT_OK : km_sequence_add(l->sequence, KM_OP_MOE_SORT, &l->sort);
 }
 
 /* Replaces the product's `a` by its FP8 codes and scales. */
@@ -112,7 +113,7 @@ static kmint_status add_quantizer(const layer *l, bool first, kmint_grouped_matm
     const int64_t blocks = l->block_scales ? km_ceil_div(columns, KM_FP8_BLOCK) : 1;
     kmint_quantize_args quantize = {.size = sizeof quantize,
                                     .input = product->a,
-                                    .out = scratch(l, product->b.dtype, rows, columns),
+                                    .out = scratch(l, km_moe_code_dtype(product->b.dtype), rows, columns),
                                     .ue8m0 = l->args->ue8m0};
     /* A warp loads the scales of neighbouring rows together, except in the first product, whose rows are
      * gathered. */
@@ -124,6 +125,9 @@ static kmint_status add_quantizer(const layer *l, bool first, kmint_grouped_matm
         quantize.scales = kmint_transposed(km_sequence_matrix(l->sequence, KMINT_F32, blocks, rows));
     product->a = quantize.out;
     product->a_scale = l->static_scales ? quantize.static_scale : quantize.scales;
+    if (first && l->sorts_with_quantizer)
+        return km_sequence_add(l->sequence, KM_OP_MOE_SORT_AND_QUANTIZE,
+                               &(km_sort_and_quantize_args){l->sort, quantize});
     return km_sequence_add(l->sequence, KM_OP_QUANTIZE_FP8, &quantize);
 }
 
@@ -165,6 +169,7 @@ kmint_status km_moe_compose(const void *arguments, km_sequence *sequence) {
                .intermediate = args->down.shape[2],
                .rows = args->experts.shape[0] * args->experts.shape[1],
                .fp8 = km_dtype_is_fp8(args->down.dtype)};
+    l.sorts_with_quantizer = l.fp8 && l.rows <= KM_FEW_CHOICES;
     KM_TRY(read_scales(&l));
     sequence->entry = (km_problem){KM_OP_MOE,
                                    {[KM_MOE_EXPERTS] = (int32_t)l.experts,

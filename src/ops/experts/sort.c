@@ -1,11 +1,11 @@
-/* The table of the kernel that sorts an expert layer's choices. Two kernels serve every layer. */
+/* The table of the kernel that sorts an expert layer's choices. One kernel serves every layer. */
 #include "base/util.h"
 #include "ops/experts/experts.h"
 
 #include <string.h>
 
 enum { FIELD_LARGE };
-enum { SMALL_THREADS = 128, LARGE_THREADS = 1024, MOST_SMALL_CHOICES = 1024 };
+enum { SMALL_THREADS = 128 };
 
 static const km_field fields[] = {[FIELD_LARGE] = {"large", KM_FIELD_FLAG, .derived = true}, {0}};
 
@@ -28,25 +28,25 @@ static kmint_status describe(const void *args, km_call *call) {
     memcpy(call->params, params, sizeof *params);
     call->empty = false;
     call->problem =
-        (km_problem){KM_OP_MOE_SORT, {[FIELD_LARGE] = params->tokens * params->k > MOST_SMALL_CHOICES}};
+        (km_problem){KM_OP_MOE_SORT, {[FIELD_LARGE] = params->tokens * params->k > KM_FEW_CHOICES}};
     return KMINT_OK;
 }
 
 static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
-    const uint32_t threads = problem->field[FIELD_LARGE] ? LARGE_THREADS : SMALL_THREADS;
-    *recipe = (km_recipe){.template_name = "experts/sort.cuh",
+    const uint32_t threads = problem->field[FIELD_LARGE] ? KM_SORT_MOST_THREADS : SMALL_THREADS;
+    *recipe = (km_recipe){.template_name = "experts/sort_alone.cuh",
                           .entry = "kmint_moe_sort",
-                          .constants = {{"THREADS", threads}},
+
                           .block = {.threads = {threads, 1, 1},
-                                    .shared_bytes = (2 * KM_SORT_EXPERTS_PER_BLOCK + 1) * sizeof(uint32_t),
+                                    .shared_bytes = KM_SORT_SHARED_BYTES,
                                     .dependent_launch = arch->dependent_launch}};
     return KMINT_OK;
 }
 
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
-    (void)recipe;
     (void)capacity;
-    const km_sort_params *params = (const km_sort_params *)call->params;
+    km_sort_params *params = (km_sort_params *)call->params;
+    params->threads = recipe->block.threads[0];
     call->grid[0] = (uint32_t)km_ceil_div(params->expert_count, KM_SORT_EXPERTS_PER_BLOCK);
     call->grid[1] = call->grid[2] = 1;
 }

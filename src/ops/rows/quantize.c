@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "ops/rows/teams.h"
 
-static const km_field fields[] = {KM_TEAM_FIELDS, {0}};
+const km_field km_quantize_fields[] = {KM_TEAM_FIELDS, {0}};
 
 static const km_operand operands[] = {
     KM_OPERAND(kmint_quantize_args, input, 2, 3, KM_READ | KM_FOLDS),
@@ -36,7 +36,7 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 }
 
 const km_op km_op_quantize_fp8 = {.name = "quantize_fp8",
-                                  .fields = fields,
+                                  .fields = km_quantize_fields,
                                   .operands = operands,
                                   .scalars = scalars,
                                   .complete = km_team_complete,

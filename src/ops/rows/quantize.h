@@ -16,3 +16,5 @@ enum {
 
 enum { KM_ACT_AND_MUL_ACTIVATION = KM_QUANTIZE_FIELDS }; /* 0 for SiLU, 1 for GELU */
 enum { KM_RMS_NORM_WEIGHT_DTYPE = KM_QUANTIZE_FIELDS };  /* zero for the input's, or no weight */
+
+extern const km_field km_quantize_fields[];

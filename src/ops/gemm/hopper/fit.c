@@ -167,7 +167,8 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
         choose_held(tiling, shape);
     if (!tiling->prefetch)
         tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks * 128),
-                                       KM_MOST_PREFETCHED_STAGES);
+                                       KM_MOST_PREFETCHED_STAGES) *
+                           (shape->grouped ? 2 : 1);
     return tiling->stages >= 2 && km_tiling_layout(tiling, shape).bytes <= budget &&
            (tiling->subtile_q < 0 ? tiling->swap : has_whole_warps(tiling)) && fits_registers(tiling, shape);
 }

@@ -9,16 +9,32 @@
 
 /* A few tokens take wgmma's narrow side. */
 static km_tiling narrow_tiling(const km_gemm_shape *shape, const km_arch *arch, int64_t busy_groups) {
-    /* The tiles of a long K are made narrower, since a last wave of few blocks cannot draw all of DRAM's
-     * bandwidth. */
-    km_tiling tiling = {
-        .swap = 1, .p = shape->k >= KM_LONG_GROUP_K ? 64 : 128, .q = shape->m <= 32 ? 8 : 16, .cluster = 1};
+    /* One token's few tiles are best spread over a third of the SMs, which leaves the next kernel room to
+     * start. More tokens take several waves, and the last of those is short only if tiles are. */
+    const bool long_k = shape->k >= KM_LONG_GROUP_K;
+    const bool small = shape->k <= KM_SHORT_GROUP_K || (long_k && km_dtype_is_fp8(shape->a));
+    km_tiling tiling = {.swap = 1,
+                        .p = shape->m <= 8 ? 256
+                             : small       ? 64
+                                           : 128,
+                        .q = shape->m <= 32 ? 8 : 16,
+                        .cluster = 1};
     while (tiling.p > (shape->b_k_major ? 16 : 64) &&
            3 * busy_groups * km_ceil_div(shape->n, tiling.p) < arch->sms)
         tiling.p /= 2;
-    if (tiling.p == 64 && shape->k >= KM_LONG_GROUP_K)
+    if (tiling.p == 64 && long_k)
         tiling.k_blocks = 4;
     return tiling;
+}
+
+/* With tokens on P, a thread has two of their block scales and not dozens. A gathering producer rules out
+ * three consumers. Of the tiles for two, the tall one serves where groups would otherwise just spill into a
+ * second tile. */
+static km_tiling tall_fp8_tiling(const km_gemm_shape *shape, int64_t mean) {
+    if (!shape->gather)
+        return (km_tiling){.p = 192, .q = 128, .cluster = 1};
+    return mean == 128 ? (km_tiling){.p = 256, .q = 128, .cluster = 1}
+                       : (km_tiling){.p = 128, .q = 192, .cluster = 1};
 }
 
 km_tiling km_tiling_choose_grouped(const km_gemm_shape *shape, const km_arch *arch) {
@@ -29,9 +45,8 @@ km_tiling km_tiling_choose_grouped(const km_gemm_shape *shape, const km_arch *ar
         tiling = narrow_tiling(shape, arch, busy_groups);
     else if (!km_dtype_is_fp8(shape->a))
         tiling.q = tiling.most_q = flexible_q;
-    /* With tokens on P, a thread has two of their block scales and not dozens. */
     else if (mean > 32)
-        tiling = (km_tiling){.p = shape->gather ? 256 : 192, .q = 128, .cluster = 1};
+        tiling = tall_fp8_tiling(shape, mean);
     if (km_tiling_fit(&tiling, shape, arch))
         return tiling;
     /* This one fits any product. */

@@ -35,6 +35,10 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
         .subtile_bytes = (int)km_round_up(
             (int64_t)subtile.rows * subtile.columns * km_dtype_bytes(shape->out), SWIZZLE_ALIGNMENT),
         .b_scales = (int)km_round_up(km_tile_n(tiling) / km_tiling_scale_run(tiling, shape), 2),
+        /* Two blocks of the unaligned kernel share an SM, and have little room. */
+        .listed_tiles = !shape->grouped    ? 0
+                        : shape->unaligned ? KM_LISTED_TILES / 8
+                                           : KM_LISTED_TILES,
         .most_stages = cuts_ring ? tiling->stages * rows / (tiling->p + KM_LEAST_FLEXIBLE_Q) : tiling->stages,
     };
     int used = ring_bytes;
@@ -45,7 +49,7 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
     layout.q_bias_at = take(&used, along_q_bytes);
     layout.barriers_at = take(&used, layout.most_stages * BARRIER_BYTES_PER_STAGE);
     used = (int)km_round_up(used, shape->grouped ? TILE_BYTES : 1);
-    layout.tile_list_at = take(&used, shape->grouped ? KM_LISTED_TILES * TILE_BYTES : 0);
+    layout.tile_list_at = take(&used, layout.listed_tiles * TILE_BYTES);
     layout.schedule_at = take(&used, km_gemm_table_bytes(shape));
 
     /* wgmma reads 64 rows of P whatever the tile has, and a flexible kernel's may be up to 32 rows wider than

@@ -11,7 +11,7 @@ _Static_assert(sizeof(km_hopper_state) <= KM_RECIPE_STATE_BYTES, "a recipe holds
 /* The widths from `most` down to `least`. A step of 0 gives only the first. */
 static void write_widths(int most, int least, int step, km_buffer *source) {
     char operands[sizeof ",%127" * 128];
-    int ends[128];
+    int ends[128] = {0};
     for (int i = 0, length = 0; i < most / 2; i++)
         ends[i] = length += sprintf(operands + length, ",%%%d", i);
     km_buffer_printf(source, "#define WGMMA_WIDTH_STEP %d\n#define WGMMA_WIDTHS(X)", step);
@@ -30,7 +30,7 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
 
     km_buffer_printf(
         source, "#define WGMMA_WIDTH %d\n#define WGMMA_TYPES \"k%d.f32.%s.%s\"\n#define WGMMA_TRANSPOSES",
-        width, 32 / bytes, km_dtype_name(swap ? shape->b : shape->a),
+        width, bytes == 1 ? 32 : 16, km_dtype_name(swap ? shape->b : shape->a),
         km_dtype_name(swap ? shape->a : shape->b));
     if (bytes == 2)
         km_buffer_printf(source, " \", %d, %d\"", !(swap ? shape->b_k_major : shape->a_k_major),
@@ -104,7 +104,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
         {"Q_BIAS_AT", layout.q_bias_at},
         {"BARRIERS_AT", layout.barriers_at},
         {"TILE_LIST_AT", layout.tile_list_at},
-        {"LISTED_TILES", KM_LISTED_TILES},
+        {"LISTED_TILES", layout.listed_tiles},
         {"SCHEDULE_AT", layout.schedule_at},
     };
     km_gemm_define_shape(recipe, shape);

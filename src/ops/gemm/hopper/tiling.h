@@ -63,7 +63,7 @@ static inline int km_blocks_per_sm(const km_gemm_shape *shape) {
 typedef struct km_shared_layout {
     int staging_at, subtile_bytes, a_scales_at, b_scales_at, b_scales, q_scales_at, q_bias_at, barriers_at,
         tile_list_at, schedule_at;
-    int most_stages;
+    int most_stages, listed_tiles;
     int bytes; /* in all */
 } km_shared_layout;
 

@@ -50,18 +50,22 @@ enum {
     KM_MOST_STAGES = 24,
     KM_MOST_WIDE_FP8_STAGES = 6,
     KM_MOST_HELD_SUBTILES = 3,
-    /* How much of b a block prefetches into L2 while the previous kernel runs. */
-    KM_PREFETCH_BYTES = 65536,
-    KM_MOST_PREFETCHED_STAGES = 4,
+    /* How much of b a block prefetches into L2 while the previous kernel runs. A grouped product takes twice
+       as much. */
+    KM_PREFETCH_BYTES = 32768,
+    KM_MOST_PREFETCHED_STAGES = 2,
     /* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
     KM_STREAMING_ROWS = 1024,
+    /* Up to this M, DRAM bounds a product, so its tiles are shared evenly among fewer blocks. */
+    KM_BALANCED_ROWS = 64,
     /* A block that loads this much runs for some 8 microseconds or more. */
     KM_LONG_BLOCK_BYTES = 600000,
     /* The fewest rows that a flexible dense kernel's tile may have. */
     KM_LEAST_FLEXIBLE_Q = 72,
     /* The rows in a TMA box of a group's a, of which a tile loads only as many as it needs. */
     KM_GROUP_BOX_ROWS = 32,
-    /* From this K on, a grouped product of few rows takes narrower tiles. */
+    /* What a grouped product of few rows takes for a short K, and for a long one. */
+    KM_SHORT_GROUP_K = 1024,
     KM_LONG_GROUP_K = 4096,
     /* How many of its tiles a grouped kernel's block finds in advance. */
     KM_LISTED_TILES = 256,

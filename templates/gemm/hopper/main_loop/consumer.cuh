@@ -40,6 +40,7 @@ KM_DEVICE void pass_stages(const km_gemm_params &p, Place place, Stage &stage) {
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         stage.wait_until_full();
+        __syncwarp(); // one lane releases for all, so all must have seen the stage full
         release(stage, place);
     }
 }
