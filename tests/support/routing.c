@@ -42,8 +42,9 @@ static double logit(int64_t token, int64_t expert, uint64_t *seed) {
 
 static kmint_tensor poisoned(kmint_dtype dtype, int64_t rows, int64_t columns) {
     const size_t bytes = (size_t)(rows * columns * km_dtype_bytes(dtype));
-    void *data = malloc(bytes);
-    cr_assert_not_null(data);
+    void *data = bytes ? malloc(bytes) : NULL;
+    if (!data)
+        abort();
     return kmint_matrix(memset(data, 0xff, bytes), dtype, rows, columns);
 }
 

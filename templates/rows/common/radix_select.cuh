@@ -61,8 +61,8 @@ struct Window {
         if (one_value)
             low = larger(low, key_of(key_ordinal(low), columns - 1));
         const u32 span = one_value ? u32(high - low) : key_ordinal(high) - key_ordinal(low);
-        const u32 bits =
-            (float_bits(float(span | KM_RADIX_BINS / 2)) >> 23) - 126; // in the span, or one more
+        // The span's length in bits, from a float's exponent. Rounding may add one, which does no harm.
+        const u32 bits = (float_bits(float(span | KM_RADIX_BINS / 2)) >> 23) - 126;
         shift = bits - count_bits(KM_RADIX_BINS - 1) + (one_value ? 0 : 32);
     }
 

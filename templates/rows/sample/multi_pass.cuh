@@ -49,9 +49,8 @@ KM_DEVICE void sum_parts(RadixSelect &select, const Mass &mass, u64 threshold) {
     row.sweep([&](u32 step, const Values &values) {
         u64 sum = 0;
 #pragma unroll
-        for (int i = 0; i < KM_LANE_VALUES; i++) {
+        for (int i = 0; i < KM_LANE_VALUES; i++)
             sum += kept_mass(mass, values.at[i], row.lane_column(step) + column_offset(i), threshold);
-        }
         select.add_to_part(step, sum);
     });
 }
@@ -97,7 +96,7 @@ KM_DEVICE u32 part_of_best(const Row &row, u32 best_ordinal) {
 }
 
 // A row without a softmax gets its argmax. One warp calls this.
-KM_DEVICE void write_argmax(const km_sample_params &p, Row &row) {
+KM_DEVICE void write_argmax(const km_sample_params &p, const Row &row) {
     const float max = shared_total().max;
     const u32 best = ordinal_of(max);
     if (max == -LARGEST_FLOAT) { // the softmax's maximum for a row of only -inf

@@ -212,7 +212,8 @@ void km_select_pack(const km_recipe *recipe, km_capacity capacity, km_call *call
     const int64_t tiles = km_ceil_div(params->columns, plan.tile_columns);
     const km_select_geometry *geometry = &plan.geometry;
     /* Blocks share a row in powers of two. */
-    const int64_t blocks = km_min(geometry->blocks, km_ceil_pow2(capacity.largest_cluster + 1) / 2);
+    const int64_t blocks =
+        km_max(km_min(geometry->blocks, km_ceil_pow2(capacity.largest_cluster + 1) / 2), 1);
     params->warps = (unsigned)geometry->warps;
     params->part_shift = part_shift(tiles);
     params->steps = count_steps(tiles, blocks * geometry->warps);
