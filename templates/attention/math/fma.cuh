@@ -1,5 +1,5 @@
-// FP32 attention on both vendors, in true FP32. A score is one chain of FMAs along the head. Each group of
-// keys is summed in a chain of its own and then added to the row's sums, which keeps long rows accurate.
+// FP32 attention on both vendors, in true FP32. Both products add 16 terms at a time in a chain of FMAs, and
+// then add that partial sum to the whole, which is more accurate than one long chain.
 #include "attention/kernel.cuh"
 
 struct Fma {
@@ -16,24 +16,41 @@ struct Fma {
         return *reinterpret_cast<const Packet *>(at);
     }
 
-    KM_DEVICE void add_scores(Fragments<WARP_GROUPS> &scores, const u8 *queries, const u8 *keys) {
-#pragma unroll 2
-        for (int column = 0; column < Keys::FILLED_COLUMNS; column += PER_PACKET) {
-            Packet query[LANE_ROWS];
+    // Adds the products of one packet of columns.
+    KM_DEVICE void add_packet(Fragments<WARP_GROUPS> &partial, const u8 *queries, const u8 *keys) {
+        Packet query[LANE_ROWS];
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++)
+            query[r] = read(queries + Queries::offset_of(row_in_warp(r), 0));
+#pragma unroll
+        for (int item = 0; item < WARP_GROUPS * ITEMS; item++) {
+            const int group = item / ITEMS, i = item % ITEMS;
+            const Packet key = read(keys + Keys::offset_of(group * FRAGMENT + key_of(i), 0));
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; r++)
-                query[r] = read(queries + Queries::offset_of(row_in_warp(r), column));
 #pragma unroll
-            for (int item = 0; item < WARP_GROUPS * ITEMS; item++) {
-                const int group = item / ITEMS, i = item % ITEMS;
-                const Packet key = read(keys + Keys::offset_of(group * FRAGMENT + key_of(i), column));
-#pragma unroll
-                for (int r = 0; r < LANE_ROWS; r++)
-#pragma unroll
-                    for (int word = 0; word < PER_PACKET; word++)
-                        scores[r][group][i] = fma_rn(bits_float(query[r].word[word]),
-                                                     bits_float(key.word[word]), scores[r][group][i]);
+                for (int word = 0; word < PER_PACKET; word++)
+                    partial[r][group][i] = fma_rn(bits_float(query[r].word[word]), bits_float(key.word[word]),
+                                                  partial[r][group][i]);
+        }
+    }
+
+    KM_DEVICE void add_scores(Fragments<WARP_GROUPS> &scores, const u8 *queries, const u8 *keys) {
+#pragma unroll 1
+        for (int fragment = 0; fragment < HEAD_FRAGMENTS; fragment++) {
+            Fragments<WARP_GROUPS> partial = {};
+#pragma unroll 1
+            for (int column = 0; column < FRAGMENT; column += PER_PACKET) {
+                const int offset = Keys::offset_of(0, fragment * FRAGMENT + column);
+                add_packet(partial, queries + offset, keys + offset);
             }
+#pragma unroll
+            for (int r = 0; r < LANE_ROWS; r++)
+#pragma unroll
+                for (int item = 0; item < WARP_GROUPS * ITEMS; item++) {
+                    float &score = scores[r][item / ITEMS][item % ITEMS];
+                    score = add_rn(score, partial[r][item / ITEMS][item % ITEMS]);
+                }
         }
     }
 
