@@ -12,62 +12,78 @@
 #include "attention/softmax.cuh"
 #include "attention/store.cuh"
 
-#if SHARED_ROWS
-// Gives every warp the logits that all of them made. The ring's barrier comes between one call and the next.
-KM_DEVICE void exchange_logits(const Fragments<WARP_GROUPS> &own, Fragments<GROUPS> &all) {
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; r++) {
-#pragma unroll
-        for (int group = 0; group < WARP_GROUPS; group++) {
-            const float *items = own[r][group];
-            shared().scores[sharer_index() * WARP_GROUPS + group][r][lane_index()] = {
-                {float_bits(items[0]), float_bits(items[1]), float_bits(items[2]), float_bits(items[3])}};
-        }
-    }
-    sync_block();
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; r++) {
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const Packet packet = shared().scores[group][r][lane_index()];
-#pragma unroll
-            for (int i = 0; i < ITEMS; i++)
-                all[r][group][i] = bits_float(packet.word[i]);
-        }
-    }
+// The logits of this warp's part of the stage whose keys start at `first_key`.
+template <typename Math>
+KM_DEVICE void score_stage(const km_attention_params &p, const Pass &pass, int first_key, const Stage &stage,
+                           Fragments<WARP_GROUPS> &logits) {
+    const int own_key = sharer_index() * WARP_GROUPS * FRAGMENT;
+    Math::add_scores(logits, shared().queries + Queries::offset_of(warp_first_row(), 0),
+                     stage.keys + Keys::offset_of(own_key, 0));
+    make_logits<Math>(p, pass, first_key + own_key, logits);
 }
-#endif
+
+#if SHARED_ROWS
+
+// Pairs each of a lane's fragments of logits with its packet in the double buffer. The stage starts at
+// `first_key`, and the fragments at its `first_group`.
+template <int COUNT, typename Visit>
+KM_DEVICE void for_each_packet(int first_key, int first_group, Fragments<COUNT> &logits, Visit visit) {
+    auto &buffer = shared().logits[u32(first_key) / TILE_KEYS % 2];
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; r++)
+#pragma unroll
+        for (int group = 0; group < COUNT; group++)
+            visit(buffer[first_group + group][r][lane_index()], logits[r][group]);
+}
 
 template <typename Math>
 KM_DEVICE void attend_stage(const km_attention_params &p, const Pass &pass, int first_key, const Stage &stage,
                             Softmax<Math> &softmax) {
-    const int own_key = sharer_index() * WARP_GROUPS * FRAGMENT;
-    const u8 *values = stage.values + Values::offset_of(0, warp_first_column());
-    Fragments<WARP_GROUPS> scores = {};
-    Math::add_scores(scores, shared().queries + Queries::offset_of(warp_first_row(), 0),
-                     stage.keys + Keys::offset_of(own_key, 0));
-    make_logits<Math>(p, pass, first_key + own_key, scores);
-#if SHARED_ROWS
-    Fragments<GROUPS> logits;
-    exchange_logits(scores, logits);
-    softmax.add_stage(logits, values);
-#else
-    softmax.add_stage(scores, values);
-#endif
+    if (has_role(SCORES) && first_key < pass.keys.end) {
+        Fragments<WARP_GROUPS> logits = {};
+        score_stage<Math>(p, pass, first_key, stage, logits);
+        for_each_packet<WARP_GROUPS>(first_key, sharer_index() * WARP_GROUPS, logits,
+                                     [](Packet &packet, float *items) {
+                                         packet = {{float_bits(items[0]), float_bits(items[1]),
+                                                    float_bits(items[2]), float_bits(items[3])}};
+                                     });
+    } else if (has_role(SUMS) && first_key > pass.keys.first) {
+        Fragments<GROUPS> logits;
+        for_each_packet<GROUPS>(first_key - SUMS_LAG, 0, logits, [](Packet packet, float *items) {
+#pragma unroll
+            for (int i = 0; i < ITEMS; i++)
+                items[i] = bits_float(packet.word[i]);
+        });
+        softmax.add_stage(logits, stage.values + Values::offset_of(0, warp_first_column()));
+    }
 }
+
+#else
+
+template <typename Math>
+KM_DEVICE void attend_stage(const km_attention_params &p, const Pass &pass, int first_key, const Stage &stage,
+                            Softmax<Math> &softmax) {
+    if (first_key >= pass.any.end || first_key + TILE_KEYS <= pass.any.first)
+        return;
+    Fragments<GROUPS> logits = {};
+    score_stage<Math>(p, pass, first_key, stage, logits);
+    softmax.add_stage(logits, stage.values);
+}
+
+#endif
 
 template <typename Math>
 KM_DEVICE void walk_keys(const km_attention_params &p, const KeyLoader &loader, const Pass &pass,
                          Softmax<Math> &softmax) {
-    constexpr int AHEAD = (STAGES - 1) * TILE_KEYS; // loads lead the products by this many keys
+    constexpr int AHEAD = (STAGES - 1) * TILE_KEYS; // loads lead the scores by this many keys
     int slot = 0;
-    for (int key = pass.keys.first - AHEAD; key < pass.keys.end; key += TILE_KEYS) {
+    for (int key = pass.keys.first - AHEAD; key < pass.keys.end + SUMS_LAG; key += TILE_KEYS) {
         const bool started = key >= pass.keys.first;
         if (started) {
             wait_for_loads<(STAGES > 1 ? STAGES - 2 : 0)>();
             sync_block();
         }
-        if (key + AHEAD < pass.keys.end)
+        if (has_role(LOADS))
             loader.load(p, pass, key + AHEAD, shared().ring[slot]);
         commit_loads();
         if (STAGES == 1) {
@@ -75,7 +91,7 @@ KM_DEVICE void walk_keys(const km_attention_params &p, const KeyLoader &loader, 
             sync_block();
         }
         slot = slot + 1 == STAGES ? 0 : slot + 1;
-        if (started && key < pass.any.end && key + TILE_KEYS > pass.any.first)
+        if (started)
             attend_stage(p, pass, key, shared().ring[slot], softmax);
     }
 }
@@ -86,7 +102,8 @@ template <typename Math> KM_DEVICE void attend(const km_attention_params &p) {
     release_next_kernel();
     list_rows(p, tile);
     sync_block();
-    load_queries(p);
+    if (has_role(LOADS))
+        load_queries(p);
     commit_loads();
 
     const KeyLoader loader(p, tile);
@@ -101,7 +118,7 @@ template <typename Math> KM_DEVICE void attend(const km_attention_params &p) {
         walk_keys(p, loader, pass, softmax);
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            if (!pass.has_lane_row(r))
+            if (!has_role(SUMS) || !pass.has_lane_row(r))
                 continue;
             Outputs outputs;
             softmax.finish(r, outputs);

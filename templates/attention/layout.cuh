@@ -10,16 +10,29 @@ KM_CONSTANT(VALUE_SIZE); // the columns of value and out
 KM_CONSTANT(TILE_ROWS); // the rows of a block's tile; a row is one query of one head
 KM_CONSTANT(TILE_KEYS); // the keys in a stage of the ring in shared memory
 KM_CONSTANT(STAGES);    // of that ring
-KM_CONSTANT(WARPS);     // in a block
-// 0: each warp has rows of its own. 1: all have the same rows, and divide among them first the keys of a
-// stage, for the scores, and then the columns of the values.
+KM_CONSTANT(WARPS);     // in a team
+// 0: the block is one team, whose warps have rows of their own. 1: the tile is too short to divide, so all
+// warps share its rows, and form a pipeline of three teams: one for each role below.
 KM_CONSTANT(SHARED_ROWS);
 KM_CONSTANT(ASYNC_COPY);   // whether there is cp.async
 KM_CONSTANT(SHARED_BYTES); // what the launch gives a block
 
 using Element = element<IN_DTYPE>;
-constexpr int THREADS = WARPS * KM_WARP;
 constexpr int PER_PACKET = sizeof(Packet) / sizeof(Element);
+
+// ---- Warps ----
+
+// Where they share the rows, warps that score divide a stage's keys, and those that sum divide the columns of
+// the values. The sums then lag a stage behind the scores.
+enum Role { LOADS, SCORES, SUMS, ROLES };
+constexpr int SUMS_LAG = SHARED_ROWS ? TILE_KEYS : 0;
+
+constexpr int TEAM_THREADS = WARPS * KM_WARP;
+constexpr int THREADS = SHARED_ROWS ? ROLES * TEAM_THREADS : TEAM_THREADS;
+
+KM_DEVICE bool has_role(Role role) {
+    return !SHARED_ROWS || uniform(threadIdx.x / TEAM_THREADS) == role;
+}
 
 // ---- Registers ----
 //
@@ -67,9 +80,9 @@ KM_DEVICE int warp_first_row() {
     return SHARED_ROWS ? 0 : uniform(threadIdx.x / KM_WARP) * WARP_ROWS;
 }
 
-// The warp's place among those that have the same rows.
+// The warp's place among those of its team that have the same rows.
 KM_DEVICE int sharer_index() {
-    return SHARED_ROWS ? uniform(threadIdx.x / KM_WARP) : 0;
+    return SHARED_ROWS ? uniform(threadIdx.x / KM_WARP % WARPS) : 0;
 }
 
 KM_DEVICE int warp_first_column() {
@@ -102,7 +115,7 @@ struct Shared {
     u8 queries[TILE_ROWS * Queries::PITCH];
     Stage ring[STAGES];
 #if SHARED_ROWS
-    Packet scores[GROUPS][LANE_ROWS][KM_WARP]; // on their way from the warp that made them to all the others
+    Packet logits[2][GROUPS][LANE_ROWS][KM_WARP]; // a double buffer between the teams that score and sum
 #endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);

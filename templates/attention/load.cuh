@@ -1,4 +1,4 @@
-// Copies queries, keys and values into shared memory.
+// Copies queries, keys and values into shared memory. The block's first team does this.
 #pragma once
 
 #include "attention/passes.cuh"
@@ -36,7 +36,7 @@ template <int PENDING> KM_DEVICE void wait_for_loads() {
 
 // For aligned rows. Eight lanes take each 128 bytes.
 template <typename To, int ROWS, typename SourceOf> KM_DEVICE void copy_packets(u8 *to, SourceOf source_of) {
-    constexpr int LANES = 8, ROW_STEP = THREADS / LANES, COLUMN_STEP = LANES * PER_PACKET;
+    constexpr int LANES = 8, ROW_STEP = TEAM_THREADS / LANES, COLUMN_STEP = LANES * PER_PACKET;
     const int own_row = threadIdx.x / LANES, own_column = threadIdx.x % LANES * PER_PACKET;
     to += To::offset_of(own_row, own_column);
 #pragma unroll
@@ -91,26 +91,40 @@ struct KeyLoader {
         : keys(row_in<const Element>(p.key, tile.batch, tile.head / p.key_group, 0)),
           values(row_in<const Element>(p.value, tile.batch, tile.head / p.value_group, 0)) {}
 
-    KM_METHOD void load(const km_attention_params &p, const Pass &pass, int first_key, Stage &stage) const {
+    KM_METHOD void load_keys(const km_attention_params &p, const Pass &pass, int first_key, u8 *to) const {
         const auto key_of = [&](int row) {
             return Source{keys + (first_key + row) * p.key.row_stride, first_key + row < pass.keys.end};
         };
+        if (p.key_aligned)
+            copy_packets<Keys, TILE_KEYS>(to, key_of);
+        else
+            copy_elements<Keys, TILE_KEYS>(to, p.key.column_stride, key_of);
+    }
+
+    KM_METHOD void load_values(const km_attention_params &p, const Pass &pass, int first_key, u8 *to) const {
         const auto value_of = [&](int row) {
             return Source{values + (first_key + row) * p.value.row_stride, first_key + row < pass.keys.end};
         };
-        if (p.key_value_aligned && !(HAS_MASK && pass.alone)) {
-            copy_packets<Keys, TILE_KEYS>(stage.keys, key_of);
-            copy_packets<Values, TILE_KEYS>(stage.values, value_of);
+        const bool drops_hidden = HAS_MASK && pass.alone;
+        if (p.value_aligned && !drops_hidden) {
+            copy_packets<Values, TILE_KEYS>(to, value_of);
             return;
         }
-        copy_elements<Keys, TILE_KEYS>(stage.keys, p.key.column_stride, key_of);
-        copy_elements<Values, TILE_KEYS>(stage.values, p.value.column_stride, [&](int row) {
+        copy_elements<Values, TILE_KEYS>(to, p.value.column_stride, [&](int row) {
             Source source = value_of(row);
-            if (HAS_MASK && pass.alone && source.wanted) {
+            if (drops_hidden && source.wanted) {
                 const km_attention_row &only = shared().rows[pass.leader];
                 source.wanted = !hides(MaskRow(p, only.mask).bias(first_key + row), only.span.floor);
             }
             return source;
         });
+    }
+
+    // A stage gets the keys from `first_key` on, and the values that are summed while those are scored.
+    KM_METHOD void load(const km_attention_params &p, const Pass &pass, int first_key, Stage &stage) const {
+        if (first_key < pass.keys.end)
+            load_keys(p, pass, first_key, stage.keys);
+        if (first_key - SUMS_LAG < pass.keys.end && (SUMS_LAG == 0 || first_key > pass.keys.first))
+            load_values(p, pass, first_key - SUMS_LAG, stage.values);
     }
 };

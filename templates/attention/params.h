@@ -43,6 +43,6 @@ typedef struct km_attention_params {
     int tiles;                  /* to each set of packed heads */
     float scale;                /* times log2(e) */
     int causal;
-    int query_aligned, key_value_aligned; /* rows are contiguous, and whole 16-byte packets */
-    int out_aligned;                      /* rows are contiguous, and whole aligned words */
+    int query_aligned, key_aligned, value_aligned; /* rows are contiguous, and whole 16-byte packets */
+    int out_aligned;                               /* rows are contiguous, and whole aligned words */
 } km_attention_params;

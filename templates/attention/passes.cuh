@@ -117,7 +117,8 @@ struct Pass {
         all_plain = !HAS_MASK || !warp_max(!all_plain);
     }
 
+    // The compiler would otherwise keep each answer in a register of its own throughout the pass.
     KM_METHOD bool has_lane_row(int r) const {
-        return members >> r & 1;
+        return fresh(members) >> r & 1;
     }
 };

@@ -103,8 +103,7 @@ template <typename Math> struct Softmax {
         return warp_max(any);
     }
 
-    KM_METHOD void add_stage(const Fragments<GROUPS> &logits, const u8 *values) {
-        const bool may_move = any_outgrows(logits);
+    KM_METHOD void add_groups(const Fragments<GROUPS> &logits, const u8 *values, bool may_move) {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             if (may_move) {
@@ -120,6 +119,15 @@ template <typename Math> struct Softmax {
                     weights[r][i] = exp2_unit(add_rn(logits[r][group][i], -references[r]));
             Math::add_values(sums, weights, values + Values::offset_of(group * FRAGMENT, 0));
         }
+    }
+
+    KM_METHOD void add_stage(const Fragments<GROUPS> &logits, const u8 *values) {
+        const bool may_move = any_outgrows(logits);
+        // A copy without branches lets the groups overlap. Only a short 16-bit tile has the registers.
+        if (SHARED_ROWS && IN_DTYPE != F32 && !may_move)
+            add_groups(logits, values, false);
+        else
+            add_groups(logits, values, may_move);
     }
 
     KM_METHOD float total(int r) const {

@@ -28,7 +28,7 @@ static void run(const km_attention_rig *rig, kmint_attention_args args) {
 }
 
 Test(emulated_attention, mma_sync) {
-    const km_attention_rig rig = {KMINT_BF16, 2, 1, 24, 40, 150, run, "sm_80"};
+    const km_attention_rig rig = {KMINT_BF16, 2, 1, 24, 40, 150, run, "sm_100"};
     km_check_causal_attention(&rig);
     km_check_windowed_attention(&rig);
     km_check_attention_with_holes(&rig);

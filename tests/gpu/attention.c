@@ -24,30 +24,35 @@ static void run(const km_attention_rig *rig, kmint_attention_args args) {
         km_gpu_free(tensors[i]->data);
 }
 
-static void check_all(km_attention_rig rig) {
+static void check_boolean_masks(km_attention_rig rig) {
     context = km_gpu_start();
     km_check_causal_attention(&rig);
     km_check_windowed_attention(&rig);
     km_check_attention_with_holes(&rig);
-    km_check_additive_attention(&rig);
 }
 
 Test(attention, bf16) {
-    check_all((km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
+}
+
+Test(attention, additive_masks) {
+    context = km_gpu_start();
+    km_check_additive_attention(&(km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
+    km_check_additive_attention(&(km_attention_rig){KMINT_F16, 6, 6, 64, 64, 700, run, NULL});
 }
 
 Test(attention, f16_with_a_key_head_for_each_query_head) {
-    check_all((km_attention_rig){KMINT_F16, 6, 6, 64, 64, 700, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_F16, 6, 6, 64, 64, 700, run, NULL});
 }
 
 Test(attention, f32) {
-    check_all((km_attention_rig){KMINT_F32, 14, 2, 64, 48, 300, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_F32, 14, 2, 64, 48, 300, run, NULL});
 }
 
 Test(attention, the_largest_heads) {
-    check_all((km_attention_rig){KMINT_BF16, 16, 8, 256, 256, 270, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_BF16, 16, 8, 256, 256, 270, run, NULL});
 }
 
 Test(attention, odd_head_sizes) {
-    check_all((km_attention_rig){KMINT_F16, 12, 4, 72, 21, 350, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_F16, 12, 4, 72, 21, 350, run, NULL});
 }

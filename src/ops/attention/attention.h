@@ -17,7 +17,7 @@ enum {
 /* No result depends on which of the two tiles computes it. */
 typedef enum km_attention_kernel {
     KM_ATTENTION_TALL_TILES,  /* each warp has rows of its own */
-    KM_ATTENTION_SHORT_TILES, /* the warps share KM_SHORT_TILE_ROWS rows: for decoding */
+    KM_ATTENTION_SHORT_TILES, /* for decoding: a pipeline of warps shares KM_SHORT_TILE_ROWS rows */
     KM_ATTENTION_SPANS,       /* before either, if there is a mask */
     KM_ATTENTION_ORDER        /* after the spans, if the mask differs between queries */
 } km_attention_kernel;

@@ -15,8 +15,8 @@
 enum { BATCH, HEADS, ROWS, COLUMNS, RANK };
 
 /* Short tiles read the keys more often, but there are more of them to spread over the SMs. They serve a call
- * that has only a few rows for each set of keys, or whose tiles all run at once on a large GPU. */
-enum { FEW_ROWS = 2 * KM_SHORT_TILE_ROWS, FEW_SHORT_TILES = 256 };
+ * that fills no more than one for each set of keys, or about two for each SM of a large GPU. */
+enum { FEW_SHORT_TILES = 256 };
 
 static kmint_status check_dtypes(const kmint_attention_args *args) {
     const kmint_dtype dtype = args->query.dtype, mask = args->mask.dtype;
@@ -118,8 +118,8 @@ static km_attention_params params_of(const kmint_attention_args *args) {
                              .scale = (float)(scale * M_LOG2E),
                              .causal = args->causal != 0,
                              .query_aligned = has_aligned_runs(&args->query, 16),
-                             .key_value_aligned =
-                                 has_aligned_runs(&args->key, 16) && has_aligned_runs(&args->value, 16),
+                             .key_aligned = has_aligned_runs(&args->key, 16),
+                             .value_aligned = has_aligned_runs(&args->value, 16),
                              .out_aligned = has_aligned_runs(&args->out, 4)};
     p.packed_heads = p.mask.head_stride ? 1 : common_divisor(p.key_group, p.value_group);
     p.span_batch = p.mask.batch_stride ? p.batch : 1;
@@ -131,7 +131,8 @@ static km_attention_params params_of(const kmint_attention_args *args) {
 static km_attention_kernel tiles_for(const km_attention_params *p) {
     const int64_t rows = (int64_t)p->queries * p->packed_heads;
     const int64_t tiles = km_ceil_div(rows, KM_SHORT_TILE_ROWS) * p->batch * (p->heads / p->packed_heads);
-    return rows <= FEW_ROWS || tiles <= FEW_SHORT_TILES ? KM_ATTENTION_SHORT_TILES : KM_ATTENTION_TALL_TILES;
+    return rows <= KM_SHORT_TILE_ROWS || tiles <= FEW_SHORT_TILES ? KM_ATTENTION_SHORT_TILES
+                                                                  : KM_ATTENTION_TALL_TILES;
 }
 
 static void add_launch(km_sequence *sequence, km_attention_kernel kernel, kmint_dtype mask_dtype,

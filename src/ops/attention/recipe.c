@@ -1,5 +1,4 @@
-/* The recipes of attention's kernels, and their grids. The constants are explained in templates/attention/.
- */
+/* The recipes and grids of attention's kernels. templates/attention/ explains the constants. */
 #include "ops/attention/attention.h"
 
 #include "attention/params.h"
@@ -29,18 +28,26 @@ static int64_t shared_bytes(const int32_t *field, const tiling *tile) {
     const int64_t value_pitch =
         km_round_up(field[KM_ATTENTION_VALUE_SIZE], (int64_t)KM_KEY_GROUP * row_sharers(tile)) * bytes +
         KM_ATTENTION_ROW_PADDING;
-    const int64_t score_bytes = tile->shared_rows ? tile->rows * (int64_t)sizeof(float) : 0;
+    const int64_t logit_bytes = tile->shared_rows ? tile->rows * (int64_t)sizeof(float[2]) : 0;
     return tile->rows * ((int64_t)sizeof(km_attention_row) + key_pitch) +
-           tile->keys * (tile->stages * (key_pitch + value_pitch) + score_bytes);
+           tile->keys * (tile->stages * (key_pitch + value_pitch) + logit_bytes);
 }
 
 /* The best tiling that the registers allow. */
-static tiling ideal_tiling(const int32_t *field) {
-    if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_SHORT_TILES)
-        return (tiling){.rows = KM_SHORT_TILE_ROWS, .keys = 64, .stages = 3, .warps = 4, .shared_rows = true};
-    if (field[KM_ATTENTION_DTYPE] == KMINT_F32 || field[KM_ATTENTION_VALUE_SIZE] > 128)
+static tiling ideal_tiling(const int32_t *field, const km_arch *arch) {
+    const bool is_f32 = field[KM_ATTENTION_DTYPE] == KMINT_F32;
+    const bool is_wide = field[KM_ATTENTION_VALUE_SIZE] > 128;
+    if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_SHORT_TILES || (is_f32 && is_wide))
+        return (tiling){.rows = KM_SHORT_TILE_ROWS,
+                        .keys = is_f32 ? 64 : 128,
+                        .stages = 3,
+                        .warps = 4,
+                        .shared_rows = true};
+    if (is_f32 || is_wide)
         return (tiling){.rows = 64, .keys = 32, .stages = 2, .warps = 4};
-    return (tiling){.rows = 128, .keys = 32, .stages = 4, .warps = 4};
+    /* An SM that holds only one block needs all its warps from that one. */
+    return (tiling){
+        .rows = 128, .keys = 32, .stages = 3, .warps = arch->shared_bytes < 2 * HALF_AN_SM ? 8 : 4};
 }
 
 static void shrink(tiling *tile) {
@@ -55,7 +62,7 @@ static void shrink(tiling *tile) {
 }
 
 static tiling choose_tiling(const int32_t *field, const km_arch *arch) {
-    tiling tile = ideal_tiling(field);
+    tiling tile = ideal_tiling(field, arch);
     if (arch->vendor == KM_AMD) /* its copies pass through registers, so none can run ahead */
         tile.stages = 1;
     const int64_t room = tile.shared_rows ? arch->shared_bytes : km_min(arch->shared_bytes, HALF_AN_SM);
@@ -71,21 +78,22 @@ static int64_t mask_constant(const int32_t *field) {
 static void choose_tiles(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
     const tiling tile = choose_tiling(field, arch);
     const int64_t bytes = shared_bytes(field, &tile);
-    *recipe = (km_recipe){
-        .template_name = "attention/math/mma_sync.cuh",
-        .entry = "attention_mma_sync",
-        .constants = {{"IN_DTYPE", field[KM_ATTENTION_DTYPE]},
-                      {"MASK_DTYPE", mask_constant(field)},
-                      {"HEAD_SIZE", field[KM_ATTENTION_HEAD_SIZE]},
-                      {"VALUE_SIZE", field[KM_ATTENTION_VALUE_SIZE]},
-                      {"TILE_ROWS", tile.rows},
-                      {"TILE_KEYS", tile.keys},
-                      {"STAGES", tile.stages},
-                      {"WARPS", tile.warps},
-                      {"SHARED_ROWS", tile.shared_rows},
-                      {"ASYNC_COPY", arch->vendor == KM_NVIDIA},
-                      {"SHARED_BYTES", bytes}},
-        .block = {.threads = {(uint32_t)(tile.warps * arch->warp), 1, 1}, .shared_bytes = (uint32_t)bytes}};
+    const int teams = tile.shared_rows ? 3 : 1;
+    *recipe = (km_recipe){.template_name = "attention/math/mma_sync.cuh",
+                          .entry = "attention_mma_sync",
+                          .constants = {{"IN_DTYPE", field[KM_ATTENTION_DTYPE]},
+                                        {"MASK_DTYPE", mask_constant(field)},
+                                        {"HEAD_SIZE", field[KM_ATTENTION_HEAD_SIZE]},
+                                        {"VALUE_SIZE", field[KM_ATTENTION_VALUE_SIZE]},
+                                        {"TILE_ROWS", tile.rows},
+                                        {"TILE_KEYS", tile.keys},
+                                        {"STAGES", tile.stages},
+                                        {"WARPS", tile.warps},
+                                        {"SHARED_ROWS", tile.shared_rows},
+                                        {"ASYNC_COPY", arch->vendor == KM_NVIDIA},
+                                        {"SHARED_BYTES", bytes}},
+                          .block = {.threads = {(uint32_t)(teams * tile.warps * arch->warp), 1, 1},
+                                    .shared_bytes = (uint32_t)bytes}};
     if (field[KM_ATTENTION_DTYPE] == KMINT_F32) {
         recipe->template_name = "attention/math/fma.cuh";
         recipe->entry = "attention_fma";
