@@ -114,9 +114,8 @@ def test_gradients(device, mask, compiled):
     inputs += {"none": [], "bias": [bias], "padding": [bias[:, :, :1] > 0]}[mask]
     function = kmint.attention
     if compiled:
-        function = torch.compile(
-            function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
-        )
+        backend = "inductor" if (device, mask) == ("cuda", "bias") else "aot_eager"
+        function = torch.compile(function, fullgraph=True, backend=backend)
     found, expected = (gradients(f, inputs, causal=mask != "bias") for f in (function, exact))
     for x, y in zip(found, expected, strict=True):
         assert_near(x, y)
@@ -176,6 +175,23 @@ def test_a_padded_batch_and_decoding_have_the_bits_of_a_prompt_alone(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("mask", ["none", "boolean", "additive", "f32"])
+def test_gradients_from_pytorchs_fused_kernels(mask):
+    inputs, padding = operands("cuda", 8, 2, 333, 333, 128, dtype=torch.bfloat16), left_padded([333, 290])
+    masks = {
+        "none": None,
+        "boolean": padding,
+        "additive": padding.bfloat16().log(),
+        "f32": padding.float().log(),
+    }
+    found, expected = (
+        gradients(f, inputs, mask=masks[mask], causal=mask == "none") for f in (kmint.attention, exact)
+    )
+    for x, y in zip(found, expected, strict=True):
+        assert (x - y).double().norm() <= 0.01 * y.double().norm()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("masked", [False, True])
 def test_memory_is_linear_in_the_length(masked):
     inputs = operands("cuda", 8, 2, 16384, 16384, 128, batch=1, dtype=torch.bfloat16)
@@ -208,3 +224,12 @@ def test_nan_and_infinity_reach_only_the_queries_that_see_them():
     result = kmint.attention(query, key, value, causal=True)
     clean[0, 0, 50:], clean[0, 1, 50:, 3], clean[0, 2, 50:, 3] = math.nan, math.nan, math.inf
     torch.testing.assert_close(result, clean, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_offsets_past_2_to_the_31():
+    inputs = operands("cuda", 2, 2, 3, 3, 128, dtype=torch.bfloat16)
+    pool = inputs[0].new_empty(2**31 + 2**20)
+    for strides in ((2**31, 384, 128, 1), (384, 2**31, 128, 1), (256, 128, 2**30, 1)):
+        spread = [pool.as_strided(x.shape, strides, 1024 * i).copy_(x) for i, x in enumerate(inputs)]
+        assert same_bits(kmint.attention(*spread), kmint.attention(*inputs))

@@ -37,7 +37,7 @@ def attention(
         mask = _with_rank(mask, 4)
     if not needs_grad(query, key, value, mask):
         return _attend(query, key, value, mask, causal, scale)
-    differentiable = torch.ops.kmint.differentiable_attention if is_compiling() else _Attention.apply
+    differentiable: Any = torch.ops.kmint.differentiable_attention if is_compiling() else _Attention.apply
     result: Tensor = differentiable(query, key, value, mask, causal, scale)
     return result
 
@@ -58,7 +58,7 @@ def _broadcast(
         )
     rank = max(*ranks, 4)
     query, key, value = (_with_rank(x, rank) for x in (query, key, value))
-    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])  # type: ignore[no-untyped-call]
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
 
     def folded(x: Tensor) -> Tensor:
         return x.expand(*batch, -1, -1, -1).flatten(0, -4)
@@ -92,6 +92,8 @@ def _pytorch_attention(
     if causal and mask is not None:
         later = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).triu(1)
         mask, causal = mask.masked_fill(later, False if mask.dtype == torch.bool else -torch.inf), False
+    if mask is not None and mask.dtype == torch.float32:  # they take a bias only in the operands' dtype
+        query, key, value = query.float(), key.float(), value.float()
     # Only its flash kernel is sure to take grouped heads.
     heads = query.shape[1]
     if mask is not None or query.dtype == torch.float32 or key.shape[1::2] != value.shape[1::2]:
@@ -101,12 +103,16 @@ def _pytorch_attention(
     result: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=bool(key.shape[1] != heads)
     )
-    return result
+    if mask is None:
+        return result
+    # cuDNN does not give zeros for a query that sees no key, and so would pass on that query's gradient.
+    visible = mask if mask.dtype == torch.bool else mask != -torch.inf
+    return result.where(visible.any(-1, keepdim=True), 0)
 
 
 class _Attention(torch.autograd.Function):
-    """The backward pass runs PyTorch's attention and differentiates that, so it has PyTorch's choice of kernel
-    and its gradients, and only the inputs are kept for it."""
+    """The backward pass runs PyTorch's attention and differentiates that. So PyTorch picks the kernel, and
+    only the inputs are kept for it."""
 
     @staticmethod
     def forward(
@@ -119,17 +125,17 @@ class _Attention(torch.autograd.Function):
         scale: float | None,
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
-        ctx.options = causal, scale
+        ctx.options = [causal, scale]
         return _attend(query, key, value, mask, causal, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         twice = torch.is_grad_enabled()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             # Views keep the inputs' gradients apart, even where one tensor was passed for several.
-            inputs = [None if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            result = _pytorch_attention(*inputs, *ctx.options)
-        wanted = [x for x, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed]
+            inputs: list[Any] = [None if x is None else x.view_as(x) for x in ctx.saved_tensors] + ctx.options
+            result = _pytorch_attention(*inputs).to(grad.dtype)
+        wanted = [x for x, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
         grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=twice))
         return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 
