@@ -62,5 +62,7 @@ void km_plan_quantizer(km_planner *planner, unsigned forms, int64_t columns);
 void km_plan_norm(km_planner *planner, unsigned forms, int64_t columns);
 void km_plan_gate(km_planner *planner, unsigned forms, int64_t columns, const char *activation);
 
+void km_plan_routing(km_planner *planner, int64_t experts, int64_t groups);
+
 /* Everything that picks tokens from logits. */
 void km_plan_selection(km_planner *planner, int64_t vocabulary);

@@ -63,7 +63,9 @@ Test(model_layers, a_dense_model_has_its_norm_its_gate_and_the_sampler) {
     cr_expect(has("'op': 'rms_norm', 'columns': 512") && has("'op': 'rms_norm', 'open_shape': true"));
     cr_expect(has("'op': 'gemm', 'n': 1024, 'k': 512, 'activation': 'silu'"));
     cr_expect(has("'op': 'act_and_mul', 'columns': 512"));
-    cr_expect_eq(count_of(KM_OP_MOE) + count_of(KM_OP_QUANTIZE_FP8), 0);
+    cr_expect(has("'op': 'sample', 'columns': 1000") &&
+              has("'op': 'sample', 'columns': 1000, 'dtype': 'bf16'"));
+    cr_expect_eq(count_of(KM_OP_MOE) + count_of(KM_OP_ROUTE) + count_of(KM_OP_QUANTIZE_FP8), 0);
 
     plan(MODEL("'model_type': 'gemma2'"), defaults);
     cr_expect(has("'op': 'gemm', 'n': 2048, 'k': 512, 'activation': 'gelu_tanh'"));
@@ -102,10 +104,21 @@ Test(model_layers, experts_are_dealt_out_by_ep_and_sharded_by_the_rest_of_tp) {
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         plan(MODEL(EXPERTS "'n_group': 4"), cases[i].options);
         cr_expect(has(cases[i].entry) && count_of(KM_OP_MOE) == 1, "%s", cases[i].entry);
+        cr_expect(has("'op': 'route', 'experts': 32, 'groups': 4"));
+        cr_expect(has("'op': 'route', 'experts': 32, 'groups': 4, 'dtype': 'bf16'"));
         cr_expect_str_empty(km_buffer_text(&notes));
     }
     plan(MODEL(EXPERTS "'n_shared_experts': 1"), defaults);
     cr_expect(has(cases[0].entry) && has("'op': 'moe', 'experts': 33, 'hidden': 512, 'intermediate': 768"));
+}
+
+Test(model_layers, the_program_takes_ep_and_checks_the_experts_kernels) {
+    plan(MODEL(EXPERTS ""), defaults);
+    km_assert_contains(km_exited(km_shell("kmint plan --model . --tp 4 --ep 2"), 0)->out,
+                       "\"experts\": 16, \"hidden\": 512, \"intermediate\": 384");
+    km_assert_contains(
+        km_exited(km_shell("kmint check --model . --tp 4 --ep 2 --target h100 --json"), 1)->out,
+        "moe_matmul");
 }
 
 Test(model_layers, experts_follow_the_quantisation) {
@@ -142,6 +155,7 @@ Test(model_layers, a_block_of_an_unknown_kind_is_named_and_the_rest_is_planned) 
          (km_model_options){.tp = 2});
     assert_noted("left out: the attention layers, which are of a kind that kmint does not know: there is no "
                  "\"kv_lora_rank\"");
+    assert_noted("left out: the choice of experts, as its scores are \"sqrtsoftplus\"");
     cr_expect(has("'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 384"));
     cr_expect(has("'op': 'gemm', 'n': 512, 'k': 512") && has(OPEN "'dtype': 'bf16'"));
     cr_expect_eq(count_of(KM_OP_GEMM), 2 + 2 + 4, "only the router, lm_head and open shapes");

@@ -108,6 +108,15 @@ static void plan_shared_expert(const km_model *m, int64_t first_layer) {
 
 static void plan_router(const km_model *m, int64_t experts) {
     km_plan_scores(m->planner, experts, m->hidden);
+    const char *scoring = km_config_word(m->config, "scoring_func score_function");
+    if (*scoring && !km_word_in(scoring, "softmax sigmoid"))
+        km_config_note(
+            m->config,
+            "left out: the choice of experts, as its scores are \"%.40s\"; kmint's are softmax and sigmoid",
+            scoring);
+    else
+        km_plan_routing(m->planner, experts,
+                        km_max(km_config_count(m->config, "n_group num_expert_group"), 1));
 }
 
 /* The experts are dealt out to --ep ranks, and each is sharded over the --tp ranks that then remain. */

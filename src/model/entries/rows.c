@@ -54,6 +54,14 @@ void km_plan_gate(km_planner *planner, unsigned forms, int64_t columns, const ch
     add_with_either_result(planner, "act_and_mul", forms, columns, field.text);
 }
 
+void km_plan_routing(km_planner *planner, int64_t experts, int64_t groups) {
+    const char *const dtypes[] = {"f32", km_dtype_name(planner->options.dtype)};
+    for (size_t i = 0; i < KM_COUNT(dtypes); i++)
+        km_plan_entry(planner, "the choice of experts", "route",
+                      "\"experts\": %" PRId64 ", \"groups\": %" PRId64 ", \"dtype\": \"%s\"", experts, groups,
+                      dtypes[i]);
+}
+
 static void add_top(km_planner *planner, const char *op, int64_t columns, int64_t k, const char *dtype) {
     km_plan_entry(planner, NULL, op, "\"columns\": %" PRId64 ", \"k\": %" PRId64 ", \"dtype\": \"%s\"%s",
                   columns, km_min(k, columns), dtype, km_row_limit(planner, "max_rows").text);
@@ -64,6 +72,7 @@ void km_plan_selection(km_planner *planner, int64_t vocabulary) {
     const km_field_text width = width_of(vocabulary), limit = km_row_limit(planner, "max_rows");
     for (size_t i = 0; i < KM_COUNT(dtypes); i++) {
         km_plan_entry(planner, NULL, "argmax", "%s, \"dtype\": \"%s\"%s", width.text, dtypes[i], limit.text);
+        km_plan_entry(planner, NULL, "sample", "%s, \"dtype\": \"%s\"%s", width.text, dtypes[i], limit.text);
         add_top(planner, "topk", vocabulary, planner->options.max_k, dtypes[i]);
         add_top(planner, "softmax_topk", vocabulary, planner->options.max_k, dtypes[i]);
         for (size_t out = 0; out <= i; out++)
