@@ -2,6 +2,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
+#include "ops/rows/select.h"
 #include "cli/command.h"
 #include "ops/tensor.h"
 
@@ -16,7 +17,7 @@
 
 enum { MODEL, TP, ATTENTION_TP, EP, DTYPE, MAX_K, MAX_M, TARGET, CACHE, JOBS, JSON, HELP, SHARED_COUNT };
 enum { OPTION_COUNT = SHARED_COUNT + KM_MAX_OWN_OPTIONS, FIRST_CODE = 256 };
-enum { MOST_RANKS = 65536, MOST_K = 256, MOST_JOBS = 1024 };
+enum { MOST_RANKS = 65536, MOST_JOBS = 1024 };
 
 static const struct {
     km_option option;
@@ -151,7 +152,7 @@ static kmint_status read_option(int index, char *value, km_args *args) {
     case TP: return read_count(index, value, MOST_RANKS, &args->model.tp);
     case ATTENTION_TP: return read_count(index, value, MOST_RANKS, &args->model.attention_tp);
     case EP: return read_count(index, value, MOST_RANKS, &args->model.ep);
-    case MAX_K: return read_count(index, value, MOST_K, &args->model.max_k);
+    case MAX_K: return read_count(index, value, KM_SELECT_MOST_K, &args->model.max_k);
     case MAX_M: return read_count(index, value, KM_LARGEST_SIZE, &args->model.max_m);
     case TARGET: return add_targets(value, args);
     case CACHE: return add_path(index, value, &args->caches);
