@@ -2,8 +2,8 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "ops/rows/select.h"
 #include "cli/command.h"
+#include "ops/rows/select.h"
 #include "ops/tensor.h"
 
 #include <ctype.h>

@@ -104,6 +104,14 @@ Test(fallback, fp8_with_one_block_of_k) {
     expect_same_bits_after(2, &km_op_gemm, &args);
 }
 
+Test(fallback, log_softmax) {
+    start();
+    const kmint_row_args args = {.size = sizeof args,
+                                 .input = kmint_matrix(input(0), KMINT_BF16, 5, 50257),
+                                 .out = kmint_matrix(out, KMINT_BF16, 5, 50257)};
+    expect_same_bits_after(1, &km_op_log_softmax, &args);
+}
+
 static kmint_tensor workspace(void) {
     return kmint_vector(km_gpu_alloc(WORKSPACE_BYTES), KMINT_U8, WORKSPACE_BYTES);
 }

@@ -206,6 +206,13 @@ Test(fallback, an_open_entry_stands_in_for_each_layer_of_its_kind) {
     OPEN_SERVES("'n': 768, 'k': 128", "'dtype': 'e4m3', 'b_dtype': 'e5m2', 'scales': 'block'");
 }
 
+Test(fallback, an_open_entry_stands_in_for_rows_of_any_length) {
+    assert_stands_in("{'op': 'log_softmax', 'open_shape': true}", 1,
+                     "{'op': 'log_softmax', 'columns': 50257}");
+    assert_stands_in("{'op': 'softmax', 'open_shape': true}", 1, "{'op': 'softmax', 'columns': 3}");
+    assert_stands_in("{'op': 'row_mean', 'open_shape': true}", 1, "{'op': 'row_mean', 'columns': 700}");
+}
+
 Test(fallback, any_layer_stands_in_for_all_of_its_dtypes_in_any_layout) {
     assert_stands_in(
         "{'op': 'gemm', 'n': 64, 'k': 64, 'max_m': 1}", 2,
