@@ -18,7 +18,7 @@
 
 enum { OPEN_FLAGS = RTLD_LAZY | RTLD_LOCAL };
 
-/* Each find_ function writes a path and returns true, or else leaves rubbish in it. */
+/* Each find_ function returns whether it found the library. Only then is `path` meaningful. */
 
 static bool find_by_loader(const char *name, int flags, char *path) {
     void *library = dlopen(name, OPEN_FLAGS | flags);

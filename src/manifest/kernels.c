@@ -67,8 +67,8 @@ typedef struct destination {
 static kmint_status add_problem(const km_problem *problem, void *user) {
     const destination *to = user;
     const km_listed_kernel kernel = {.arch = to->arch, .problem = *problem};
-    /* Most buckets repeat a recipe but for its state, and need no unit built to learn that the key repeats.
-     */
+    /* Many buckets of M choose the same template and constants, and so the same key. Comparing recipes,
+     * without their launch-only state, spares building a unit for each. */
     km_recipe recipe;
     bool added = false;
     KM_TRY(choose(&kernel, &recipe));

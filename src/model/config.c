@@ -116,7 +116,8 @@ int64_t km_config_size(km_config *config, const char *names, int64_t fallback) {
     if (field)
         return read_integer(config, field, name, 1);
     next_word(&(const char *){names}, name);
-    /* An explicit null asks for the derived value, not the class's. */
+    /* In transformers, an omitted field takes the family's default, but a null is derived from other fields.
+     */
     const bool omitted = !json_object_object_get_ex(config->text, name, NULL);
     const int64_t usual =
         km_max(default_in(config->defaults[0], name), default_in(config->defaults[1], name));
