@@ -18,6 +18,7 @@ if(NOT SKBUILD)
     file(MAKE_DIRECTORY ${package}/${folder})
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kmint/${source} ${package}/${source} SYMBOLIC)
   endforeach()
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kmint_plugins ${package}_plugins SYMBOLIC)
   return()
 endif()
 

@@ -1,0 +1,1 @@
+"""Plug-ins that put kmint inside unmodified inference engines. docs/serving.md describes them."""

@@ -1,0 +1,115 @@
+"""vLLM's mixtures of experts. kmint runs in place of its Triton experts, and vLLM still routes the tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layers import ACTIVATIONS, BLOCK, HALF, Experts
+from ..startup import Survey, is_a
+from .engine import VLLM
+
+_MOE = "model_executor.layers.fused_moe"
+_TRITON = f"{_MOE}.experts.triton_moe:TritonExperts"
+
+
+def _triton_first(backends: list[Any], config: Any) -> list[Any]:
+    """Makes Triton's experts the default where kmint can take their place. `--moe-backend` overrides it."""
+    if config.activation.value not in ACTIVATIONS or config.swiglu_limit is not None:
+        return backends
+    return sorted(backends, key=lambda backend: backend.name != "TRITON")
+
+
+@VLLM.hook("moe", f"{_MOE}.oracle.unquantized:_get_priority_backends")
+def _backends(moe_config: Any) -> list[Any]:
+    return _triton_first(_backends.original(moe_config), moe_config)
+
+
+@VLLM.hook("moe", f"{_MOE}.oracle.fp8:_get_priority_backends")
+def _fp8_backends(moe_config: Any, weight_key: Any, activation_key: Any) -> list[Any]:
+    backends: list[Any] = _fp8_backends.original(moe_config, weight_key, activation_key)
+    if moe_config.moe_parallel_config.use_all2all_kernels:
+        return backends
+    return _triton_first(backends, moe_config)
+
+
+def _why_kernel_left(kernel: Any) -> str | None:
+    if type(kernel).__name__ != "TritonExperts":
+        return type(kernel).__name__
+    if kernel._lora_context is not None or kernel.defer_finalize:
+        return "LoRA or a deferred sum"
+    if kernel.activation_config.clamp_limit is not None:
+        return "a clamped activation"
+    if kernel.quant_dtype is not None and kernel.moe_config.moe_parallel_config.use_all2all_kernels:
+        return "quantised all-to-all dispatch"
+    return None
+
+
+def _layer_of(kernel: Any, gate_up: Tensor, down: Tensor, activation: Any) -> Experts:
+    scales, static = (kernel.w1_scale, kernel.w2_scale), (kernel.a1_scale, kernel.a2_scale)
+    return Experts(gate_up, down, *scales, activation.value, *static)
+
+
+@VLLM.hook("moe", f"{_TRITON}.expects_unquantized_inputs")
+def _quantizes_itself(self: Any) -> Any:
+    """So does vLLM's own `apply` when this is true, should the call be handed back."""
+    fp8 = self.quant_config.use_fp8_w8a8 and self.block_shape in (None, [BLOCK, BLOCK])
+    return True if fp8 and not _why_kernel_left(self) else NotImplemented
+
+
+@VLLM.hook("moe", f"{_TRITON}.apply")
+def _apply(
+    self: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: Any,
+    global_num_experts: int,
+    expert_map: Tensor | None,
+    a1q_scale: Tensor | None,
+    a2_scale: Tensor | None,
+    workspace13: Tensor,
+    workspace2: Tensor,
+    expert_tokens_meta: Any,
+    apply_router_weight_on_input: bool,
+) -> Any:
+    if hidden_states.dtype not in HALF or apply_router_weight_on_input or _why_kernel_left(self):
+        return NotImplemented
+    layer = _layer_of(self, w1, w2, activation)
+    if layer.why_left():
+        return NotImplemented
+    if self._uses_post_gemm2_hook(len(hidden_states)):  # a fused all-reduce, which wants the rows unsummed
+        return NotImplemented
+    if expert_map is not None:
+        topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+    layer.apply(
+        hidden_states,
+        topk_weights,
+        topk_ids,
+        gate_up_bias=self.w1_bias,
+        down_bias=self.w2_bias,
+        all_experts=max(global_num_experts, 0),
+        out=output,
+    )
+    return None
+
+
+def adopt(survey: Survey, module: Any) -> None:
+    if not is_a(module, "RoutedExperts"):
+        return
+    method = module.quant_method
+    if method.moe_kernel is None:
+        survey.leave("moe", type(method).__name__)
+        return
+    kernel = method.moe_kernel.fused_experts
+    if reason := "another weighting" if module.apply_router_weight_on_input else _why_kernel_left(kernel):
+        survey.leave("moe", reason)
+        return
+    layer = _layer_of(kernel, module.w13_weight, module.w2_weight, module.activation)
+    if reason := layer.why_left():
+        survey.leave("moe", reason)
+    else:
+        survey.take("moe", layer.entry(survey.dtype))
