@@ -27,6 +27,9 @@ def test_a_wheel_built_from_git_warms_and_checks_in_a_fresh_environment(tmp_path
     run(sys.executable, "-m", "venv", "--without-pip", "fresh")
     run(sys.executable, "-m", "pip", "--python", "fresh/bin/python", "install", "--no-index", wheel)
     assert run("fresh/bin/python", "-c", "import kmint; print(kmint.stats()['compiled'])") == "0\n"
+    for group in "sglang.srt.plugins", "vllm.general_plugins":
+        program = f"import importlib.metadata as m; print(m.entry_points(group='{group}')['kmint'].load()())"
+        assert run("fresh/bin/python", "-c", program) == "None\n"
 
     (tmp_path / "manifest.json").write_text('{"problems": [{"op": "argmax", "columns": 1000}]}')
     arguments = "manifest.json", "--target", "h100", "--cache", "cache", "--json"
