@@ -19,6 +19,6 @@ Test(gemm_small, every_kind_of_kernel) {
         wanted.types = types[i / KM_COUNT(shapes)];
         expect_accurate(wanted);
     }
-    /* Two waves of large tiles, so that slabs are held from one tile into the next. */
+    /* Two waves of large tiles, so that subtiles are held from one tile into the next. */
     expect_accurate((product){1500, 4104, 144, .batch = 0});
 }

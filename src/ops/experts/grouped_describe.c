@@ -119,13 +119,7 @@ kmint_status km_grouped_describe(const char *op, const km_moe_matmul_args *all, 
     KM_TRY(km_gemm_check_dtypes(args->a.dtype, args->b.dtype, args->out.dtype));
     KM_TRY(describe_groups(op, args, params));
     KM_TRY(check_sizes(op, all, a, b, out));
-    params->a = a.view;
-    params->b = b.view;
-    params->out = out.view;
-    params->m = (int)out.rows;
-    params->n = (int)b.rows;
-    params->k = (int)a.columns;
-    params->out_aligned = km_rows_aligned(out, km_dtype_bytes(args->out.dtype));
+    km_gemm_set_operands(params, a, b, out, args->out.dtype);
     params->a_index = all->a_index;
     params->groups_are_ready = all->offsets_are_ready;
     int scaling = KM_SCALING_NONE;

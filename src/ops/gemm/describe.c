@@ -153,14 +153,8 @@ kmint_status km_gemm_describe(const void *call_args, km_call *call) {
     KM_TRY(check_sizes(args, a, b, out));
 
     km_gemm_params *params = km_gemm_params_of(call);
-    params->a = a.view;
-    params->b = b.view;
-    params->out = out.view;
+    km_gemm_set_operands(params, a, b, out, args->out.dtype);
     params->batch = (int)out.batch;
-    params->m = (int)out.rows;
-    params->n = (int)b.rows;
-    params->k = (int)a.columns;
-    params->out_aligned = km_rows_aligned(out, km_dtype_bytes(args->out.dtype));
     int scaling = KM_SCALING_NONE;
     KM_TRY(describe_bias(args, params));
     KM_TRY(describe_scales(args, params, &scaling));

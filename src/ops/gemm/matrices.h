@@ -1,6 +1,7 @@
 /* A product's operands as batches of matrices, and which of them TMA and cp.async can address. */
 #pragma once
 
+#include "base/dtype.h"
 #include "ops/gemm/gemm.h"
 
 /* A checked tensor, padded in front to three dimensions. */
@@ -50,6 +51,18 @@ static inline bool km_is_k_major(km_matrices x) {
 
 static inline bool km_operand_aligned(km_matrices x, int element_bytes) {
     return x.columns > 0 && km_rows_aligned(km_is_k_major(x) ? x : km_transposed(x), element_bytes);
+}
+
+/* Sets the params' operands and their sizes, but for the batch. `b` is [N, K]. */
+static inline void km_gemm_set_operands(km_gemm_params *params, km_matrices a, km_matrices b, km_matrices out,
+                                        kmint_dtype out_dtype) {
+    params->a = a.view;
+    params->b = b.view;
+    params->out = out.view;
+    params->m = (int)out.rows;
+    params->n = (int)b.rows;
+    params->k = (int)a.columns;
+    params->out_aligned = km_rows_aligned(out, km_dtype_bytes(out_dtype));
 }
 
 /* For a gate's b. TMA interleaves its halves in groups of 8 rows, and counts the batch in those too. */
