@@ -5,30 +5,30 @@
 /* The constants of the model in cost.c. bench/tuning/fit.py fits them to the sweep's measurements, and
  * rewrites the values here. Times are in microseconds, and rates are per microsecond. */
 #define KM_COST_CONSTANTS(X)                                                                                 \
-    X(clock_cycles, 1710)       /* of an SM under load */                                                    \
-    X(power_cycles, 2150)       /* tensor-core cycles per SM that the power limit allows */                  \
-    X(ingest_bytes, 164e3)      /* from L2 into one SM */                                                    \
-    X(l2_bytes, 8.74e6)         /* from L2 into all SMs */                                                   \
-    X(dram_bytes, 4.13e6)       /* to and from DRAM */                                                       \
-    X(launch_time, 2.07)        /* of any launch */                                                          \
-    X(cluster_time, 0.55)       /* more for a launch with clusters */                                        \
-    X(large_grid_time, 0.112)   /* more for a grid that takes over half the SMs */                           \
-    X(tile_time, 0.291)         /* of any tile's epilogue */                                                 \
-    X(time_per_output, 4.96e-5) /* more for each of its elements */                                          \
-    X(unswizzled_factor, 1.32)  /* on that, where the staging buffer is not swizzled */                      \
-    X(subtile_wait_time, 0.293) /* for each subtile that must wait for a staging buffer */                   \
-    X(most_trips_of_a, 3.19)    /* how often L2 is asked for a line of a, however many SMs read it */        \
-    X(most_trips_of_b, 5.01)    /* likewise for b */                                                         \
-    X(deep_wave_factor, 1.25)   /* on ingest, where few neighbouring SMs share an operand */                 \
-    X(crowding_weight, 0.863)   /* on L2, where an early start packs blocks into one part of the GPU */      \
-    X(narrow_cycles, 16.5)      /* that a wgmma takes to read its 64 rows of P */                            \
-    X(wgmma_overhead, 6.06)     /* cycles' worth of power that a wgmma takes at any width */                 \
-    X(stage_cycles, 186)        /* the least that a stage's copies and barriers take */                      \
-    X(add_cycles, 0.92)         /* per row of Q, to add an FP8 partial sum into FP32 */                      \
-    X(scale_cycles, 3.61)       /* more for each product of two block scales */                              \
-    X(add_drag, 0.336)          /* the share of those cycles by which other warpgroups' wgmma slow down */   \
-    X(partial_latency, 73.2)    /* cycles from a partial sum's last wgmma to its results */                  \
-    X(two_mma_factor, 2.15)     /* on a consumer's serial work, where it has two sets of rows */
+    X(clock_cycles, 1.84e+03)    /* of an SM under load */                                                   \
+    X(power_cycles, 2.74e+03)    /* tensor-core cycles per SM that the power limit allows */                 \
+    X(ingest_bytes, 1.41e+05)    /* from L2 into one SM */                                                   \
+    X(l2_bytes, 6.68e+06)        /* from L2 into all SMs */                                                  \
+    X(dram_bytes, 3.88e+06)      /* to and from DRAM */                                                      \
+    X(launch_time, 3.04)         /* of any launch */                                                         \
+    X(cluster_time, 0.266)       /* more for a launch with clusters */                                       \
+    X(large_grid_time, 0.107)    /* more for a grid that takes over half the SMs */                          \
+    X(tile_time, 0.366)          /* of any tile's epilogue */                                                \
+    X(time_per_output, 5.94e-05) /* more for each of its elements */                                         \
+    X(unswizzled_factor, 1.34)   /* on that, where the staging buffer is not swizzled */                     \
+    X(subtile_wait_time, 0.51)   /* for each subtile that must wait for a staging buffer */                  \
+    X(most_trips_of_a, 1.37)     /* how often L2 is asked for a line of a, however many SMs read it */       \
+    X(most_trips_of_b, 0.901)    /* likewise for b */                                                        \
+    X(deep_wave_factor, 0.968)   /* on ingest, where few neighbouring SMs share an operand */                \
+    X(crowding_weight, 0.427)    /* on L2, where an early start packs blocks into one part of the GPU */     \
+    X(narrow_cycles, 20.3)       /* that a wgmma takes to read its 64 rows of P */                           \
+    X(wgmma_overhead, 12.2)      /* cycles' worth of power that a wgmma takes at any width */                \
+    X(stage_cycles, 219)         /* the least that a stage's copies and barriers take */                     \
+    X(add_cycles, 0.275)         /* per row of Q, to add an FP8 partial sum into FP32 */                     \
+    X(scale_cycles, 4.61)        /* more for each product of two block scales */                             \
+    X(add_drag, 1.14)            /* the share of those cycles by which other warpgroups' wgmma slow down */  \
+    X(partial_latency, 215)      /* cycles from a partial sum's last wgmma to its results */                 \
+    X(two_mma_factor, 1.68)      /* on a consumer's serial work, where it has two sets of rows */
 
 #define KM_COST_MEMBER(name, value) double name;
 typedef struct km_cost_model {
