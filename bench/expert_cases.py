@@ -34,7 +34,7 @@ class Routing:
 
     @classmethod
     def random(cls, tokens: int, experts: int, chosen: int, skewed: bool) -> "Routing":
-        """Each token takes distinct experts: all alike, or with Zipf's odds of 1, 1/2, 1/3, ... in some order."""
+        """Each token takes distinct experts: with equal odds, or with odds of 1, 1/2, 1/3, ..."""
         odds = (
             1 / (1 + torch.randperm(experts, device="cuda")) if skewed else torch.ones(experts, device="cuda")
         )

@@ -48,11 +48,23 @@ def read_floor(gate_up: Weight, down: Weight, routing: Routing) -> Call:
 _SGLANG_SETTINGS = contextlib.ExitStack()
 
 
+def _best_table(tables: types.ModuleType) -> Callable[..., str]:
+    """SGLang has FP8 tables for these layers only on an H200. An H100 has the same SMs, so it gets those."""
+    own_name = tables.get_config_file_name
+
+    def name(*arguments: object, **keywords: object) -> str:
+        own: str = own_name(*arguments, **keywords)
+        return own.replace("H100_80GB_HBM3", "H200") if "fp8" in own else own
+
+    return name
+
+
 @functools.lru_cache(maxsize=1)
 def _sglang_in_mode(deterministic: bool) -> types.ModuleType:
-    """SGLang's expert module, set up as in a server on one GPU. That lasts until the other mode is asked for."""
+    """SGLang's expert module, set up as in a server on one GPU until the other mode is asked for."""
     layer = importlib.import_module(SGLANG_MOE + ".fused_moe")
-    importlib.import_module(SGLANG_MOE + ".fused_moe_triton_config").get_moe_configs.cache_clear()
+    tables = importlib.import_module(SGLANG_MOE + ".fused_moe_triton_config")
+    tables.get_moe_configs.cache_clear()
     importlib.import_module(
         "sglang.kernels.ops.moe.fused_moe_triton_kernels"
     ).should_enable_swap_ab.cache_clear()
@@ -67,6 +79,7 @@ def _sglang_in_mode(deterministic: bool) -> types.ModuleType:
     _SGLANG_SETTINGS.enter_context(context.override_server_args(enable_deterministic_inference=deterministic))
     _SGLANG_SETTINGS.enter_context(mock.patch.object(invariant, "_batch_invariant_MODE", deterministic))
     _SGLANG_SETTINGS.enter_context(mock.patch.multiple(layer, **alone))
+    _SGLANG_SETTINGS.enter_context(mock.patch.object(tables, "get_config_file_name", _best_table(tables)))
     return layer
 
 

@@ -18,25 +18,31 @@ def main() -> None:
         works.setdefault(work, {})[tuple(key)] = {
             name: float(row["after_plain"]) for name, row in case.items()
         }
-    layers, products = works["layer"], [*works["gate_up"].items(), *works["down"].items()]
+    layers = works["layer"]
 
     def against_layer(peer: str, routing: str) -> list[float]:
         return [
             times[peer] / times["kmint"] for key, times in layers.items() if routing in key and peer in times
         ]
 
-    def against_best_product(routing: str) -> list[float]:
-        cases = [times for key, times in products if routing in key and len(times) > 1]
+    def against_best_products(routing: str) -> list[float]:
+        """A case is both products of a layer, and each has its own fastest peer."""
+        pairs = [(works["gate_up"][key], works["down"][key]) for key in layers if routing in key]
         return [
-            min(time for name, time in times.items() if name != "kmint") / times["kmint"] for times in cases
+            sum(min(time for name, time in times.items() if name != "kmint") for times in pair)
+            / sum(times["kmint"] for times in pair)
+            for pair in pairs
+            if len(pair[0]) > 1
         ]
 
     summary = [
         ["`moe`", title, *(report.mean_and_worst(against_layer(peer, routing)) for routing in ROUTINGS)]
         for peer, title in LAYER_PEERS.items()
     ]
-    best = (report.mean_and_worst(against_best_product(routing)) for routing in ROUTINGS)
-    summary.append(["`grouped_matmul`", "the fastest of DeepGEMM's two forms and `torch._grouped_mm`", *best])
+    best = (report.mean_and_worst(against_best_products(routing)) for routing in ROUTINGS)
+    summary.append(
+        ["two `grouped_matmul`", "the fastest of DeepGEMM's two forms and `torch._grouped_mm`", *best]
+    )
 
     tokens = list(dict.fromkeys(key[-1] for key in layers))
     rows = [

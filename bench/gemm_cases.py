@@ -11,8 +11,8 @@ Kind = Literal["bf16", "mla", "unaligned", "odd_a", "f32", "fp8", "block"]
 
 @dataclass(frozen=True)
 class Case:
-    """`mla` is BF16 with DeepSeek's strides, and `odd_a` with an odd K and a row-major b. `fp8` has one scale per
-    tensor, and `block` one per block."""
+    """`mla` is BF16 with DeepSeek's strides, and `odd_a` with an odd K and a row-major b. `fp8` has one
+    scale per tensor, and `block` one per block."""
 
     kind: Kind
     m: int

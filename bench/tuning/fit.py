@@ -19,8 +19,8 @@ HERE = Path(__file__).parent
 HEADER = HERE / "../../src/ops/gemm/hopper/tuning.h"
 CONSTANT = re.compile(r"X\((\w+), ([\d.e+-]+)\)")
 SHAPE_COLUMNS = 5
-# A choice needs only the ranking within a case. Absolute times and the present constants count a little, which
-# keeps the constants near what they stand for.
+# A choice needs only the ranking within a case. Absolute times and the present constants count a little,
+# which keeps the constants near what they stand for.
 LEVEL_WEIGHT, PRIOR_WEIGHT = 0.2, 0.1
 
 Vector = NDArray[np.float64]
@@ -69,9 +69,8 @@ class Measurements:
         for card in sorted({case.split()[0] for case in self.cases}):
             own = np.where(np.char.startswith(self.cases, card), regrets, np.nan)
             mean, worst = np.exp(np.nanmean(own)), np.exp(np.nanmax(own))
-            print(
-                f"{title}: regret {mean:.4f} on {card}; worst {worst:.3f}, for {self.cases[np.nanargmax(own)]}"
-            )
+            worst_case = self.cases[np.nanargmax(own)]
+            print(f"{title}: regret {mean:.4f} on {card}; worst {worst:.3f}, for {worst_case}")
 
 
 def main() -> None:

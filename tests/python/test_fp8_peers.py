@@ -1,4 +1,4 @@
-"""FP8 products have the bits of cuBLASLt's and DeepGEMM's, and the worst case that docs/numerics.md derives."""
+"""FP8 products have the bits of cuBLASLt's and DeepGEMM's, and the documented worst case."""
 
 import pytest
 import torch

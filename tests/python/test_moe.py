@@ -18,9 +18,9 @@ def relative_error(found, exact):
 def test_against_fp64(device, kind, activation):
     layer = Layer.random(12, 384, 256, kind, device, bias=True, activation=activation)
     x, routing = layer.tokens(37), choices(37, 12, 3, device)
-    # Five roundings to 16 bits, or two quantisations to 4 bits, each of at most half a unit in the last place.
-    bound = 2.5 * torch.finfo(kind).eps if isinstance(kind, torch.dtype) else 2**-3
-    assert relative_error(layer(x, *routing), layer.exact(x, *routing)) < bound / 2
+    # Five roundings to 16 bits, or two to FP8's 4, each of which errs by under a quarter of eps on average.
+    bound = 5 / 4 * torch.finfo(kind).eps if isinstance(kind, torch.dtype) else 2 / 4 * 2**-3
+    assert relative_error(layer(x, *routing), layer.exact(x, *routing)) < bound
 
 
 @pytest.mark.gpu

@@ -113,7 +113,7 @@ class _Grouped(torch.autograd.Function):
             grad_b = whole[:, : b.shape[2], : b.shape[1]].mT
         if ctx.needs_input_grad[2] and ends is None:
             grad_bias = grad.sum(1, dtype=torch.float32).to(bias.dtype)
-        elif ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[2] and ends is not None:
             experts = torch.arange(len(b), device=a.device).unsqueeze(1)
             members = torch.searchsorted(ends, rows, right=True) == experts
             grad_bias = matmul(members.to(a.dtype), grad, out_dtype=torch.float32, open_shape=True).to(
@@ -143,13 +143,15 @@ def moe(
 ) -> Tensor:
     """A whole expert layer, for `x` of `[..., h]` and weights of `[E, 2I, h]` and `[E, h, I]`.
 
-    `weights` and `experts`, each `[..., k]`, are the tokens' choices, as `route` gives them. An expert that is
-    negative, or E or more, adds nothing. FP8 weights need their scales: `[E]`, `[E, N]` or
-    `[E, ceil(N / 128), ceil(K / 128)]` for a weight of `[E, N, K]`. Activations are quantised by the two static
-    input scales if those are given, and otherwise by their own, which `ue8m0` rounds up to powers of two.
-    `out` may be `x`.
+    `weights` and `experts`, each `[..., k]`, are the tokens' choices, as `route` gives them. An expert that
+    is negative, or E or more, adds nothing. `scale` multiplies each sum before it is rounded. `out` may
+    be `x`.
 
-    `scale` multiplies each sum before it is rounded. `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
+    FP8 weights need their scales: `[E]`, `[E, N]` or `[E, ceil(N / 128), ceil(K / 128)]` for a weight of
+    `[E, N, K]`. Activations are quantised by the two static input scales if those are given, and otherwise
+    by their own, which `ue8m0` rounds up to powers of two.
+
+    `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
     """
     if needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
         raise NotImplementedError(
