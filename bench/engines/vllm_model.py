@@ -32,7 +32,12 @@ def start(options: argparse.Namespace) -> Any:
         skip_tokenizer_init=True,
         attention_backend="TRITON_ATTN",
         moe_backend="auto" if os.getenv("KMINT_OPS") else "triton",
-        compilation_config={"mode": 3 if options.compile else 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        kernel_config={"enable_jit_warmup": False},
+        compilation_config={
+            "mode": 3 if options.compile else 0,
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [1, 8, 32],
+        },
         enable_prefix_caching=False,
         max_num_seqs=max(BATCHES),
         max_model_len=128,
