@@ -1,12 +1,14 @@
 """Prints the times and ratios of docs/serving.md from the output of sglang_model.py and vllm_model.py.
 
-python report.py results.jsonl
+python report.py results.jsonl [--csv times.csv]
 """
 
-import fileinput
+import argparse
+import csv
 import json
 import statistics
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 # A run is named by its mode, and by whether kmint is in it.
@@ -21,14 +23,40 @@ def title(mode: str, with_kmint: bool) -> str:
     return f"{mode} with kmint" if with_kmint else mode
 
 
-def main() -> None:
+def read(path: Path) -> dict[str, Any]:
+    """Microseconds by engine, then by run, then by model and case."""
     engines: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
-    with fileinput.input() as lines:
-        for result in (json.loads(line) for line in lines if line.startswith('{"engine"')):
-            times = engines[result["engine"]][result["mode"], bool(result["kmint"])]
-            for name, value in result.items():
-                if name.startswith(("decode", "prefill")):
-                    times[result["model"], name] = value
+    for result in (
+        json.loads(line) for line in path.read_text().splitlines() if line.startswith('{"engine"')
+    ):
+        times = engines[result["engine"]][result["mode"], bool(result["kmint"])]
+        for name, value in result.items():
+            if name.startswith(("decode", "prefill")):
+                times[result["model"], name] = value
+    return engines
+
+
+def write(path: Path, engines: dict[str, Any]) -> None:
+    rows = [
+        (engine, *case, title(*run), round(time))
+        for engine, runs in engines.items()
+        for run, times in runs.items()
+        for case, time in times.items()
+    ]
+    with path.open("w") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            [("engine", "model", "case", "run", "us"), *sorted(rows)]
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--csv", type=Path, help="also write every time there")
+    options = parser.parse_args()
+    engines = read(options.results)
+    if options.csv:
+        write(options.csv, engines)
 
     for engine, runs in engines.items():
         print(f"\n{engine}, in microseconds: {', '.join(title(*run) for run in runs)}")
