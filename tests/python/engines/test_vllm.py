@@ -37,11 +37,10 @@ def test_the_experts_of_one_expert_parallel_rank(device, kind):
 
     kernel = type("TritonExperts", (Object,), {})(
         **dict.fromkeys(["_lora_context", "defer_finalize", "quant_dtype", "a1_scale", "a2_scale"]),
-        **dict.fromkeys(["w1_bias", "w2_bias"]),
+        **dict.fromkeys(["w1_bias", "w2_bias", "post_gemm2_hook"]),
         w1_scale=None if gate_up_scale is None else gate_up_scale[local],
         w2_scale=None if down_scale is None else down_scale[local],
         activation_config=Object(clamp_limit=None),
-        _uses_post_gemm2_hook=lambda tokens: False,
     )
     expert_map = torch.tensor([-1] * 4 + [0, 1, 2, 3], dtype=torch.int32, device=device)
     output = torch.full_like(x, float("nan"))

@@ -36,8 +36,10 @@ def _fp8_backends(moe_config: Any, weight_key: Any, activation_key: Any) -> list
 def _why_kernel_left(kernel: Any) -> str | None:
     if type(kernel).__name__ != "TritonExperts":
         return type(kernel).__name__
-    if kernel._lora_context is not None or kernel.defer_finalize:
-        return "LoRA or a deferred sum"
+    if kernel._lora_context is not None:
+        return "LoRA"
+    if kernel.defer_finalize or kernel.post_gemm2_hook is not None:
+        return "a sum of the model's own"
     if kernel.activation_config.clamp_limit is not None:
         return "a clamped activation"
     if kernel.quant_dtype is not None and kernel.moe_config.moe_parallel_config.use_all2all_kernels:
@@ -80,8 +82,6 @@ def _apply(
         return NotImplemented
     layer = _layer_of(self, w1, w2, activation)
     if layer.why_left():
-        return NotImplemented
-    if self._uses_post_gemm2_hook(len(hidden_states)):  # a fused all-reduce, which wants the rows unsummed
         return NotImplemented
     if expert_map is not None:
         topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
