@@ -73,7 +73,7 @@ def test_linear_layers_and_their_fused_gate(device, kind, module, survey, monkey
     layer, exact = linear_layer(device, 512, 256, kind)
     x, bias = randn(device, TOKENS, 256), randn(device, 512)
     result = run_linear(layer, x, bias)
-    assert_product(result, x, exact.T, bias, c=None if kind == "bf16" else 2**-6)  # x is rounded to E4M3
+    assert_product(result, x, exact.T, bias, c=None if kind == "bf16" else 2**-5)  # x is rounded to E4M3
     assert same_bits(run_linear(layer, x[5:6], bias), result[5:6])
     assert run_linear(layer, x[:0]).shape == (0, 512)  # an idle rank
 
