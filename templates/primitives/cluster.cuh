@@ -14,19 +14,22 @@ KM_DEVICE u32 remote_address(const void *shared, u32 block) {
 }
 
 // Every thread of the cluster calls this before any sends.
-KM_DEVICE void cluster_expect(u64 *counter, u32 bytes) {
+KM_DEVICE void cluster_open(u64 *counter) {
     if (threadIdx.x == 0)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local_address(counter)) : "memory");
-    __syncwarp(); // the hardware does the above as a warp, and racecheck sees it so
-    if (threadIdx.x == 0)
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-                     "fence.mbarrier_init.release.cluster;" ::"r"(local_address(counter)),
-                     "r"(bytes)
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+                     "fence.mbarrier_init.release.cluster;" ::"r"(local_address(counter))
                      : "memory");
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed.aligned;\n"
                  "barrier.cluster.wait.aligned;" ::
                      : "memory");
+}
+
+// One thread of a block that receives calls this, after cluster_open. Bytes may arrive before it does.
+KM_DEVICE void cluster_expect(u64 *counter, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local_address(counter)),
+                 "r"(bytes)
+                 : "memory");
 }
 
 KM_DEVICE void cluster_send(u64 *counter, u32 block, u64 *slot, u64 message) {

@@ -38,12 +38,26 @@ KM_DEVICE u32 row_blocks() {
     return KM_CLUSTERS ? gridDim.x : 1;
 }
 
-// Every thread of the cluster calls this first, with the number of results that a receiving block gets.
-KM_DEVICE void reduction_begin([[maybe_unused]] u32 results) {
+// Every thread of the cluster calls this first.
+KM_DEVICE void reduction_open() {
 #if KM_CLUSTERS
     if (row_blocks() > 1)
+        cluster_open(&header().mbarrier);
+#endif
+}
+
+// And then this, with the number of results that a receiving block gets.
+KM_DEVICE void reduction_expect([[maybe_unused]] u32 results) {
+#if KM_CLUSTERS
+    if (row_blocks() > 1 && threadIdx.x == 0)
         cluster_expect(&header().mbarrier, results * sizeof(u64));
 #endif
+}
+
+// Both, for a kernel that knows the number from its start.
+KM_DEVICE void reduction_begin(u32 results) {
+    reduction_open();
+    reduction_expect(results);
 }
 
 KM_DEVICE void reduction_send([[maybe_unused]] u32 block, u64 *slot, u64 result) {

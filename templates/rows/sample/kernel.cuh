@@ -12,6 +12,7 @@ KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) 
     if (row_index() >= p.select.rows)
         return;
     Row row(p.select);
+    reduction_open();
     row.start();
     if (threadIdx.x == 0)
         read_settings(p);

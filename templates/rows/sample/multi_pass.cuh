@@ -149,7 +149,7 @@ KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) 
 
 KM_DEVICE void sample_in_passes(const km_sample_params &p, Row &row) {
     Denominators denominators(p);
-    reduction_begin(denominators.results(row));
+    reduction_expect(denominators.results(row));
     row.sweep([&](u32 step, const Values &values) {
         denominators.add(row, step, values, values.max_ordinal(), row_blocks());
     });

@@ -30,7 +30,7 @@ KM_DEVICE Prefix keep_prefix(const u64 *sorted, const u64 *masses, u32 count, u6
 KM_DEVICE void sample_in_single_pass(const km_sample_params &p, Row &row) {
     const Settings &own = settings(p);
     Denominators denominators(p);
-    reduction_begin(row_blocks() * own.top.k + denominators.results(row));
+    reduction_expect(row_blocks() * own.top.k + denominators.results(row));
     const Candidates candidates =
         running_topk(row, own.top, [&](u32 step, const Values &values, u32 ordinal) {
             denominators.add(row, step, values, ordinal, 1);
