@@ -14,6 +14,7 @@ static km_tensor_map map_of(km_gemm_view view, int batch, int rows, int columns,
         .sizes = {(uint64_t)columns, (uint64_t)rows, 1, view.batch_stride ? (uint64_t)batch : 1},
         .strides = {(uint64_t)km_max(view.row_stride * bytes, 16), 128,
                     (uint64_t)km_max(view.batch_stride * bytes, 16)},
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): an operand's type has a size. */
         .box = {(uint32_t)(128 / bytes), 1, 1, 1},
         .swizzle_bytes = 128,
     };
