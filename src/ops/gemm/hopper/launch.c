@@ -72,8 +72,8 @@ void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call) {
 
     int64_t clusters = km_min(params->tiles, km_max(sms / tiling->cluster, 1) * km_blocks_per_sm(shape));
     /* A last wave of few blocks could not draw all of DRAM's bandwidth. */
-    if (!shape->grouped && params->m <= KM_BALANCED_ROWS && params->batch == 1)
-        clusters = km_ceil_div(params->tiles, km_max(km_ceil_div(params->tiles, clusters), 1));
+    if (clusters > 1 && !shape->grouped && params->m <= KM_BALANCED_ROWS && params->batch == 1)
+        clusters = km_ceil_div(params->tiles, km_ceil_div(params->tiles, clusters));
     call->grid[0] = (uint32_t)(clusters * tiling->cluster);
     call->grid[1] = call->grid[2] = 1;
     km_hopper_tensor_maps(tiling, shape, call);
