@@ -94,13 +94,19 @@ static void check_layer(const setting *s, layer l) {
 /* Two blocks of the sort, and more choices to a token than the combining kernel loads at once. */
 Test(emulated_moe, bf16_on_mma_sync) {
     check_layer(&(setting){"sm_80", KMINT_BF16, KMINT_BF16, NO_SCALES, KMINT_ACTIVATION_SILU},
-                (layer){7, 10, 11, 72, 24, KMINT_I32});
+                (layer){7, 12, 11, 72, 24, KMINT_I32});
 }
 
 /* The sort's large blocks, and the unaligned kernels. */
 Test(emulated_moe, f16_with_odd_sizes_and_many_choices_on_mfma) {
     check_layer(&(setting){"gfx90a", KMINT_F16, KMINT_F16, NO_SCALES, KMINT_ACTIVATION_GELU_TANH},
                 (layer){350, 3, 4, 13, 5, KMINT_I64});
+}
+
+/* A thread of the sort's large blocks takes a second span of choices, and the last span is partial. */
+Test(emulated_moe, more_choices_than_the_sort_loads_at_once) {
+    check_layer(&(setting){"sm_80", KMINT_BF16, KMINT_BF16, NO_SCALES, KMINT_ACTIVATION_SILU},
+                (layer){267, 31, 9, 8, 8, KMINT_I32});
 }
 
 Test(emulated_moe, fp8_with_block_scales_on_mma_sync) {
