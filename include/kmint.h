@@ -276,6 +276,10 @@ typedef struct kmint_rms_norm_args {
     float epsilon;
     float weight_offset; /* 1 for Gemma */
     int32_t ue8m0;
+    /* Optional, in `weight`'s dtype: it takes that one's place for the last `key_heads` rows of each batch.
+     * So one launch norms the query and key heads of a [tokens, heads, K] input. */
+    kmint_tensor key_weight;
+    int64_t key_heads;
 } kmint_rms_norm_args;
 
 KMINT_API kmint_status kmint_rms_norm(kmint_context *context, const kmint_rms_norm_args *args, void *stream);

@@ -18,8 +18,12 @@ struct Inputs {
 // A layer's weight has usually left the L2 cache since its last use, so the first block asks for it while the
 // previous kernel still runs.
 KM_DEVICE void prefetch_weight(const km_team_params &p) {
-    if (blockIdx.x == 0 && threadIdx.x == 0 && p.held && p.weight.data)
+    if (blockIdx.x != 0 || threadIdx.x != 0 || !p.held)
+        return;
+    if (p.weight.data)
         prefetch_range(p.weight.data, p.columns * sizeof(element<WEIGHT_DTYPE>));
+    if (p.key_weight.data)
+        prefetch_range(p.key_weight.data, p.columns * sizeof(element<WEIGHT_DTYPE>));
 }
 
 template <int TYPE> KM_DEVICE Run<TYPE> add_runs(Run<TYPE> a, const Run<TYPE> &b) {
@@ -37,8 +41,9 @@ template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
     const km_team_params &p = segment.p;
     const auto inputs = segment.template row_of<IN_DTYPE>(p.input);
     const auto residuals = segment.template optional_row_of<IN_DTYPE>(p.second);
+    const km_team_view &weight = segment.row < p.first_key_row ? p.weight : p.key_weight;
     const auto weights =
-        segment.template optional_row_of<WEIGHT_DTYPE>({p.weight.data, 0, 0, p.weight.column_stride});
+        segment.template optional_row_of<WEIGHT_DTYPE>({weight.data, 0, 0, weight.column_stride});
     const auto sums = segment.template optional_row_of<IN_DTYPE>(p.sum_out);
     begin_after_previous_kernel();
     const auto loaded = kept(segment, [=](u32 column) {

@@ -107,6 +107,40 @@ Test(emulated_layers, norm) {
     }
 }
 
+/* Two tokens of ROWS heads, of which the last is a key's. */
+static void check_queries_and_keys(const char *target, int64_t columns) {
+    const kmint_tensor weights = random_matrix(KMINT_BF16, 2, columns, 1);
+    const kmint_tensor input = random_matrix(KMINT_BF16, 2 * (int64_t)ROWS, columns, 2);
+    const kmint_tensor together = poisoned(KMINT_BF16, input.shape[0], columns);
+    const kmint_tensor apart = poisoned(KMINT_BF16, input.shape[0], columns);
+    kmint_rms_norm_args args = {
+        .size = sizeof args,
+        .input = {input.data, KMINT_BF16, 3, {2, ROWS, columns}, {ROWS * columns, columns, 1}},
+        .weight = kmint_vector(weights.data, KMINT_BF16, columns),
+        .epsilon = epsilon,
+        .key_weight = kmint_vector((uint16_t *)weights.data + columns, KMINT_BF16, columns),
+        .key_heads = 1};
+    args.out = args.input;
+    args.out.data = together.data;
+    km_emulate(KM_OP_RMS_NORM, &args, (km_emulation){.target = target});
+    for (int64_t row = 0; row < input.shape[0]; row++) {
+        const kmint_rms_norm_args one = {
+            .size = sizeof one,
+            .input = kmint_matrix((uint16_t *)input.data + row * columns, KMINT_BF16, 1, columns),
+            .weight = row % ROWS == ROWS - 1 ? args.key_weight : args.weight,
+            .out = kmint_matrix((uint16_t *)apart.data + row * columns, KMINT_BF16, 1, columns),
+            .epsilon = epsilon};
+        km_emulate(KM_OP_RMS_NORM, &one, (km_emulation){.target = target});
+    }
+    cr_expect(same_bits(together, apart), "%s, %ld columns", target, columns);
+    free_all((kmint_tensor[]){weights, input, together, apart}, 4);
+}
+
+Test(emulated_layers, queries_and_keys_in_one_launch) {
+    check_queries_and_keys("sm_80", 128);
+    check_queries_and_keys("gfx942", 301);
+}
+
 /* `codes` and `scales` must be what the quantiser makes of `out`. Frees all three. */
 static void expect_quantized(const char *target, kmint_tensor out, kmint_tensor codes, kmint_tensor scales,
                              bool ue8m0) {

@@ -61,6 +61,15 @@ def test_norm_of_each_head_in_place(device, tokens):
     assert same_bits(qkv, expected)
 
 
+@pytest.mark.parametrize("columns", [128, 77, 1024])
+@pytest.mark.parametrize("tokens", [(), (9,), (2, 3)], ids=str)
+def test_queries_and_keys_in_one_launch(device, tokens, columns):
+    heads, (weight, key_weight) = randn(device, *tokens, 7, columns)[..., :5, :], randn(device, 2, columns)
+    apart = kmint.rms_norm(heads[..., :3, :], weight, EPS), kmint.rms_norm(heads[..., 3:, :], key_weight, EPS)
+    kmint.rms_norm(heads, weight, EPS, key_weight=key_weight, key_heads=2, out=heads)
+    assert same_bits(heads, torch.cat(apart, -2))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_gate(device, dtype, activation):
@@ -156,8 +165,18 @@ def test_a_compiled_training_step(device):
 
 
 def test_bad_arguments(device):
+    def with_keys(weight, key_weight, key_heads):
+        return lambda: kmint.rms_norm(x, weight, EPS, key_weight=key_weight, key_heads=key_heads)
+
     x, weight = randn(device, 4, 256), randn(device, 256)
     for error, message, run in (
+        (ValueError, "key_heads is 5; it must be from 1 to 4", with_keys(weight, weight, 5)),
+        (ValueError, "key_heads is 0", with_keys(weight, weight, 0)),
+        (ValueError, "key_heads is 1", with_keys(weight, None, 1)),
+        (ValueError, r"key_weight is \[255\]", with_keys(weight, weight[1:], 1)),
+        (ValueError, "key_weight is .* in f32", with_keys(weight, weight.float(), 1)),
+        (ValueError, "it needs a weight", with_keys(None, weight, 1)),
+        (ValueError, "cannot be differentiated", with_keys(weight, weight.clone().requires_grad_(), 1)),
         (ValueError, r"weight is \[255\]; it must be \[256\]", lambda: kmint.rms_norm(x, weight[1:], EPS)),
         (ValueError, "epsilon is -1", lambda: kmint.rms_norm(x, weight, -1)),
         (ValueError, r"residual is \[256\]", lambda: kmint.rms_norm(x, weight, EPS, residual=weight)),

@@ -3,6 +3,7 @@
 #include "ops/rows/teams.h"
 
 #include <float.h>
+#include <inttypes.h>
 
 static const km_field fields[] = {
     KM_TEAM_FIELDS,
@@ -20,6 +21,7 @@ static const km_operand operands[] = {
     KM_OPERAND(kmint_rms_norm_args, codes, 2, 3, RESULT),
     KM_SCALE_OPERANDS(kmint_rms_norm_args),
     KM_OPERAND(kmint_rms_norm_args, residual_out, 2, 3, RESULT, .may_be = {"residual", "input"}),
+    KM_OPERAND(kmint_rms_norm_args, key_weight, 1, 1, KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES),
     {0},
 };
 
@@ -27,6 +29,7 @@ static const km_scalar scalars[] = {
     KM_FLOAT(kmint_rms_norm_args, epsilon),
     KM_FLOAT(kmint_rms_norm_args, weight_offset),
     KM_FLAG(kmint_rms_norm_args, ue8m0),
+    KM_INTEGER(kmint_rms_norm_args, key_heads),
     {0},
 };
 
@@ -63,6 +66,27 @@ static kmint_status add_weight(const kmint_rms_norm_args *args, km_call *call) {
     return KMINT_OK;
 }
 
+static kmint_status add_key_weight(const kmint_rms_norm_args *args, km_call *call) {
+    km_team_params *params = km_team_params_of(call);
+    const kmint_tensor *weight = &args->weight, *key_weight = &args->key_weight;
+    const bool given = km_tensor_given(key_weight);
+    if (given ? args->key_heads < 1 || args->key_heads > params->rows : args->key_heads != 0)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rms_norm: input is %s and key_heads is %" PRId64
+                       "; it must be from 1 to %u with a key_weight, and 0 without",
+                       km_shape_text(&args->input).text, args->key_heads, params->rows);
+    params->first_key_row = params->rows - (unsigned)args->key_heads;
+    if (!given)
+        return KMINT_OK;
+    if (!km_tensor_given(weight) || key_weight->dtype != weight->dtype ||
+        key_weight->shape[0] != params->columns)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rms_norm: key_weight is %s in %s; it needs a weight of the same shape and dtype",
+                       km_shape_text(key_weight).text, km_dtype_name(key_weight->dtype));
+    params->key_weight = km_team_view_of(params, key_weight);
+    return KMINT_OK;
+}
+
 static kmint_status describe(const void *arguments, km_call *call) {
     const kmint_rms_norm_args *args = arguments;
     KM_TRY(km_check_operands("rms_norm", operands, args));
@@ -87,7 +111,8 @@ static kmint_status describe(const void *arguments, km_call *call) {
         km_team_add_like_result(call, &args->input, "residual_out", &args->residual_out, &params->sum_out));
     params->epsilon = args->epsilon;
     params->inverse_columns = 1.0F / (float)call->problem.field[KM_QUANTIZE_COLUMNS];
-    return add_weight(args, call);
+    KM_TRY(add_weight(args, call));
+    return add_key_weight(args, call);
 }
 
 static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {

@@ -39,6 +39,8 @@ def rms_norm(  # type: ignore[misc]
     group_size: int | None = None,
     scale: Tensor | None = None,
     ue8m0: bool = False,
+    key_weight: Tensor | None = None,
+    key_heads: int = 0,
 ) -> Any:
     """`x / sqrt(mean(x ** 2) + eps) * (weight + weight_offset)` along the last dimension, rounded once.
 
@@ -47,6 +49,9 @@ def rms_norm(  # type: ignore[misc]
 
     With an FP8 `out_dtype`, `normed` is the `(codes, scales)` that `quantize_fp8` makes of it, with that
     function's `group_size`, `scale` and `ue8m0`.
+
+    For an `x` of `[..., heads, K]`, the last `key_heads` heads take `key_weight` in place of `weight`, so one
+    launch norms queries and keys. That form is not differentiable.
     """
     results = result_keywords("rms_norm", x, tuple(x.shape), out, out_dtype, group_size, scale, ue8m0)
     if residual is not None and residual.shape != x.shape:
@@ -55,7 +60,11 @@ def rms_norm(  # type: ignore[misc]
         )
     if residual is None and residual_out is not None:
         raise ValueError("rms_norm: residual_out is given, but there is no residual to add")
-    if needs_grad(x, weight, residual):
+    if key_weight is not None or key_heads:
+        if needs_grad(x, weight, residual, key_weight):
+            raise ValueError("rms_norm: an input requires a gradient; key_weight cannot be differentiated")
+        results |= {"key_weight": key_weight, "key_heads": key_heads}
+    elif needs_grad(x, weight, residual):
         refuse_out("rms_norm", residual_out if out is None else out)
         if "codes" not in results:
             addend = None if residual is None else apart_from(x, residual)

@@ -34,10 +34,11 @@ typedef struct km_team_params {
     unsigned held;       /* also, no run is partial, and a thread's runs all fit in its registers */
     unsigned ue8m0;      /* scales are rounded up to powers of two */
     float epsilon, weight_offset, inverse_columns; /* RMSNorm */
+    unsigned first_key_row; /* RMSNorm: a batch's rows from this one on take key_weight */
 
     km_team_view input;
     km_team_view second; /* the gate's `up`, or RMSNorm's residual */
     km_team_view out, codes;
-    km_team_view scales;          /* read if they are static, else written */
-    km_team_view weight, sum_out; /* RMSNorm */
+    km_team_view scales;                      /* read if they are static, else written */
+    km_team_view weight, key_weight, sum_out; /* RMSNorm */
 } km_team_params;

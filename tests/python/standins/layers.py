@@ -37,6 +37,9 @@ def act_and_mul(input, activation=0, **results):
 
 @stands_in
 def rms_norm(input, epsilon, weight=None, weight_offset=0, residual=None, residual_out=None, **results):
+    if key_heads := results.pop("key_heads", 0):
+        rows = [weight] * (input.shape[-2] - key_heads) + [results.pop("key_weight")] * key_heads
+        weight = torch.stack(rows)
     x = wide(input if residual is None else input.detach() + residual.detach())
     normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
     if residual_out is not None:
