@@ -26,6 +26,17 @@ KM_DEVICE void prefetch_weight(const km_team_params &p) {
         prefetch_range(p.key_weight.data, p.columns * sizeof(element<WEIGHT_DTYPE>));
 }
 
+// An SM holds only a few wide rows, and has no loads in flight for those that are being reduced or stored.
+// Asking for a later block's row keeps DRAM busy meanwhile.
+KM_DEVICE void prefetch_later_row(const km_team_params &p, u32 row) {
+    const u32 later = row + p.rows_ahead, bytes = p.columns * sizeof(element<IN_DTYPE>);
+    if (!p.rows_ahead || threadIdx.x != 0 || later >= p.rows)
+        return;
+    prefetch_range(static_cast<const u8 *>(p.input.data) + later * p.input.row_stride, bytes);
+    if (p.second.data)
+        prefetch_range(static_cast<const u8 *>(p.second.data) + later * p.second.row_stride, bytes);
+}
+
 template <int TYPE> KM_DEVICE Run<TYPE> add_runs(Run<TYPE> a, const Run<TYPE> &b) {
 #pragma unroll
     for (int i = 0; i < KM_RUN / a.PER_WORD; i++) {
@@ -49,6 +60,8 @@ template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
     const auto loaded = kept(segment, [=](u32 column) {
         return Inputs{inputs.load(column), residuals.load(column), weights.load(column)};
     });
+    if (HELD)
+        prefetch_later_row(p, segment.row);
     const auto summed = [&](const Inputs &in) {
         return residuals.present ? add_runs(in.input, in.residual) : in.input;
     };

@@ -1,5 +1,6 @@
 /* RMSNorm's table. The residual, the weight's presence and its offset need no kernel of their own. */
 #include "base/error.h"
+#include "base/util.h"
 #include "ops/rows/teams.h"
 
 #include <float.h>
@@ -125,6 +126,20 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     return KMINT_OK;
 }
 
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    /* Measured on an H100, where four times as much is slower than none. */
+    enum { PREFETCHED_BYTES_PER_SM = 32 * 1024 };
+    km_team_pack(recipe, capacity, call);
+    km_team_params *params = km_team_params_of(call);
+    const int64_t row_bytes = (int64_t)call->problem.field[KM_QUANTIZE_COLUMNS] *
+                              (params->second.data ? 2 : 1) *
+                              km_dtype_bytes((kmint_dtype)call->problem.field[KM_QUANTIZE_DTYPE]);
+    const int64_t ahead = (int64_t)capacity.sms * PREFETCHED_BYTES_PER_SM / km_max(row_bytes, 1);
+    /* With fewer rows, most blocks start at once. */
+    if (params->teams == 1 && params->rows == params->lines && params->rows >= 4 * ahead)
+        params->rows_ahead = (unsigned)ahead;
+}
+
 const km_op km_op_rms_norm = {.name = "rms_norm",
                               .fields = fields,
                               .operands = operands,
@@ -134,4 +149,4 @@ const km_op km_op_rms_norm = {.name = "rms_norm",
                               .entry_of = km_entry_as_is,
                               .describe = describe,
                               .choose = choose,
-                              .pack = km_team_pack};
+                              .pack = pack};

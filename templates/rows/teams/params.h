@@ -34,6 +34,7 @@ typedef struct km_team_params {
     unsigned held;       /* also, no run is partial, and a thread's runs all fit in its registers */
     unsigned ue8m0;      /* scales are rounded up to powers of two */
     float epsilon, weight_offset, inverse_columns; /* RMSNorm */
+    unsigned rows_ahead;    /* RMSNorm: a block prefetches the row this far past its own; 0 for none */
     unsigned first_key_row; /* RMSNorm: a batch's rows from this one on take key_weight */
 
     km_team_view input;
