@@ -9,6 +9,7 @@ Each line of output is some of one run's results, for report.py.
 import json
 import os
 from typing import Any
+from unittest import mock
 
 import sglang_setup
 import timing
@@ -64,16 +65,30 @@ def compare(model: Model) -> None:
     import agreement
     import sglang_sampler
 
-    from kmint.engines.sglang import SGLANG, mla
+    from kmint.engines.sglang import SGLANG, attention, mla, norms
+
+    def eager_logits() -> torch.Tensor:
+        """A replayed graph would call no hook."""
+        long, _ = model.prefill(prompts(1, 300))
+        logits = [long.clone()]
+        _, batch = model.prefill(prompts(max(BATCHES) // 4, 4))
+        tokens = torch.tensor(prompts(batch.batch_size(), 1), device="cuda")[:, 0]
+        with mock.patch.object(model.runner.torch_runner, "decode_cuda_graph_runner", None):
+            return torch.cat([*logits, model.runner.decode(tokens, batch)[1]])
+
+    # These only save launches and copies, and so must change no bit.
+    shortcuts = attention._first_stage, mla._prepare
+    with_shortcuts = eager_logits()
+    with (
+        agreement.left_to_engine(shortcuts),
+        mock.patch.object(norms, "joined_view", return_value=None),
+        mock.patch.object(norms, "Quantized", return_value=None),
+    ):
+        emit(shortcuts_keep_bits=with_shortcuts.equal(eager_logits()))
 
     hooks = [hook for hook in (*SGLANG.hooks, mla.TORCH_BMM) if hook.op not in (None, "sample")]
-    with agreement.compared(hooks) as worst:
-        model.prefill(prompts(1, 300))
-        _, batch = model.prefill(prompts(max(BATCHES) // 4, 4))
-        graphs = model.runner.torch_runner.decode_cuda_graph_runner
-        model.runner.torch_runner.decode_cuda_graph_runner = None  # a replay calls no hook
-        model.runner.decode(torch.tensor(prompts(batch.batch_size(), 1), device="cuda")[:, 0], batch)
-        model.runner.torch_runner.decode_cuda_graph_runner = graphs
+    with agreement.compared(hook for hook in hooks if hook not in shortcuts) as worst:
+        eager_logits()
     emit(agreement=worst)
 
     sampler, calls = model.runner.torch_runner.sampler, []

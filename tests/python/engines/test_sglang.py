@@ -12,7 +12,7 @@ from checks import assert_close, assert_product, randn, same_bits
 from experts import dequantized
 
 import kmint
-from kmint.engines.sglang import SGLANG, experts, gate, linear, mla, norms, sampling
+from kmint.engines.sglang import SGLANG, attention, experts, gate, linear, mla, norms, sampling
 from kmint.engines.startup import OPS, Survey
 
 HEADS, TOKENS, E4M3 = 16, 33, torch.float8_e4m3fn
@@ -57,6 +57,22 @@ def linear_layer(device, n, k, kind):
     method = instance(name, weight_block_size=block, w8a8_block_fp8_linear=print)
     bases = "MergedColumnParallelLinear", "LinearBase"
     return instance(*bases, quant_method=method, bias=None, gather_output=False, **attributes), exact
+
+
+@pytest.fixture
+def new_norm(device, module, monkeypatch):
+    """Makes an `RMSNorm` of some width, whose hook is installed."""
+    module("layers.layernorm", _fp8_static_input_scale=lambda layer: layer and layer.input_scale)
+    monkeypatch.setattr(norms._norm, "installed", norms._norm.replacement)
+    off = "cast_x_before_out_mul", "fp32_residual", "override_orig_dtype", "variance_size_override"
+
+    def new(width):
+        options = {"variance_epsilon": 1e-6, "has_weight": True, **dict.fromkeys((*off, "_quant_linear"))}
+        norm = instance("RMSNorm", "BaseFusedOp", weight=randn(device, width), **options)
+        type(norm).forward_cuda = norms._norm.replacement
+        return norm
+
+    return new
 
 
 def run_linear(layer, x, bias=None):
@@ -129,41 +145,138 @@ def test_mlas_products(device, monkeypatch):
     assert same_bits(in_fp8(query[:, 7:8]), in_fp8(query)[:, 7:8])
 
 
-def test_norms(device, module, monkeypatch):
-    def exact(x):
-        return x.double() * (x.double().square().mean(-1, keepdim=True) + 1e-6).rsqrt() * norm.weight.double()
+@pytest.mark.parametrize("tokens", [1, TOKENS])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_mlas_queries_and_keys_are_made_where_attention_reads_them(
+    device, tokens, fp8, new_norm, monkeypatch
+):
+    def prepare(self, _positions, latent, *_):
+        k_latent = self.kv_a_layernorm.forward_cuda(latent[:, 64:576]).unsqueeze(1)
+        by_head = query[..., :128].transpose(0, 1)
+        if fp8:
+            codes, scales = mla._quantize.replacement(by_head, None)
+            q_latent = mla._bmm_fp8.replacement(codes, self.w_kc, scales, scale, torch.bfloat16)
+        else:
+            q_latent = mla.TORCH_BMM.replacement(by_head, self.w_kc)
+        return query[..., 128:], latent[:, 576:].unsqueeze(1), q_latent.transpose(0, 1), k_latent, "the rest"
 
-    module("layers.layernorm", _fp8_static_input_scale=lambda layer: layer and layer.input_scale)
-    off = (
-        "cast_x_before_out_mul",
-        "fp32_residual",
-        "override_orig_dtype",
-        "variance_size_override",
-        "_quant_linear",
-    )
-    norm = instance(
-        "RMSNorm", weight=randn(device, 128), variance_epsilon=1e-6, has_weight=True, **dict.fromkeys(off)
-    )
-    type(norm).forward_cuda = norms._norm.replacement
-    monkeypatch.setattr(norms._norm, "installed", norms._norm.replacement)
+    def joined(q_rotary, k_rotary, q_latent, k_latent, *_):
+        return torch.cat([q_latent, q_rotary], dim=-1), torch.cat([k_latent, k_rotary], dim=-1)
 
-    x, residual = randn(device, 2, TOKENS, 128)
+    query, latent, scale = (
+        randn(device, tokens, HEADS, 192),
+        randn(device, tokens, 640),
+        torch.ones(1, device=device),
+    )
+    settings = {
+        "current_attention_backend": "triton",
+        "dcp_size": 1,
+        "use_dsa": False,
+        "qk_rope_head_dim": 64,
+    }
+    weight = randn(device, HEADS, 512, 128, dtype=E4M3 if fp8 else torch.bfloat16).mT
+    layer = instance("DeepseekV2AttentionMLA", w_kc=weight, kv_a_layernorm=new_norm(512), **settings)
+    monkeypatch.setattr(mla, "_weights", {(HEADS, 128, 512)})
+    monkeypatch.setattr(mla._prepare, "original", prepare)
+
+    expected = joined(*prepare(layer, None, latent))
+    state = mla._prepare.replacement(layer, None, latent, None, None)
+    q, k = joined(*state)
+    assert (same_bits(q, expected[0]), same_bits(k, expected[1]), state[4:]) == (True, True, ("the rest",))
+    assert (q.data_ptr(), k.data_ptr()) == (state[2].data_ptr(), state[3].data_ptr())
+    assert q.is_contiguous()
+    assert {type(q), type(k), type(state[3].view(-1, 1, 512))} == {torch.Tensor}
+
+    for name, value in (
+        ("current_attention_backend", "fa3"),
+        ("kv_b_proj", Object(set_lora=True)),
+        ("dcp_size", 2),
+    ):
+        with monkeypatch.context() as changed:
+            changed.setattr(layer, name, value, raising=False)
+            assert mla._prepare.replacement(layer, None, latent, None, None) is NotImplemented
+
+
+def test_norms(device, new_norm):
+    norm, (x, residual) = new_norm(128), randn(device, 2, TOKENS, 128)
     normed, total = norm.forward_cuda(x, residual)
     assert same_bits(total, x + residual)
-    assert_close(normed, exact(total))
+    exact = total.double() * (total.double().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    assert_close(normed, exact * norm.weight.double())
     scale = torch.tensor(0.02, device=device)
     (codes, _, dtype), _ = norm.forward_cuda(x, residual, quant_linear=Object(input_scale=scale))
     assert same_bits(codes, kmint.quantize_fp8(normed, scale=scale)[0])
     assert dtype == x.dtype
 
-    qkv = randn(device, TOKENS, 6 * 128)
-    before = qkv.clone().view(TOKENS, 6, 128)
-    q, k = norms._queries_and_keys.replacement(*qkv.split([512, 128, 128], -1)[:2], norm, norm, 128)
-    assert_close(torch.cat([q, k], -1), exact(before[:, :5]).flatten(1))
-    assert (q.data_ptr(), same_bits(qkv[:, 640:], before[:, 5])) == (qkv.data_ptr(), True)
-
     norm.cast_x_before_out_mul = True
     assert norm.forward_cuda(x) is NotImplemented
+
+
+@pytest.mark.parametrize(("keys_at", "key_epsilon", "launches"), [(4, 1e-6, 1), (5, 1e-6, 2), (4, 0.1, 2)])
+def test_norms_of_queries_and_keys(device, keys_at, key_epsilon, launches, new_norm, calls):
+    q_norm, k_norm, qkv = new_norm(128), new_norm(128), randn(device, TOKENS, 7, 128)
+    k_norm.variance_epsilon, expected = key_epsilon, qkv.clone()
+    queries, keys = slice(4), slice(keys_at, keys_at + 2)
+    for heads, norm in (queries, q_norm), (keys, k_norm):
+        expected[:, heads] = norm.forward_cuda(qkv[:, heads])
+    calls.clear()
+    q, k = norms._queries_and_keys.replacement(
+        qkv[:, queries].flatten(1), qkv[:, keys].flatten(1), q_norm, k_norm, 128
+    )
+    assert same_bits(qkv, expected)
+    assert (q.data_ptr(), k.data_ptr(), len(calls)) == (qkv.data_ptr(), qkv[:, keys].data_ptr(), launches)
+
+
+@pytest.mark.parametrize("kind", ["block", "channel", "tensor"])
+def test_a_norm_quantises_for_the_next_layer(device, kind, new_norm, survey, calls):
+    (reader, _), norm = linear_layer(device, 512, 256, kind), new_norm(256)
+    (x, residual), bias = randn(device, 2, TOKENS, 256), randn(device, 512)
+    expected = norm.forward_cuda(x, residual)
+    product = run_linear(reader, expected[0], bias)
+
+    layer = instance("LlamaDecoderLayer", input_layernorm=norm, self_attn=instance(qkv_proj=reader))
+    for part in layer.modules():
+        norms.adopt(survey, part)
+    assert [entry["scales"] for entry in survey.entries] == ["block" if kind == "block" else "row"]
+    calls.clear()
+    normed, total = norm.forward_cuda(x, residual)
+    assert (same_bits(normed, expected[0]), same_bits(total, expected[1])) == (True, True)
+    assert same_bits(run_linear(reader, normed[3:], bias), product[3:])  # as a rank's slice
+    assert same_bits(run_linear(reader, normed, bias), product)
+    assert [op for op, _ in calls] == ["rms_norm", "linear", "gemm"]
+    normed.neg_()  # the codes serve only once
+    assert same_bits(run_linear(reader, normed), run_linear(reader, normed.clone()))
+
+    other, _ = linear_layer(device, 512, 256, "channel" if kind == "block" else "block")
+    normed = norm.forward_cuda(x)
+    assert same_bits(run_linear(other, normed), run_linear(other, normed.clone()))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("UnknownDecoderLayer", "block"), ("LlamaDecoderLayer", "bf16"), ("LlamaDecoderLayer", "static")],
+)
+def test_other_norms_make_no_codes(device, name, kind, new_norm, survey):
+    (reader, _), norm = linear_layer(device, 256, 256, kind), new_norm(256)
+    norms.adopt(survey, instance(name, input_layernorm=norm, self_attn=instance(qkv_proj=reader)))
+    assert not vars(norm.forward_cuda(randn(device, 2, 256)))
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "backend", "left"),
+    [
+        (False, "triton", {}),
+        (True, "fa3", {}),
+        (True, "triton", {"attention_grid (another version of the kernel)": 1}),
+    ],
+)
+def test_other_attention_stays_sglangs(deterministic, backend, left, module, survey, monkeypatch):
+    settings = Object(deterministic=Object(enable_deterministic_inference=deterministic))
+    module("runtime_context", get_exec=lambda: settings, attention_backends=lambda: ("triton", backend))
+    monkeypatch.setattr(attention._first_stage, "original", lambda: None)  # whose source is this file
+    attention.adopt(survey)
+    assert (survey.taken, survey.left) == ({}, left)
+    assert attention._first_stage.replacement(*[None] * 11) is NotImplemented
 
 
 def test_deepseeks_routing_and_experts_with_the_shared_one_among_them(device, module):

@@ -10,7 +10,18 @@ import torch
 from .._library import preload
 from .hooks import Engine
 
-OPS = ("linear", "linear_fp8", "bmm", "route", "moe", "rms_norm", "act_and_mul", "sample", "softmax_topk")
+OPS = (
+    "linear",
+    "linear_fp8",
+    "bmm",
+    "route",
+    "moe",
+    "rms_norm",
+    "act_and_mul",
+    "sample",
+    "softmax_topk",
+    "attention_grid",
+)
 
 # An entry of a manifest. Fields that are None are left out.
 Entry = dict[str, Any]

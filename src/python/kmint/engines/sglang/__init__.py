@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._mode import batch_invariant
 from ..startup import Survey, checked_ops
-from . import experts, gate, linear, mla, norms, sampling
+from . import attention, experts, gate, linear, mla, norms, sampling
 from .engine import SGLANG
 
 # With --rl-on-policy-target, SGLang rounds these as a certain trainer does.
@@ -38,4 +38,5 @@ def _after_loading(self: Any) -> None:
         for part in experts, mla, norms:
             part.adopt(survey, module)
     sampling.adopt(survey, self.model_config, self.is_draft_worker)
+    attention.adopt(survey)
     survey.finish()

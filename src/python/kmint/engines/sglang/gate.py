@@ -11,7 +11,7 @@ from ..._gate import act_and_mul
 from ..layers import HALF
 from ..startup import Survey, is_a
 from .engine import SGLANG
-from .linear import projection_of
+from .linear import apply, projection_of
 
 
 def _activation_of(layer: Any) -> str | None:
@@ -38,7 +38,7 @@ def _fused(mlp: Any, x: Any, **down_options: Any) -> Any:
     if not projection or get_forward().sp_active:  # sequence parallelism gathers x inside the layer
         return NotImplemented
     if isinstance(x, Tensor):
-        gated = projection.apply(x, activation=activation)
+        gated = apply(projection, x, activation=activation)
     else:
         codes, scale, *dtype = x  # from a norm that quantises
         gated = projection.apply(

@@ -1,7 +1,7 @@
 """SGLang's dense products: linear layers in 16 bits and in FP8, the head, and DeepSeek's router."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,6 +72,24 @@ def _router(
     return linear(hidden_states, self.weight.data, out_dtype=torch.float32)
 
 
+class Quantized(NamedTuple):
+    """The FP8 form of a tensor, which a norm has made too and attached as the tensor's `kmint_quantized`."""
+
+    scaling: str
+    ue8m0: bool
+    codes: Tensor
+    scales: Tensor
+
+
+def apply(projection: Projection, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """`projection.apply`, without the quantiser's launch if `x` carries the codes that it would make."""
+    ready = getattr(x, "kmint_quantized", None)
+    if ready and projection.input_scale is None and ready[:2] == (projection.scaling, projection.ue8m0):
+        del vars(x)["kmint_quantized"]  # x may be overwritten from here on
+        x, options = ready.codes, options | {"x_scale": ready.scales, "out_dtype": x.dtype}
+    return projection.apply(x, bias, **options)
+
+
 @SGLANG.hook("linear_fp8", f"{_FP8_UTILS}:deepgemm_w8a8_block_fp8_linear_with_fallback")
 def _block_fp8(
     input: Tensor,
@@ -87,7 +105,7 @@ def _block_fp8(
     projection = Projection(weight.data, weight_scale.data, ue8m0=act_scale_ue8m0)
     if list(block_size) != [BLOCK, BLOCK] or weight.dtype != FP8 or projection.scaling is None:
         return NotImplemented
-    return projection.apply(input, bias, x_scale=input_scale, out=output)
+    return apply(projection, input, bias, x_scale=input_scale, out=output)
 
 
 def _scaled(
@@ -102,7 +120,7 @@ def _scaled(
     projection = Projection(weight.data.t(), weight_scale.data, input_scale)
     if weight.dtype != FP8 or projection.scaling != "row":
         return NotImplemented
-    return projection.apply(x, bias, out_dtype=out_dtype if x.dtype == FP8 else None)
+    return apply(projection, x, bias, out_dtype=out_dtype if x.dtype == FP8 else None)
 
 
 @SGLANG.hook("linear_fp8", f"{_FP8_UTILS}:apply_fp8_linear")

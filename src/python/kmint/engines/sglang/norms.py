@@ -1,14 +1,54 @@
 """SGLang's RMSNorms: the plain one, Gemma's, and those of queries and keys."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._bridge import call
 from ..._norm import rms_norm
-from ..layers import FP8, HALF
+from ..layers import BLOCK, FP8, HALF
 from ..startup import Survey, is_a
+from ..views import joined_view
 from .engine import SGLANG
+from .linear import Quantized, projection_of
+
+# Each norm of a layer, and the linear layers that may read its result.
+_READERS = {
+    "input_layernorm": ("self_attn.qkv_proj", "self_attn.fused_qkv_a_proj_with_mqa", "self_attn.q_proj"),
+    "post_attention_layernorm": ("mlp.gate_up_proj",),
+    "self_attn.q_a_layernorm": ("self_attn.q_b_proj",),
+}
+# In these, nothing overwrites such a result before it is read. In another model, a kernel might do so unseen.
+_KNOWN_LAYERS = {
+    f"{family}DecoderLayer"
+    for family in (
+        "DeepseekV2",
+        "Glm4Moe",
+        "Llama",
+        "MiniMaxM2",
+        "Mixtral",
+        "Qwen2",
+        "Qwen2Moe",
+        "Qwen3",
+        "Qwen3Moe",
+    )
+}
+
+_in_place: list[Any] = []
+
+
+@contextlib.contextmanager
+def in_place(norm: Any) -> Iterator[None]:
+    """Lets a norm overwrite its input, if it is kmint's."""
+    _in_place.append(norm)
+    try:
+        yield
+    finally:
+        _in_place.pop()
 
 
 def _is_plain(norm: Any) -> bool:
@@ -33,6 +73,20 @@ def _static_scale(norm: Any, linear: Any = None) -> Tensor | None:
     return scale
 
 
+def _with_codes(norm: Any, x: Tensor, residual: Tensor | None) -> Any:
+    """The plain result, which carries its FP8 form for the next layer. If SGLang gathers or slices the result
+    first, that layer finds no such form, and makes the same one itself."""
+    scaling, ue8m0 = norm.kmint_quantizes
+    normed, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    codes = x.new_empty(x.shape, dtype=FP8)
+    # Column-major, because the GEMM loads one K block's scales for adjacent rows.
+    scales = x.new_empty(x.shape[1] // BLOCK if scaling == "block" else 1, len(x), dtype=torch.float32).T
+    inputs = {"input": x, "residual": residual, "weight": norm.weight.data, "epsilon": norm.variance_epsilon}
+    call("rms_norm", **inputs, out=normed, residual_out=total, codes=codes, scales=scales, ue8m0=ue8m0)
+    vars(normed)["kmint_quantized"] = Quantized(scaling, ue8m0, codes, scales)
+    return normed if total is None else (normed, total)
+
+
 @SGLANG.hook("rms_norm", "srt.layers.layernorm:RMSNorm.forward_cuda")
 def _norm(
     self: Any,
@@ -45,9 +99,11 @@ def _norm(
         return NotImplemented
     weight, eps = self.weight.data, self.variance_epsilon
     residual = _with_addend(residual, post_residual_addition)
+    if "kmint_quantizes" in vars(self) and x.dim() == 2 and not torch.compiler.is_compiling():
+        return _with_codes(self, x, residual)
     scale = _static_scale(self, quant_linear)
     if scale is None:
-        return rms_norm(x, weight, eps, residual=residual)
+        return rms_norm(x, weight, eps, residual=residual, out=x if self in _in_place else None)
     result = rms_norm(x, weight, eps, residual=residual, out_dtype=FP8, scale=scale)
     return (*result, x.dtype) if residual is None else ((*result[0], x.dtype), result[1])
 
@@ -82,6 +138,13 @@ def _queries_and_keys(
     """Norms each head where it lies in the fused projection. SGLang's invariant form copies them first."""
     if q.dtype not in HALF or not all(_norm.serves(norm) and _is_plain(norm) for norm in (q_norm, k_norm)):
         return NotImplemented
+    weight, key_weight, eps = q_norm.weight.data, k_norm.weight.data, q_norm.variance_epsilon
+    alike = k_norm.variance_epsilon == eps and key_weight.dtype == weight.dtype
+    both = joined_view(q, k) if allow_inplace and alike and not torch.compiler.is_compiling() else None
+    if both is not None:
+        heads = both.unflatten(-1, (-1, head_dim))
+        rms_norm(heads, weight, eps, key_weight=key_weight, key_heads=k.shape[-1] // head_dim, out=heads)
+        return q, k
     results = []
     for x, norm in (q, q_norm), (k, k_norm):
         heads = x.unflatten(-1, (-1, head_dim))
@@ -90,20 +153,45 @@ def _queries_and_keys(
     return tuple(results)
 
 
+def _pair_with_readers(layer: Any) -> None:
+    """Marks each norm of a decoder layer whose result an FP8 layer quantises with dynamic scales."""
+
+    def find(path: str) -> Any:
+        return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), layer)
+
+    for path, readers in _READERS.items():
+        norm = find(path)
+        reader = next((found for found in map(find, readers) if is_a(found, "LinearBase")), None)
+        projection = None if reader is None else projection_of(reader)
+        if not _norm.serves(norm) or projection is None or projection.scale is None:
+            continue
+        if projection.input_scale is None and len(norm.weight) % BLOCK == 0:
+            norm.kmint_quantizes = projection.scaling, projection.ue8m0
+
+
+def _scales_of(norm: Any) -> str | None:
+    """A manifest's name for the scales with which a norm quantises, if it does."""
+    if "kmint_quantizes" in vars(norm):
+        return str(norm.kmint_quantizes[0])
+    return "static" if _norm.serves(norm) and _static_scale(norm) is not None else None
+
+
 def adopt(survey: Survey, module: Any) -> None:
+    """It must see a decoder layer before that layer's norms."""
+    if type(module).__name__ in _KNOWN_LAYERS and {"rms_norm", "linear_fp8"} <= survey.ops:
+        _pair_with_readers(module)
     if not is_a(module, "BaseFusedOp") or not type(module).__name__.endswith("RMSNorm"):
         return
     if "rms_norm" not in survey.ops:
         survey.leave("rms_norm", "not chosen")
     elif (_norm.serves(module) and _is_plain(module)) or _gemma.serves(module) or _gemma3.serves(module):
-        weight = module.weight
+        weight, scales = module.weight, _scales_of(module)
         entry = {
             "op": "rms_norm",
             "columns": len(weight),
             "dtype": survey.dtype,
             "weight_dtype": weight.dtype,
         }
-        quantizes = _norm.serves(module) and _static_scale(module) is not None
-        survey.take("rms_norm", {**entry, "out_dtype": FP8, "scales": "static"} if quantizes else entry)
+        survey.take("rms_norm", entry | {"out_dtype": scales and FP8, "scales": scales})
     else:
         survey.leave("rms_norm", "another formula")
