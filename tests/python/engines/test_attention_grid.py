@@ -57,7 +57,7 @@ def decode(monkeypatch):
     ("lengths", "heads", "kv_heads", "width", "options"),
     [
         pytest.param([1, 700, 64, 0, 65, 130], 4, 2, 64, {}, id="uneven"),
-        pytest.param([300], 8, 2, 128, {"logit_cap": 5.0}, id="alone"),
+        pytest.param([300], 8, 2, 128, {"logit_cap": 5.0, "use_pdl": True}, id="alone"),
         pytest.param([3] * 33 + [100], 2, 1, 32, {}, id="many"),
         pytest.param([200, 17], 20, 1, 576, {"has_mla": True}, id="mla"),
         pytest.param([150, 90], 4, 2, 64, {"page_size": 4}, id="pages"),

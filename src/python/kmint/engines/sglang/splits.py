@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Several times what an SM holds at once, so that blocks which finish early are replaced. An idle one costs
-# little, but not nothing.
-_BLOCKS_PER_SM = 16
+# Two waves of blocks for heads of 128, of which an SM holds 5, and five for MLA's. With one wave, SMs that
+# finish early stay idle; with many, the blocks that find no split begin to cost time.
+_BLOCKS_PER_SM = 10
 
 # SGLang's constants from `kv_group_num` on, in its order.
 _CONSTANTS = (
@@ -70,6 +70,8 @@ def kmint_dealt_attention(
     v_tokens_last: tl.constexpr,
     dependent_launch: tl.constexpr,
 ):
+    if dependent_launch:
+        tl.extra.cuda.gdc_wait()
     block, blocks = tl.program_id(0), tl.num_programs(0)
     query_stride, request_stride, split_stride = strides[0], strides[10], strides[12]
     own_bounds = bounds + 2 * (tl.program_id(1) * blocks + block)
@@ -140,6 +142,7 @@ class Dealer:
             page_size=options["PAGE_SIZE"],
             v_tokens_last=options["V_TOKENS_LAST"],
             dependent_launch=options["USE_PDL"],
+            launch_pdl=options["USE_PDL"],
             num_warps=options["num_warps"],
             num_stages=options["num_stages"],
         )
