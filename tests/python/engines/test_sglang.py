@@ -3,85 +3,15 @@
 Plain objects play SGLang's part. bench/engines/ runs the hooks in the engine itself.
 """
 
-import sys
 from types import SimpleNamespace as Object
 
 import pytest
 import torch
 from checks import assert_close, assert_product, randn, same_bits
-from experts import dequantized
+from sglang_parts import E4M3, HEADS, TOKENS, instance, linear_layer, run_linear
 
 import kmint
-from kmint.engines.sglang import SGLANG, attention, experts, gate, linear, mla, norms, sampling
-from kmint.engines.startup import OPS, Survey
-
-HEADS, TOKENS, E4M3 = 16, 33, torch.float8_e4m3fn
-
-
-@pytest.fixture
-def module(monkeypatch):
-    """Supplies names that a hook imports from SGLang."""
-    return lambda name, **names: monkeypatch.setitem(sys.modules, f"sglang.srt.{name}", Object(**names))
-
-
-@pytest.fixture
-def survey():
-    return Survey(SGLANG, set(OPS), torch.bfloat16)
-
-
-def instance(*names, **attributes):
-    """A module whose class and its bases have these names."""
-    kind = torch.nn.Module
-    for name in reversed(names):
-        kind = type(name, (kind,), {})
-    result = kind()
-    for name, value in attributes.items():
-        setattr(result, name, value)
-    return result
-
-
-def linear_layer(device, n, k, kind):
-    """A layer as SGLang leaves it after loading, and the weight that it stands for."""
-    weight, block = randn(device, n, k, dtype=torch.bfloat16 if kind == "bf16" else E4M3), None
-    if kind == "bf16":
-        attributes, exact = {"weight": weight}, weight
-    elif kind == "block":
-        scale, block = torch.rand(n // 128, k // 128, device=device), [128, 128]
-        attributes, exact = {"weight": weight, "weight_scale_inv": scale}, dequantized(weight, scale)
-    else:
-        scale = torch.rand(n if kind == "channel" else 1, device=device)
-        static = torch.tensor(0.02, device=device) if kind == "static" else None
-        attributes = {"weight": weight.t(), "weight_scale": scale[None], "input_scale": static}
-        exact = weight.double() * scale[:, None]
-    name = "UnquantizedLinearMethod" if kind == "bf16" else "Fp8LinearMethod"
-    method = instance(name, weight_block_size=block, w8a8_block_fp8_linear=print)
-    bases = "MergedColumnParallelLinear", "LinearBase"
-    return instance(*bases, quant_method=method, bias=None, gather_output=False, **attributes), exact
-
-
-@pytest.fixture
-def new_norm(device, module, monkeypatch):
-    """Makes an `RMSNorm` of some width, whose hook is installed."""
-    module("layers.layernorm", _fp8_static_input_scale=lambda layer: layer and layer.input_scale)
-    monkeypatch.setattr(norms._norm, "installed", norms._norm.replacement)
-    off = "cast_x_before_out_mul", "fp32_residual", "override_orig_dtype", "variance_size_override"
-
-    def new(width):
-        options = {"variance_epsilon": 1e-6, "has_weight": True, **dict.fromkeys((*off, "_quant_linear"))}
-        norm = instance("RMSNorm", "BaseFusedOp", weight=randn(device, width), **options)
-        type(norm).forward_cuda = norms._norm.replacement
-        return norm
-
-    return new
-
-
-def run_linear(layer, x, bias=None):
-    """What the layer's method calls."""
-    if layer.weight.dtype != E4M3:
-        return linear._apply.replacement(layer.quant_method, layer, x, bias)
-    if hasattr(layer, "weight_scale_inv"):
-        return linear._block_fp8.replacement(x, layer.weight, [128, 128], layer.weight_scale_inv, bias=bias)
-    return linear._fp8.replacement(x, layer.weight, layer.weight_scale, layer.input_scale, bias=bias)
+from kmint.engines.sglang import attention, experts, gate, linear, mla, sampling
 
 
 @pytest.mark.parametrize("kind", ["bf16", "block", "channel", "tensor", "static"])
@@ -195,71 +125,6 @@ def test_mlas_queries_and_keys_are_made_where_attention_reads_them(
         with monkeypatch.context() as changed:
             changed.setattr(layer, name, value, raising=False)
             assert mla._prepare.replacement(layer, None, latent, None, None) is NotImplemented
-
-
-def test_norms(device, new_norm):
-    norm, (x, residual) = new_norm(128), randn(device, 2, TOKENS, 128)
-    normed, total = norm.forward_cuda(x, residual)
-    assert same_bits(total, x + residual)
-    exact = total.double() * (total.double().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
-    assert_close(normed, exact * norm.weight.double())
-    scale = torch.tensor(0.02, device=device)
-    (codes, _, dtype), _ = norm.forward_cuda(x, residual, quant_linear=Object(input_scale=scale))
-    assert same_bits(codes, kmint.quantize_fp8(normed, scale=scale)[0])
-    assert dtype == x.dtype
-
-    norm.cast_x_before_out_mul = True
-    assert norm.forward_cuda(x) is NotImplemented
-
-
-@pytest.mark.parametrize(("keys_at", "key_epsilon", "launches"), [(4, 1e-6, 1), (5, 1e-6, 2), (4, 0.1, 2)])
-def test_norms_of_queries_and_keys(device, keys_at, key_epsilon, launches, new_norm, calls):
-    q_norm, k_norm, qkv = new_norm(128), new_norm(128), randn(device, TOKENS, 7, 128)
-    k_norm.variance_epsilon, expected = key_epsilon, qkv.clone()
-    queries, keys = slice(4), slice(keys_at, keys_at + 2)
-    for heads, norm in (queries, q_norm), (keys, k_norm):
-        expected[:, heads] = norm.forward_cuda(qkv[:, heads])
-    calls.clear()
-    q, k = norms._queries_and_keys.replacement(
-        qkv[:, queries].flatten(1), qkv[:, keys].flatten(1), q_norm, k_norm, 128
-    )
-    assert same_bits(qkv, expected)
-    assert (q.data_ptr(), k.data_ptr(), len(calls)) == (qkv.data_ptr(), qkv[:, keys].data_ptr(), launches)
-
-
-@pytest.mark.parametrize("kind", ["block", "channel", "tensor"])
-def test_a_norm_quantises_for_the_next_layer(device, kind, new_norm, survey, calls):
-    (reader, _), norm = linear_layer(device, 512, 256, kind), new_norm(256)
-    (x, residual), bias = randn(device, 2, TOKENS, 256), randn(device, 512)
-    expected = norm.forward_cuda(x, residual)
-    product = run_linear(reader, expected[0], bias)
-
-    layer = instance("LlamaDecoderLayer", input_layernorm=norm, self_attn=instance(qkv_proj=reader))
-    for part in layer.modules():
-        norms.adopt(survey, part)
-    assert [entry["scales"] for entry in survey.entries] == ["block" if kind == "block" else "row"]
-    calls.clear()
-    normed, total = norm.forward_cuda(x, residual)
-    assert (same_bits(normed, expected[0]), same_bits(total, expected[1])) == (True, True)
-    assert same_bits(run_linear(reader, normed[3:], bias), product[3:])  # as a rank's slice
-    assert same_bits(run_linear(reader, normed, bias), product)
-    assert [op for op, _ in calls] == ["rms_norm", "linear", "gemm"]
-    normed.neg_()  # the codes serve only once
-    assert same_bits(run_linear(reader, normed), run_linear(reader, normed.clone()))
-
-    other, _ = linear_layer(device, 512, 256, "channel" if kind == "block" else "block")
-    normed = norm.forward_cuda(x)
-    assert same_bits(run_linear(other, normed), run_linear(other, normed.clone()))
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [("UnknownDecoderLayer", "block"), ("LlamaDecoderLayer", "bf16"), ("LlamaDecoderLayer", "static")],
-)
-def test_other_norms_make_no_codes(device, name, kind, new_norm, survey):
-    (reader, _), norm = linear_layer(device, 256, 256, kind), new_norm(256)
-    norms.adopt(survey, instance(name, input_layernorm=norm, self_attn=instance(qkv_proj=reader)))
-    assert not vars(norm.forward_cuda(randn(device, 2, 256)))
 
 
 @pytest.mark.parametrize(
