@@ -83,8 +83,27 @@ Test(emulated_gemm, f16) {
 }
 
 Test(emulated_gemm, f32_is_one_chain) {
-    check_forms("sm_90a", plain(KMINT_F32, KMINT_F32, KMINT_F32, 101), FOUR_FORMS);
+    check_forms("sm_90a", plain(KMINT_F32, KMINT_F32, KMINT_F32, 101), ALL_FORMS);
     check_forms("gfx90a", plain(KMINT_F32, KMINT_F32, KMINT_DTYPE_NONE, 101), FOUR_FORMS);
+}
+
+/* Gets a product the recipe of a batch that has one for nearly every multiprocessor. */
+static void fill_the_gpu(km_problem *problem, int batch) {
+    problem->field[KM_GEMM_BATCH] = batch;
+}
+
+/* Each size is a little short of the tile that it then gets. */
+Test(emulated_gemm, f32_in_tiles_of_every_kind) {
+    static const int sizes[][2] = {{3, 13}, {29, 21}, {61, 37}, {61, 93}, {61, 125}, {125, 77}, {125, 157}};
+    for (size_t i = 0; i < KM_COUNT(sizes); i++) {
+        gemm_case c = plain(KMINT_F32, KMINT_F32, KMINT_DTYPE_NONE, i % 2 ? 100 : 101);
+        c.batch = 1;
+        c.m = sizes[i][0];
+        c.n = sizes[i][1];
+        const gemm_result result = gemm_emulate(&c, (km_emulation){"sm_90a", i % 2, fill_the_gpu, 128, NULL});
+        cr_expect_eq(result.wrong, 0, "%d by %d: %d wrong", c.m, c.n, result.wrong);
+        free(result.bits);
+    }
 }
 
 Test(emulated_gemm, fp8_on_mma_sync) {

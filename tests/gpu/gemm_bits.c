@@ -32,6 +32,7 @@ SAME_ROWS(wide_with_tails, 1100, 18992, 328, .types = {KMINT_F16, .bias = KMINT_
 SAME_ROWS(scattered, 1500, 4100, 136, .batch = 2, .b_layout = TRANSPOSED | PADDED, .out_layout = OFFSET)
 SAME_ROWS(backward, 2100, 1288, 200, .a_layout = TRANSPOSED | PADDED, .b_layout = TRANSPOSED)
 SAME_ROWS(f32, 2100, 520, 100, .types.a = KMINT_F32)
+SAME_ROWS(f32_wide, 2100, 5000, 203, .types.a = KMINT_F32, .a_layout = PADDED, .b_layout = PADDED)
 SAME_ROWS(fp8_rows, 4200, 2120, 1040, .types = {KMINT_E4M3, .out = KMINT_F32, .scaling = PER_ROW_AND_COLUMN})
 SAME_ROWS(fp8_blocks, 4200, 7168, 2192, .types = {KMINT_E4M3, .bias = KMINT_BF16, .scaling = PER_BLOCK})
 SAME_ROWS(fp8_blocks_long_k, 2100, 2112, 4240, .types = {KMINT_E4M3, .scaling = PER_BLOCK})

@@ -32,11 +32,28 @@ static const tiling mfma_tilings[] = {
     {32, 32, 2, 2, 0, 256, 2},  {32, 64, 2, 2, 0, 256, 2},   {64, 64, 2, 2, 0, 128, 2},
     {64, 128, 2, 4, 0, 128, 2}, {128, 128, 2, 4, 0, 128, 2}, {0}};
 
-static const tiling fma_tilings[] = {{4, 8, 1, 1, 4, 1024, 6},   {4, 16, 1, 2, 4, 512, 8},
-                                     {8, 16, 1, 2, 4, 512, 8},   {8, 32, 1, 4, 4, 512, 5},
-                                     {16, 32, 2, 2, 4, 512, 4},  {32, 32, 2, 2, 4, 256, 6},
-                                     {32, 64, 2, 2, 4, 256, 4},  {64, 64, 2, 2, 4, 128, 4},
-                                     {64, 128, 2, 4, 0, 128, 3}, {0}};
+/* A stage is unrolled, and a warp that has a scheduler to itself runs at half speed once that outgrows 32 KiB
+ * of instruction cache. So the more sums a lane holds, the shorter its stages. Of two tilings of one size,
+ * the first that fits is used. */
+static const tiling fma_tilings[] = {{8, 16, 2, 2, 4, 1024, 3},
+                                     {8, 16, 1, 2, 4, 1024, 3},
+                                     {8, 32, 2, 2, 4, 512, 5},
+                                     {16, 16, 2, 2, 4, 512, 4},
+                                     {16, 32, 2, 2, 4, 512, 4},
+                                     {32, 24, 4, 1, 4, 512, 3},
+                                     {32, 32, 2, 2, 4, 512, 3},
+                                     {32, 40, 4, 1, 4, 512, 3},
+                                     {32, 64, 2, 2, 4, 256, 4},
+                                     {64, 40, 4, 1, 4, 256, 3},
+                                     {64, 64, 2, 2, 4, 128, 2},
+                                     {64, 96, 2, 2, 4, 128, 2},
+                                     {64, 128, 2, 2, 4, 64, 2},
+                                     {64, 128, 2, 4, 0, 128, 2},
+                                     {128, 80, 4, 2, 4, 128, 2},
+                                     {128, 96, 4, 2, 4, 128, 2},
+                                     {128, 128, 4, 2, 4, 128, 2},
+                                     {128, 160, 4, 2, 4, 64, 2},
+                                     {0}};
 
 /* Operands are read an element at a time, so many warps share a small tile. */
 static const tiling unaligned_tiling = {64, 64, 2, 4, 0, 128, 2};
@@ -60,28 +77,37 @@ static bool copies_async(const km_gemm_shape *shape, const km_arch *arch) {
     return arch->vendor == KM_NVIDIA && !shape->unaligned;
 }
 
-static int ring_bytes(const tiling *t) {
-    return t->stages * (t->tile_m + t->tile_n) * t->stage_bytes;
-}
-
 /* The row length of the sums on their way out. Padding spreads a fragment over the banks. */
 static int staged_pitch(const tiling *t, const km_arch *arch) {
     const int padded = t->tile_n + 4;
     return t->tile_m * padded * 4 <= arch->shared_bytes ? padded : t->tile_n;
 }
 
-static int shared_bytes(const tiling *t, const km_arch *arch) {
-    return (int)km_max(ring_bytes(t), (int64_t)t->tile_m * staged_pitch(t, arch) * 4);
-}
-
 static int sums_per_lane(const tiling *t, const km_arch *arch) {
     return t->tile_m * t->tile_n / (t->warps_m * t->warps_n * arch->warp);
+}
+
+/* A lane with this many FP32 sums reads one K at a time, from tiles that the loader warps transpose. Packets
+ * along K would take four times the registers, and put both factors of each FMA in one register bank. */
+static bool transposes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    return shape->a == KMINT_F32 && sums_per_lane(t, arch) >= 32;
+}
+
+static int ring_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    const int padding = transposes(t, shape, arch) ? 2 * 128 : 0; /* see SharedTile */
+    return t->stages * ((t->tile_m + t->tile_n) * t->stage_bytes + padding);
+}
+
+static int shared_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    return (int)km_max(ring_bytes(t, shape, arch), (int64_t)t->tile_m * staged_pitch(t, arch) * 4);
 }
 
 /* What the registers can hold. FP8 has partial sums too, and perhaps scales or widened or gathered operands.
  */
 static int most_sums(const km_gemm_shape *shape, const km_arch *arch) {
     const bool k_major = shape->a_k_major && shape->b_k_major;
+    if (shape->a == KMINT_F32 && arch->vendor == KM_AMD)
+        return 16;
     if (!km_dtype_is_fp8(shape->a))
         return k_major ? 128 : 64;
     const bool native = arch->version == 89 || arch->version == 120;
@@ -98,9 +124,9 @@ static bool suits_layout(int rows, bool k_major, kmint_dtype dtype) {
 enum { SHORTEST_STAGE = 128, MOST_STAGES = 8 };
 
 /* A long stage is wasted on a K that may be short. Without cp.async it costs registers, and so it does in
- * FP8, where the compiler overlaps the partial sums of a stage. */
+ * FP8, where the compiler overlaps the partial sums of a stage, and above all in FP32 on AMD. */
 static int longest_stage(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
-    if (km_dtype_is_fp8(shape->a))
+    if (km_dtype_is_fp8(shape->a) || (shape->a == KMINT_F32 && arch->vendor == KM_AMD))
         return sums_per_lane(t, arch) > 8 ? SHORTEST_STAGE : 2 * SHORTEST_STAGE;
     return shape->open || !copies_async(shape, arch) ? 2 * SHORTEST_STAGE : t->stage_bytes;
 }
@@ -121,11 +147,11 @@ static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
         t->loader_warps = 0;
         t->stages = 2;
     }
-    while (ring_bytes(t) > arch->shared_bytes && t->stage_bytes > SHORTEST_STAGE)
+    while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stage_bytes > SHORTEST_STAGE)
         t->stage_bytes /= 2;
-    while (ring_bytes(t) > arch->shared_bytes && t->stages > 3)
+    while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stages > 3)
         t->stages--;
-    return shared_bytes(t, arch) <= arch->shared_bytes && sums_per_lane(t, arch) >= 1 &&
+    return shared_bytes(t, shape, arch) <= arch->shared_bytes && sums_per_lane(t, arch) >= 1 &&
            sums_per_lane(t, arch) <= most_sums(shape, arch) && t->tile_n % (8 * km_gemm_parts(shape)) == 0 &&
            suits_layout(t->tile_m, shape->a_k_major, shape->a) &&
            suits_layout(t->tile_n, shape->b_k_major, shape->b);
@@ -180,6 +206,8 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
 /* The bytes of K that a warp holds in each set of registers. A warp with few sums reads further ahead, as it
  * has little else to do while it waits for shared memory. */
 static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
+    if (transposes(t, shape, arch))
+        return sizeof(float);
     const int fragment = family_of(shape, arch)->fragment_bytes, sums = sums_per_lane(t, arch);
     const int deep = shape->a == KMINT_F32 ? (sums <= 2   ? 4
                                               : sums <= 8 ? 2
@@ -187,7 +215,8 @@ static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch
                                            : (sums <= 8    ? 4
                                               : sums <= 16 ? 2
                                                            : 1);
-    const bool reads_ahead = t->loader_warps && shape->a_k_major && shape->b_k_major;
+    const bool reads_ahead =
+        t->loader_warps && (shape->a == KMINT_F32 || (shape->a_k_major && shape->b_k_major));
     return reads_ahead ? (int)km_min((int64_t)deep * fragment, t->stage_bytes / 2) : fragment;
 }
 
@@ -230,10 +259,11 @@ kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *
     km_gemm_define(recipe, "WARPS_N", t.warps_n);
     km_gemm_define(recipe, "LOADER_WARPS", t.loader_warps);
     km_gemm_define(recipe, "ASYNC_COPY", copies_async(shape, arch));
+    km_gemm_define(recipe, "TRANSPOSING", transposes(&t, shape, arch));
     km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(&t, arch));
     recipe->block = (km_block){
         .threads = {(uint32_t)((t.warps_m * t.warps_n + t.loader_warps) * arch->warp), 1, 1},
-        .shared_bytes = (uint32_t)km_max(shared_bytes(&t, arch), km_gemm_table_bytes(shape)),
+        .shared_bytes = (uint32_t)km_max(shared_bytes(&t, shape, arch), km_gemm_table_bytes(shape)),
         .dependent_launch = arch->dependent_launch,
     };
     memcpy(recipe->state, &(state){pack, t.tile_m, t.tile_n, shape->grouped}, sizeof(state));

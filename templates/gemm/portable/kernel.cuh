@@ -179,7 +179,8 @@ KM_DEVICE void sync_jobs() {
 #endif
 }
 
-// The main loop of a warp that MULTIPLIES, COPIES or does both. It leaves the sums in shared memory.
+// The main loop of a warp that MULTIPLIES, COPIES, or does both or neither. It leaves the sums in shared
+// memory.
 template <typename Family, bool MULTIPLIES, bool COPIES>
 KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
     Copier copier(p, tile, thread);
@@ -235,6 +236,12 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
         product.stage_sums();
 }
 
+// FP32 is short of shared-memory bandwidth, so a warp whose rows all lie beyond a leaves it to the others.
+KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, u32 thread) {
+    const int first_m = thread / KM_WARP / WARPS_N * WARP_M;
+    return A_DTYPE == F32 && thread < MATH_THREADS && first_m >= tile.rows_end(p) - tile.m;
+}
+
 template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
     const u32 index = blockIdx.y * gridDim.x + blockIdx.x;
     // The grouped schedule keeps its table where the ring will be. Even a block without a tile waits. If no
@@ -251,6 +258,8 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
         sync_block();
     if constexpr (!LOADER_WARPS)
         walk_k<Family, true, true>(p, tile, threadIdx.x);
+    else if (is_idle(p, tile, threadIdx.x))
+        walk_k<Family, false, false>(p, tile, threadIdx.x);
     else if (threadIdx.x < MATH_THREADS)
         walk_k<Family, true, false>(p, tile, threadIdx.x);
     else

@@ -5,6 +5,15 @@
 #include "gemm/portable/kernel.cuh"
 #include "primitives/mfma.cuh"
 
+// How lanes read fragments of FRAGMENT_ROWS where each takes one packet of one row.
+template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
+    template <int ROWS> KM_DEVICE void read(u32 *words, u32 offset, int k) {
+#pragma unroll
+        for (int i = 0; i < ROWS / FRAGMENT_ROWS; i++)
+            Shared::template read<4>(words + 4 * i, offset, i * FRAGMENT_ROWS, k);
+    }
+};
+
 struct Mfma {
     static constexpr int N = 16, M = 16, K = 4 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 4, GAIN = 1;

@@ -12,68 +12,95 @@ constexpr int PER_PACKET = sizeof(Packet) / ELEMENT_BYTES;
 constexpr bool RAGGED_K = SHAPE_K == 0 || SHAPE_K % PER_PACKET != 0;
 constexpr int PER_WORD = sizeof(u32) / ELEMENT_BYTES;
 
-// ROWS by TILE_K elements, in the operand's own major order. A line is a run that is contiguous in global
-// memory. The packets of each line are permuted so that the same packet of eight lines covers every bank.
-template <int ROWS, bool IS_K_MAJOR> struct SharedTile {
-    static constexpr bool K_MAJOR = IS_K_MAJOR;
-    static constexpr int LINES = K_MAJOR ? ROWS : TILE_K;
+// ROWS by TILE_K elements, in the operand's own major order unless the kernel is TRANSPOSING. A line is a run
+// that is contiguous here.
+template <int ROWS, bool SOURCE_K_MAJOR> struct SharedTile {
+    static constexpr bool K_MAJOR = SOURCE_K_MAJOR && !TRANSPOSING;
+    static constexpr bool TRANSPOSED = SOURCE_K_MAJOR && TRANSPOSING;
     static constexpr int PITCH = (K_MAJOR ? TILE_K : ROWS) * ELEMENT_BYTES;
-    static constexpr int BYTES = LINES * PITCH;
-    static_assert(PITCH >= 16 && (PITCH & (PITCH - 1)) == 0, "a line must be a power of two of packets");
+
+    // Where a warp reads across lines, their packets are permuted so that the same packet of eight lines
+    // covers every bank. In FP32 with K down the lines, it reads along one.
+    static constexpr bool TWISTED = K_MAJOR || A_DTYPE != F32;
+    static_assert(TRANSPOSED || (PITCH >= 16 && (PITCH & (PITCH - 1)) == 0),
+                  "a line must be a power of two of packets");
+
+    // A warp that transposes writes across lines, to one of every PER_PACKET. Padding after each such group
+    // of lines, 128 bytes in all, spreads it over the banks.
+    static constexpr int PADDING = TRANSPOSED ? 128 * PER_PACKET / TILE_K : 0;
+    static_assert(PADDING % sizeof(Packet) == 0);
+    static constexpr int BYTES = ROWS * TILE_K * ELEMENT_BYTES + TILE_K / PER_PACKET * PADDING;
 
     KM_DEVICE u32 twist(u32 line) {
-        return PITCH >= 128 ? line % 8 * 16 : line * PITCH / 128 % (PITCH / 16) * 16;
+        return !TWISTED ? 0 : PITCH >= 128 ? line % 8 * 16 : line * PITCH / 128 % (PITCH / 16) * 16;
     }
 
     KM_DEVICE u32 offset_of(u32 row, u32 k) {
         const u32 line = K_MAJOR ? row : k;
-        return line * PITCH + ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ twist(line));
+        return line * PITCH + line / PER_PACKET * PADDING +
+               ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ twist(line));
     }
 
     // The element that lies `rows` and `k` beyond the one at `offset` in shared memory. With constant
     // distances this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with
     // the position.
     KM_DEVICE u8 *beyond(u32 offset, u32 rows, u32 k) {
+        if constexpr (!TWISTED)
+            return shared_memory() + offset + offset_of(rows, k);
         const u32 lines = K_MAJOR ? rows : k;
         const u32 bytes = (K_MAJOR ? k : rows) * ELEMENT_BYTES;
         return shared_memory() + (offset ^ twist(lines) ^ bytes % 128) + (lines * PITCH + bytes / 128 * 128);
     }
 
-    // Reads WORDS words along K from there.
-    template <int WORDS> KM_DEVICE void read(u32 *words, u32 offset, int rows, int k) {
+    // Stores a packet of the operand, whose first element belongs at `to`.
+    KM_DEVICE void write(u8 *to, const Packet &packet) {
+        if constexpr (TRANSPOSED) {
+#pragma unroll
+            for (int k = 0; k < PER_PACKET; k++)
+                *reinterpret_cast<u32 *>(to + k * PITCH) = packet.word[k];
+        } else {
+            *reinterpret_cast<Packet *>(to) = packet;
+        }
+    }
+
+    // Reads WORDS words along the line from there.
+    template <int WORDS> KM_DEVICE void read_line(u32 *words, u32 offset, int rows, int k) {
         struct alignas(4 * WORDS) Run {
             u32 word[WORDS];
-        } run = {};
-        if constexpr (K_MAJOR) {
-            run = *reinterpret_cast<const Run *>(beyond(offset, rows, k));
-        } else {
-#pragma unroll
-            for (int i = 0; i < WORDS * PER_WORD; i++)
-                run.word[i / PER_WORD] |= u32(*reinterpret_cast<const Element *>(beyond(offset, rows, k + i)))
-                                          << i % PER_WORD * 8 * ELEMENT_BYTES;
-        }
+        };
+        const Run run = *reinterpret_cast<const Run *>(beyond(offset, rows, k));
 #pragma unroll
         for (int i = 0; i < WORDS; i++)
             words[i] = run.word[i];
     }
-};
 
-// How lanes read fragments of FRAGMENT_ROWS where each takes one packet of one row.
-template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
-    template <int ROWS> KM_DEVICE void read(u32 *words, u32 offset, int k) {
+    // Reads WORDS words along K from there.
+    template <int WORDS> KM_DEVICE void read(u32 *words, u32 offset, int rows, int k) {
+        if constexpr (K_MAJOR) {
+            read_line<WORDS>(words, offset, rows, k);
+        } else {
+            u32 gathered[WORDS] = {};
 #pragma unroll
-        for (int i = 0; i < ROWS / FRAGMENT_ROWS; i++)
-            Shared::template read<4>(words + 4 * i, offset, i * FRAGMENT_ROWS, k);
+            for (int i = 0; i < WORDS * PER_WORD; i++)
+                gathered[i / PER_WORD] |= u32(*reinterpret_cast<const Element *>(beyond(offset, rows, k + i)))
+                                          << i % PER_WORD * 8 * ELEMENT_BYTES;
+#pragma unroll
+            for (int i = 0; i < WORDS; i++)
+                words[i] = gathered[i];
+        }
     }
 };
 
 // One thread's share of the copying of an operand, stage after stage along K. What lies outside the operand
-// becomes zeros. Without ASYNC_COPY, packets wait in registers between `start` and `finish`.
+// becomes zeros. Unless the copy is ASYNC, packets wait in registers between `start` and `finish`.
 template <typename Shared, bool IS_B, int THREADS> struct Loader {
-    static constexpr bool K_MAJOR = Shared::K_MAJOR;
-    static constexpr int ACROSS = Shared::PITCH / sizeof(Packet);
+    static constexpr bool K_MAJOR = IS_B ? B_K_MAJOR : A_K_MAJOR;
+    static constexpr bool ASYNC = ASYNC_COPY && !Shared::TRANSPOSED;
+    static constexpr int ROWS = IS_B ? TILE_N : TILE_M;
+    static constexpr int LINES = K_MAJOR ? ROWS : TILE_K; // as they lie in global memory
+    static constexpr int ACROSS = (K_MAJOR ? TILE_K : ROWS) / PER_PACKET;
     static constexpr int DOWN = THREADS / ACROSS; // lines per pass
-    static constexpr int PASSES = (Shared::LINES + DOWN - 1) / DOWN;
+    static constexpr int PASSES = (LINES + DOWN - 1) / DOWN;
     static_assert(DOWN > 0 && (DOWN & (DOWN - 1)) == 0, "a pass must be a power of two of whole lines");
 
     // Rows that a gather or the epilogue's parts pick are not evenly spaced, so each pass then has its own.
@@ -88,7 +115,7 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
     int rows_left; // counted from this thread's first packet
     int k_left;
     u32 offset;
-    Packet held[ASYNC_COPY ? 1 : PASSES];
+    Packet held[ASYNC ? 1 : PASSES];
 
     KM_METHOD Loader(const km_gemm_params &p, const Tile &tile, u32 thread) {
         const km_gemm_view &view = IS_B ? p.b : p.a;
@@ -115,18 +142,18 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
     }
 
     KM_METHOD bool has_line(int pass) const {
-        return (pass + 1) * DOWN <= Shared::LINES || line + pass * DOWN < Shared::LINES;
+        return (pass + 1) * DOWN <= LINES || line + pass * DOWN < LINES;
     }
 
     KM_METHOD u8 *destination(u32 tile, int pass) const {
         return Shared::beyond(tile + offset, K_MAJOR ? pass * DOWN : 0, K_MAJOR ? 0 : pass * DOWN);
     }
 
-    // How many elements of a pass's packet lie inside the operand.
-    KM_METHOD int elements_inside(int pass) const {
+    // How many elements of a pass's packet lie inside the operand. WHOLE promises all or none.
+    template <bool WHOLE> KM_METHOD int elements_inside(int pass) const {
         const int along = K_MAJOR ? k_left : rows_left;
         const int lines = along <= 0 ? 0 : K_MAJOR ? rows_left : k_left;
-        const bool whole = (K_MAJOR && !RAGGED_K) || along >= PER_PACKET;
+        const bool whole = WHOLE || along >= PER_PACKET;
         return pass * DOWN >= lines ? 0 : whole ? PER_PACKET : along;
     }
 
@@ -151,8 +178,7 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
         return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
     }
 
-    // Starts one of `parts` equal parts of a stage.
-    KM_METHOD void start(u32 tile, int part, int parts) {
+    template <bool WHOLE> KM_METHOD void start_passes(u32 tile, int part, int parts) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (pass * parts / PASSES != part)
@@ -164,23 +190,34 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
                 source += DOWN * line_stride;
             if (!has_line(pass))
                 continue;
+            const int count = elements_inside<WHOLE>(pass);
+            if constexpr (!ASYNC)
+                held[pass] = fetch(from, count);
 #if ASYNC_COPY
-            copy_async(destination(tile, pass), reinterpret_cast<const u8 *>(from),
-                       elements_inside(pass) * ELEMENT_BYTES);
-#else
-            held[pass] = fetch(from, elements_inside(pass));
+            else
+                copy_async(destination(tile, pass), reinterpret_cast<const u8 *>(from),
+                           count * ELEMENT_BYTES);
 #endif
         }
     }
 
+    // Starts one of `parts` equal parts of a stage. A warp that transposes has many loads to overlap, so it
+    // looks for the end of K once, and not between each two.
+    KM_METHOD void start(u32 tile, int part, int parts) {
+        if (Shared::TRANSPOSED && RAGGED_K && k_left >= PER_PACKET)
+            start_passes<true>(tile, part, parts);
+        else
+            start_passes<K_MAJOR && !RAGGED_K>(tile, part, parts);
+    }
+
     // Follows the last part, and moves on to the next stage.
     KM_METHOD void finish(u32 tile) {
-#if !ASYNC_COPY
+        if constexpr (!ASYNC) {
 #pragma unroll
-        for (int pass = 0; pass < PASSES; pass++)
-            if (has_line(pass))
-                *reinterpret_cast<Packet *>(destination(tile, pass)) = held[pass];
-#endif
+            for (int pass = 0; pass < PASSES; pass++)
+                if (has_line(pass))
+                    Shared::write(destination(tile, pass), held[pass]);
+        }
         source +=
             TILE_K * (K_MAJOR ? element_stride : line_stride) - (PICKED ? 0 : PASSES * DOWN * line_stride);
         k_left -= TILE_K;
