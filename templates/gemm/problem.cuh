@@ -11,7 +11,7 @@ KM_CONSTANT(SHAPE_N);    // the rows of b, or 0 where they come at run time
 KM_CONSTANT(SHAPE_K);    // likewise
 KM_CONSTANT(A_K_MAJOR);  // K is a's contiguous dimension
 KM_CONSTANT(B_K_MAJOR);  // K is b's contiguous dimension
-KM_CONSTANT(UNALIGNED);  // the operands may have any address and strides, and are read element by element
+KM_CONSTANT(UNALIGNED);  // the operands may have any address and strides
 KM_CONSTANT(MAX_GROUPS); // 0 for the dense schedule; else the most groups in a launch, a power of two
 KM_CONSTANT(GATHER);     // row m of the product is row a_index[m] of a and of its scales
 KM_CONSTANT(ACTIVATION); // 0 for the plain epilogue; for the gate, a kmint_activation

@@ -8,7 +8,8 @@
 //   WGMMA_WIDTHS(X)   X(rows of Q, their accumulators' operands) for each width, from the widest down
 //   WGMMA_OUTPUTS(X)  X(d[0]), X(d[1]), ... for all the accumulators
 //   WGMMA_INPUT_n     the n-th operand after the accumulators
-//   WGMMA_TYPES, WGMMA_TRANSPOSES  the instruction's suffix, and its last operands
+//   WGMMA_TYPES       the instruction's suffix
+//   WGMMA_TRANSPOSES  its last operands: inputs 0 and 1, or none for FP8, whose operands must be K-major
 #pragma once
 
 // The descriptor of an operand in shared memory with 128-byte swizzled rows, eight to a group. `chunk_bytes`
@@ -56,17 +57,20 @@ template <int SETS, int COUNT> KM_DEVICE void pin(float (&sets)[SETS][COUNT]) {
 #if WGMMA_WIDTH_STEP == 0
 
 #define SINGLE(rows, sums)                                                                                   \
-    "{ .reg .pred accumulate; setp.ne.b32 accumulate, " WGMMA_INPUT_2                                        \
-    ", 0;" INSTRUCTION(rows, sums, WGMMA_INPUT_0, WGMMA_INPUT_1, "accumulate") "}"
+    "{ .reg .pred accumulate; setp.ne.b32 accumulate, " WGMMA_INPUT_4                                        \
+    ", 0;" INSTRUCTION(rows, sums, WGMMA_INPUT_2, WGMMA_INPUT_3, "accumulate") "}"
 
-// Multiplies 32 bytes of K. Unless `accumulate`, the result replaces d.
+// Multiplies 32 bytes of K. Unless `accumulate`, the result replaces d. A transposed operand is not K-major.
+template <int P_TRANSPOSED = 0, int Q_TRANSPOSED = 0>
 KM_DEVICE void wgmma(float (&d)[WGMMA_WIDTH / 2], u64 p, u64 q, bool accumulate) {
-    asm volatile(WGMMA_WIDTHS(SINGLE) : WGMMA_OUTPUTS("+f") : "l"(p), "l"(q), "r"(int(accumulate)));
+    asm volatile(WGMMA_WIDTHS(SINGLE)
+                 : WGMMA_OUTPUTS("+f")
+                 : "n"(P_TRANSPOSED), "n"(Q_TRANSPOSED), "l"(p), "l"(q), "r"(int(accumulate)));
 }
 
 // As wgmma without `accumulate`, but the compiler sees the result as new variables.
 KM_DEVICE void wgmma_into_new(float (&d)[WGMMA_WIDTH / 2], u64 p, u64 q) {
-    asm volatile(WGMMA_WIDTHS(SINGLE) : WGMMA_OUTPUTS("=f") : "l"(p), "l"(q), "r"(0));
+    asm volatile(WGMMA_WIDTHS(SINGLE) : WGMMA_OUTPUTS("=f") : "n"(0), "n"(0), "l"(p), "l"(q), "r"(0));
 }
 
 #else
@@ -75,19 +79,21 @@ KM_DEVICE void wgmma_into_new(float (&d)[WGMMA_WIDTH / 2], u64 p, u64 q) {
 #define LABEL(rows, sums) "rows" rows ", "
 #define K_BLOCK(rows, sums)                                                                                  \
     "rows" rows ": wgmma.fence.sync.aligned;"                                                                \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_0, WGMMA_INPUT_4, "1")                                               \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_1, WGMMA_INPUT_5, "1")                                               \
     INSTRUCTION(rows, sums, WGMMA_INPUT_2, WGMMA_INPUT_6, "1")                                               \
     INSTRUCTION(rows, sums, WGMMA_INPUT_3, WGMMA_INPUT_7, "1")                                               \
+    INSTRUCTION(rows, sums, WGMMA_INPUT_4, WGMMA_INPUT_8, "1")                                               \
+    INSTRUCTION(rows, sums, WGMMA_INPUT_5, WGMMA_INPUT_9, "1")                                               \
     "wgmma.commit_group.sync.aligned; bra.uni done;"
 
 // Commits a group of four instructions, of the narrowest width that covers the first `rows` of Q. Branches in
 // C++ would give the same code as this jump table, but take several times as long to compile.
+template <int P_TRANSPOSED, int Q_TRANSPOSED>
 KM_DEVICE void wgmma_k_block(float (&d)[WGMMA_WIDTH / 2], const u64 (&p)[4], const u64 (&q)[4], u32 rows) {
-    asm volatile("{ widths: .branchtargets " WGMMA_WIDTHS(LABEL) "done; brx.idx.uni " WGMMA_INPUT_8 ", widths;"
+    asm volatile("{ widths: .branchtargets " WGMMA_WIDTHS(LABEL) "done; brx.idx.uni " WGMMA_INPUT_10 ", widths;"
                  WGMMA_WIDTHS(K_BLOCK) "done: }"
                  : WGMMA_OUTPUTS("+f")
-                 : "l"(p[0]), "l"(p[1]), "l"(p[2]), "l"(p[3]), "l"(q[0]), "l"(q[1]), "l"(q[2]), "l"(q[3]),
+                 : "n"(P_TRANSPOSED), "n"(Q_TRANSPOSED),
+                   "l"(p[0]), "l"(p[1]), "l"(p[2]), "l"(p[3]), "l"(q[0]), "l"(q[1]), "l"(q[2]), "l"(q[3]),
                    "r"((WGMMA_WIDTH - rows) / WGMMA_WIDTH_STEP)
                  : "memory");
 }

@@ -28,7 +28,6 @@ KM_CONSTANT(MMAS);               // sets of 64 rows of P that each consumer take
 KM_CONSTANT(PARTIALS);           // partial sums of FP8 that a consumer has in flight
 KM_CONSTANT(PRODUCER_REGISTERS); // per thread, after setmaxnreg; 0 where no registers need to be handed over
 KM_CONSTANT(CONSUMER_REGISTERS); // likewise
-KM_CONSTANT(BLOCKS_PER_SM);      // for the launch bounds
 
 // The store. An epilogue subtile is the part of one wgmma's output that passes through shared memory at once.
 KM_CONSTANT(SUBTILE_Q);       // its extent along Q; 0 to store straight from registers
@@ -44,6 +43,8 @@ KM_CONSTANT(B_SCALES_AT);   // float[STAGES][K_BLOCKS][B_SCALES]
 KM_CONSTANT(B_SCALES);      // room for one scale per run
 KM_CONSTANT(Q_SCALES_AT);   // float[CONSUMERS][TILE_Q]: outer scales
 KM_CONSTANT(Q_BIAS_AT);     // float[CONSUMERS][TILE_Q]
+KM_CONSTANT(OVERHANGS_AT);  // the unaligned loader's: a packet for each line of each stage
+KM_CONSTANT(LANDED_AT);     // and an mbarrier for each stage
 KM_CONSTANT(BARRIERS_AT);   // the ring's
 KM_CONSTANT(TILE_LIST_AT);  // Tile[LISTED_TILES]: a grouped kernel's first tiles
 KM_CONSTANT(LISTED_TILES);  // how many those are

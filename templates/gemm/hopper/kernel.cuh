@@ -7,9 +7,10 @@
 
 #include "gemm/hopper/constants.cuh"
 
-// A loader offers produce(p, warp), and FULL_ARRIVALS: how many arrivals complete a stage.
+// A loader offers prepare_loader(p), which one thread runs first; produce(p, warp); and FULL_ARRIVALS, how
+// many arrivals complete a stage.
 #if UNALIGNED
-#include "gemm/hopper/loader/elements.cuh"
+#include "gemm/hopper/loader/unaligned/loader.cuh"
 #elif GATHER
 #include "gemm/hopper/loader/gather.cuh"
 #else
@@ -32,15 +33,13 @@
 KM_DEVICE void set_up(const km_gemm_params &p, int warp) {
     if (warp == 0 && elect_one())
         Stage::set_up<MOST_STAGES>(FULL_ARRIVALS, EMPTY_ARRIVALS);
-#if !UNALIGNED
     if (warp == 3 && elect_one()) {
-        prefetch_map(p.tensor_maps[1]);
-        if (!GATHER)
-            prefetch_map(p.tensor_maps[0]);
-        if (SUBTILE_Q && p.out_aligned)
+        prepare_loader(p);
+#if SUBTILE_Q && !UNALIGNED
+        if (p.out_aligned)
             prefetch_map(p.tensor_maps[2]);
-    }
 #endif
+    }
     prepare_schedule(p, schedule_table(), tile_height(p));
     sync_block();
     list_tiles(p);
@@ -65,7 +64,7 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     store.drain(p, place);
 }
 
-KM_KERNEL((PRODUCERS + CONSUMERS) * 128, BLOCKS_PER_SM) kmint_gemm(KM_PARAMS(km_gemm_params) p) {
+KM_KERNEL((PRODUCERS + CONSUMERS) * 128, 1) kmint_gemm(KM_PARAMS(km_gemm_params) p) {
     // The shuffle tells the compiler that a warp agrees on this, which keeps addresses in uniform registers.
     const int warp = shuffle(threadIdx.x / 32, 0);
     set_up(p, warp);

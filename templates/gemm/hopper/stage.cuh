@@ -13,16 +13,26 @@ template <bool OF_B> struct Operand {
     static constexpr int CHUNK_BYTES = TILE_K * 128;
     // How many of its rows go into one row or column of the output.
     static constexpr int PER_OUTPUT = IS_B ? PARTS : 1;
+    // The tile's rows follow one another in memory: neither a gather nor the epilogue's parts pick them.
+    static constexpr bool EVENLY_SPACED = IS_B ? PARTS == 1 : !GATHER;
     // One TMA box brings all the stage's K blocks.
-    static constexpr bool ONE_BOX = WHOLE_K_BLOCKS && K_MAJOR && (IS_B ? PARTS == 1 : !GATHER);
+    static constexpr bool ONE_BOX = WHOLE_K_BLOCKS && K_MAJOR && EVENLY_SPACED;
     static_assert(ROWS % (K_MAJOR ? 8 : 64) == 0 && (K_MAJOR || !FP8));
+
+    // Whether it is not K-major in shared memory. The unaligned kernel learns that from the strides.
+    static KM_METHOD bool is_transposed(const km_gemm_params &p) {
+        const km_gemm_view &view = IS_B ? p.b : p.a;
+        return UNALIGNED ? !FP8 && EVENLY_SPACED && view.row_stride == 1 && view.column_stride != 1
+                         : !K_MAJOR;
+    }
 
     // Where a row that is a multiple of 64 is for the stage's step-th wgmma, in units of 16 bytes. A box has
     // no gaps, so the K blocks of an a with few rows lie closer together.
+    template <bool TRANSPOSED = !K_MAJOR>
     static KM_METHOD u32 at(const km_gemm_params &p, int row, int step) {
         const u32 rows = ONE_BOX && !IS_B ? p.a_box_rows : ROWS;
-        return K_MAJOR ? (step / 4 * rows + row) * 8 + step % 4 * 2
-                       : row / 64 * (CHUNK_BYTES / 16) + step * 128;
+        return TRANSPOSED ? row / 64 * (CHUNK_BYTES / 16) + step * 128
+                          : (step / 4 * rows + row) * 8 + step % 4 * 2;
     }
 };
 

@@ -3,10 +3,7 @@
 #include "base/util.h"
 #include "ops/gemm/hopper/tiling.h"
 
-enum {
-    SM_REGISTERS = 65536,
-    BLOCK_RESERVE_BYTES = 1024, /* what the driver keeps of each block's shared memory */
-};
+enum { SM_REGISTERS = 65536 };
 
 static int ceil_div(int value, int divisor) {
     return (value + divisor - 1) / divisor;
@@ -40,7 +37,7 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
 
 static int registers_at_launch(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int warpgroups = tiling->consumers + km_producers(shape);
-    return SM_REGISTERS / (warpgroups * 128 * km_blocks_per_sm(shape)) / 8 * 8;
+    return SM_REGISTERS / (warpgroups * 128) / 8 * 8;
 }
 
 static km_registers registers_handed_over(const km_tiling *tiling, const km_gemm_shape *shape) {
@@ -70,10 +67,6 @@ static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) 
 }
 
 /* ---- Shared memory ---- */
-
-static int shared_budget(const km_gemm_shape *shape, const km_arch *arch) {
-    return (arch->shared_bytes + BLOCK_RESERVE_BYTES) / km_blocks_per_sm(shape) - BLOCK_RESERVE_BYTES;
-}
 
 /* As many stages as fit, up to `wanted`. */
 static int stages_within(int budget, km_tiling tiling, const km_gemm_shape *shape, int wanted) {
@@ -152,7 +145,7 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
         return false;
     if (!tiling->consumers)
         tiling->consumers = tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
-    const int budget = shared_budget(shape, arch);
+    const int budget = arch->shared_bytes;
     const int blocks_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
     if (!tiling->k_blocks)
         tiling->k_blocks = choose_k_blocks(tiling, shape, budget, blocks_of_k);

@@ -70,7 +70,7 @@ void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call) {
     else
         pack_dense(tiling, shape, sms, params);
 
-    int64_t clusters = km_min(params->tiles, km_max(sms / tiling->cluster, 1) * km_blocks_per_sm(shape));
+    int64_t clusters = km_min(params->tiles, km_max(sms / tiling->cluster, 1));
     /* A last wave of few blocks could not draw all of DRAM's bandwidth. */
     if (clusters > 1 && !shape->grouped && params->m <= KM_BALANCED_ROWS && params->batch == 1)
         clusters = km_ceil_div(params->tiles, km_ceil_div(params->tiles, clusters));

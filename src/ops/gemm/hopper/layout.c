@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "ops/gemm/hopper/tiling.h"
 
-enum { BARRIER_BYTES_PER_STAGE = 16, TILE_BYTES = 16, SWIZZLE_ALIGNMENT = 1024 };
+enum { BARRIER_BYTES = 8, PACKET_BYTES = 16, TILE_BYTES = 16, SWIZZLE_ALIGNMENT = 1024 };
 
 int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int columns = km_tile_n(tiling) / km_gemm_parts(shape);
@@ -35,19 +35,19 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
         .subtile_bytes = (int)km_round_up(
             (int64_t)subtile.rows * subtile.columns * km_dtype_bytes(shape->out), SWIZZLE_ALIGNMENT),
         .b_scales = (int)km_round_up(km_tile_n(tiling) / km_tiling_scale_run(tiling, shape), 2),
-        /* Two blocks of the unaligned kernel share an SM, and have little room. */
-        .listed_tiles = !shape->grouped    ? 0
-                        : shape->unaligned ? KM_LISTED_TILES / 8
-                                           : KM_LISTED_TILES,
+        .listed_tiles = shape->grouped ? KM_LISTED_TILES : 0,
         .most_stages = cuts_ring ? tiling->stages * rows / (tiling->p + KM_LEAST_FLEXIBLE_Q) : tiling->stages,
     };
     int used = ring_bytes;
     layout.staging_at = take(&used, tiling->consumers * tiling->buffers * layout.subtile_bytes);
+    const int unaligned_stages = shape->unaligned ? tiling->stages : 0;
+    layout.overhangs_at = take(&used, unaligned_stages * rows * tiling->k_blocks * PACKET_BYTES);
+    layout.landed_at = take(&used, (int)km_round_up(unaligned_stages, 2) * BARRIER_BYTES);
     layout.a_scales_at = take(&used, scaled_k_blocks * km_tile_m(tiling) * (int)sizeof(float));
     layout.b_scales_at = take(&used, scaled_k_blocks * layout.b_scales * (int)sizeof(float));
     layout.q_scales_at = take(&used, shape->scaling == KM_SCALING_OUTER ? along_q_bytes : 0);
     layout.q_bias_at = take(&used, along_q_bytes);
-    layout.barriers_at = take(&used, layout.most_stages * BARRIER_BYTES_PER_STAGE);
+    layout.barriers_at = take(&used, layout.most_stages * 2 * BARRIER_BYTES);
     used = (int)km_round_up(used, shape->grouped ? TILE_BYTES : 1);
     layout.tile_list_at = take(&used, layout.listed_tiles * TILE_BYTES);
     layout.schedule_at = take(&used, km_gemm_table_bytes(shape));

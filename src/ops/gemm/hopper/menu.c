@@ -213,9 +213,8 @@ static km_tiling cheapest(const menu *of, const km_gemm_shape *shape, const km_a
 
 km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch) {
     if (shape->unaligned) {
-        const int q = km_dtype_is_fp8(shape->a) ? 32 : 64;
         km_tiling tiling = {
-            .p = 64, .q = q, .cluster = 1, .k_blocks = 2, .stages = 3, .buffers = 1, .partials = 1};
+            .p = 64, .q = 64, .cluster = 1, .k_blocks = 2, .stages = 5, .buffers = 1, .partials = 1};
         tiling.subtile_q = km_tiling_out_q(&tiling, shape);
         km_tiling_fit(&tiling, shape, arch);
         return tiling;

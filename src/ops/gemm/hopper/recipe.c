@@ -33,9 +33,8 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
         width, bytes == 1 ? 32 : 16, km_dtype_name(swap ? shape->b : shape->a),
         km_dtype_name(swap ? shape->a : shape->b));
     if (bytes == 2)
-        km_buffer_printf(source, " \", %d, %d\"", !(swap ? shape->b_k_major : shape->a_k_major),
-                         !(swap ? shape->a_k_major : shape->b_k_major));
-    for (int i = 0; i < (flexible ? 9 : 3); i++)
+        km_buffer_printf(source, " \", \" WGMMA_INPUT_0 \", \" WGMMA_INPUT_1");
+    for (int i = 0; i < (flexible ? 11 : 5); i++)
         km_buffer_printf(source, "\n#define WGMMA_INPUT_%d \"%%%d\"", i, width / 2 + i);
     km_buffer_printf(source, "\n#define WGMMA_OUTPUTS(X) X(d[0])");
     for (int i = 1; i < width / 2; i++)
@@ -90,7 +89,6 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
         {"PARTIALS", tiling->partials},
         {"PRODUCER_REGISTERS", registers.producer},
         {"CONSUMER_REGISTERS", registers.consumer},
-        {"BLOCKS_PER_SM", km_blocks_per_sm(shape)},
         {"SUBTILE_Q", km_max(tiling->subtile_q, 0)},
         {"SUBTILE_SWIZZLE", km_tiling_subtile(tiling, shape).swizzle_bytes},
         {"STAGING_BUFFERS", tiling->buffers},
@@ -102,6 +100,8 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
         {"B_SCALES", layout.b_scales},
         {"Q_SCALES_AT", layout.q_scales_at},
         {"Q_BIAS_AT", layout.q_bias_at},
+        {"OVERHANGS_AT", layout.overhangs_at},
+        {"LANDED_AT", layout.landed_at},
         {"BARRIERS_AT", layout.barriers_at},
         {"TILE_LIST_AT", layout.tile_list_at},
         {"LISTED_TILES", layout.listed_tiles},
@@ -114,7 +114,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
 
 kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
     km_gemm_shape served = *shape;
-    /* FP8's wgmma reads K-major operands only, so other layouts take the element-wise loader too. */
+    /* FP8's wgmma reads K-major operands only, so other layouts take the unaligned kernel too. */
     if (shape->unaligned || (km_dtype_is_fp8(shape->a) && !(shape->a_k_major && shape->b_k_major))) {
         served.unaligned = served.a_k_major = served.b_k_major = true;
         served.n = served.k = 0;

@@ -47,22 +47,17 @@ static inline km_tiling km_tiling_widest(const km_tiling *tiling) {
     return widest;
 }
 
-/* The element-wise loader has a warpgroup for each operand. It waits on memory far more than it computes, so
- * two blocks share an SM. */
+/* The unaligned loader has a warpgroup that starts copies, and two that finish them. */
 static inline int km_producers(const km_gemm_shape *shape) {
-    return shape->unaligned ? 2 : 1;
-}
-
-static inline int km_blocks_per_sm(const km_gemm_shape *shape) {
-    return shape->unaligned ? 2 : 1;
+    return shape->unaligned ? 3 : 1;
 }
 
 /* ---- layout.c ---- */
 
 /* A kernel's shared memory. The members are the constants of those names. */
 typedef struct km_shared_layout {
-    int staging_at, subtile_bytes, a_scales_at, b_scales_at, b_scales, q_scales_at, q_bias_at, barriers_at,
-        tile_list_at, schedule_at;
+    int staging_at, subtile_bytes, a_scales_at, b_scales_at, b_scales, q_scales_at, q_bias_at, overhangs_at,
+        landed_at, barriers_at, tile_list_at, schedule_at;
     int most_stages, listed_tiles;
     int bytes; /* in all */
 } km_shared_layout;

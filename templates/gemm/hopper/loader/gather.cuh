@@ -45,6 +45,10 @@ struct RowGatherer {
     }
 };
 
+KM_DEVICE void prepare_loader(const km_gemm_params &p) {
+    prefetch_map(p.tensor_maps[1]);
+}
+
 KM_DEVICE void produce(const km_gemm_params &p, int warp) {
     if (warp == 3 && elect_one())
         prefetch_b(p);

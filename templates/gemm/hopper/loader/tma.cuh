@@ -7,6 +7,11 @@
 
 constexpr int FULL_ARRIVALS = 1 + ScaleLoader::THREADS;
 
+KM_DEVICE void prepare_loader(const km_gemm_params &p) {
+    prefetch_map(p.tensor_maps[1]);
+    prefetch_map(p.tensor_maps[0]);
+}
+
 KM_DEVICE void load_operands(const km_gemm_params &p) {
     Stage stage;
     for_each_tile(p, [&](const Tile &tile) {

@@ -15,11 +15,11 @@ struct Descriptors {
           first_q(wgmma_descriptor(stage.data(p) + Q::OFFSET, Q::CHUNK_BYTES)) {}
 
     // `step` counts the stage's runs of 32 bytes of K.
-    KM_METHOD u64 p(int mma, int step) const {
-        return moved(first_p, P::at(params, mma * CONSUMERS * 64, step));
+    template <bool TRANSPOSED = !P::K_MAJOR> KM_METHOD u64 p(int mma, int step) const {
+        return moved(first_p, P::at<TRANSPOSED>(params, mma * CONSUMERS * 64, step));
     }
-    KM_METHOD u64 q(int step) const {
-        return moved(first_q, Q::at(params, 0, step));
+    template <bool TRANSPOSED = !Q::K_MAJOR> KM_METHOD u64 q(int step) const {
+        return moved(first_q, Q::at<TRANSPOSED>(params, 0, step));
     }
 };
 

@@ -17,7 +17,7 @@ KM_DEVICE void multiply_stage(const Descriptors &operands, int rows, Sums &sums)
             ps[step] = operands.p(mma, step);
             qs[step] = operands.q(step);
         }
-        wgmma_k_block(sums[mma], ps, qs, rows);
+        wgmma_k_block<!P::K_MAJOR, !Q::K_MAJOR>(sums[mma], ps, qs, rows);
     }
 }
 
@@ -25,14 +25,30 @@ KM_DEVICE void multiply_stage(const Descriptors &operands, int rows, Sums &sums)
 
 constexpr int COMMITS_PER_STAGE = 1;
 
-KM_DEVICE void multiply_stage(const Descriptors &operands, int, Sums &sums) {
+template <bool P_TRANSPOSED, bool Q_TRANSPOSED>
+KM_DEVICE void multiply_stage_as(const Descriptors &operands, Sums &sums) {
     wgmma_begin();
 #pragma unroll
     for (int step = 0; step < 4 * K_BLOCKS; step++)
 #pragma unroll
         for (int mma = 0; mma < MMAS; mma++)
-            wgmma(sums[mma], operands.p(mma, step), operands.q(step), true);
+            wgmma<P_TRANSPOSED, Q_TRANSPOSED>(sums[mma], operands.p<P_TRANSPOSED>(mma, step),
+                                              operands.q<Q_TRANSPOSED>(step), true);
     wgmma_commit();
+}
+
+// wgmma has its operands' layouts compiled in. Only in the unaligned kernel does more than one branch remain.
+KM_DEVICE void multiply_stage(const Descriptors &operands, int, Sums &sums) {
+    const bool p_transposed = P::is_transposed(operands.params);
+    const bool q_transposed = Q::is_transposed(operands.params);
+    if (p_transposed && q_transposed)
+        multiply_stage_as<true, true>(operands, sums);
+    else if (p_transposed)
+        multiply_stage_as<true, false>(operands, sums);
+    else if (q_transposed)
+        multiply_stage_as<false, true>(operands, sums);
+    else
+        multiply_stage_as<false, false>(operands, sums);
 }
 
 #endif

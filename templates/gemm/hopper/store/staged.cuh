@@ -59,18 +59,19 @@ KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place pl
             fill(q, buffer);
     }
     // TMA writes whole 16-byte units, so it would overrun a row that ends within one. It stops at the
-    // output's last row, but not at a group's.
-    const bool by_elements = UNALIGNED || !p.out_aligned ||
-                             (out_columns(p) * sizeof(Output) % 16 && at.n + SUBTILE_N > out_columns(p));
-    const bool by_packets = GROUPED && rows < SUBTILE_M;
+    // output's last row, but not at a group's. The unaligned kernel has no tensor maps.
+    const bool by_elements =
+        !p.out_aligned || (out_columns(p) * sizeof(Output) % 16 && at.n + SUBTILE_N > out_columns(p));
+    const bool by_packets = UNALIGNED || (GROUPED && rows < SUBTILE_M);
+    const int rows_inside = min(rows, tile.rows_end(p) - at.m);
     if (!by_packets)
         fence_async_proxy();
     sync_warpgroup(place.consumer);
 
     if (by_elements) {
-        copy_subtile_elements(p, at, min(rows, tile.rows_end(p) - at.m), buffer);
+        copy_subtile_elements(p, at, rows_inside, buffer);
     } else if (by_packets) {
-        copy_subtile_packets(p, at, rows, buffer);
+        copy_subtile_packets(p, at, rows_inside, buffer);
     } else if (sends && elect_one()) {
         const int batch = GROUPED && !p.out.batch_stride ? 0 : at.batch;
 #pragma unroll 1

@@ -1,17 +1,14 @@
-// The loader for operands with any address and strides. Two warpgroups, one for each operand, read it element
-// by element and lay it out as TMA would.
+// Loading an operand element by element, which serves any strides.
 #pragma once
 
-#include "gemm/hopper/loader/block_scales.cuh"
+#include "gemm/hopper/stage.cuh"
 
-constexpr int FULL_ARRIVALS = PRODUCERS * 128 + ScaleLoader::THREADS;
-
-// Neighbouring threads go along whichever dimension is closer in memory. Rows past the edge are left as they
-// are.
+// Run by a warpgroup. Neighbouring threads go along whichever dimension is closer in memory. Rows past the
+// edge are left as they are.
 template <typename X>
 KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int first_k, Stage stage) {
-    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = 32 / PER_WORD, WORDS = 32 * K_BLOCKS;
-    constexpr bool EVENLY_SPACED = X::IS_B ? PARTS == 1 : !GATHER;
+    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = (X::EVENLY_SPACED ? 64 : 32) / PER_WORD,
+                  WORDS = 32 * K_BLOCKS;
     static_assert(128 % WORDS == 0 && 128 % X::ROWS == 0 && X::ROWS * WORDS / 128 % AT_ONCE == 0);
     const km_gemm_view &view = X::IS_B ? p.b : p.a;
     // The tile's rows are numbered from first_row on, and those from `end` on lie past the edge.
@@ -37,7 +34,7 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
         for (int i = 0; i < AT_ONCE; i++, from += stride) {
             const int own_row = row + i * row_step, own_k = (word + i * word_step) * PER_WORD;
             const bool inside = first_row + row + i * row_step < end;
-            if (!EVENLY_SPACED && inside)
+            if (!X::EVENLY_SPACED && inside)
                 from = address<Input>(view, tile.batch,
                                       X::IS_B ? b_row(p, tile, own_row) : a_row(p, tile.m + own_row),
                                       first_k + own_k);
@@ -56,24 +53,4 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
             *reinterpret_cast<u32 *>(to + swizzled<128>(offset)) = packed;
         }
     }
-}
-
-KM_DEVICE void produce(const km_gemm_params &p, int warp) {
-    Stage stage;
-    for_each_tile(p, [&](const Tile &tile) {
-        ScaleLoader scales(p, tile, threadIdx.x);
-        fill_stages(p, stage, [&](int step) {
-            if (ScaleLoader::takes_part(threadIdx.x)) {
-                scales.load(p, step, stage);
-                barrier_arrive_after_copies(stage.full());
-            }
-            if (warp < 4)
-                copy_elements<A>(p, tile, step * TILE_K, stage);
-            else
-                copy_elements<B>(p, tile, step * TILE_K, stage);
-            fence_async_proxy();
-            barrier_arrive(stage.full());
-        });
-    });
-    wait_for_all_copies();
 }
