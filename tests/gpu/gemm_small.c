@@ -12,6 +12,7 @@ Test(gemm_small, every_kind_of_kernel) {
         {1100, 2200, 144, .batch = 0},
         {70, 136, 400, .a_layout = TRANSPOSED | PADDED, .b_layout = TRANSPOSED | PADDED},
         {70, 75, 333, .out_layout = OFFSET},
+        {71, 75, 777, .a_layout = TRANSPOSED | OFFSET, .b_layout = SPREAD},
     };
     rig_start();
     for (size_t i = 0; i < KM_COUNT(types) * KM_COUNT(shapes); i++) {

@@ -3,6 +3,7 @@
 // Its share of a stage is 128 lines of 128 bytes, each contiguous in global memory. cp.async copies only
 // aligned packets of 16 bytes, so it fetches the nine that cover a line: eight into the line's place, and the
 // last into a buffer of overhangs. Once they have landed, the line is shifted down to where it belongs.
+// That drops the bytes before its start, which may lie before the operand's. None past its end is read.
 #pragma once
 
 #include "gemm/hopper/stage.cuh"
