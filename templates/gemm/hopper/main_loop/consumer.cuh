@@ -9,10 +9,15 @@ struct Descriptors {
     const km_gemm_params &params;
     u64 first_p, first_q;
 
+    // The stage comes in last, so that all else can be worked out ahead of the main loop.
     KM_METHOD Descriptors(const km_gemm_params &p, Stage stage, Place place)
-        : params(p), first_p(wgmma_descriptor(
-                         stage.data(p) + P::OFFSET + 16 * P::at(p, place.first_p_row(0), 0), P::CHUNK_BYTES)),
-          first_q(wgmma_descriptor(stage.data(p) + Q::OFFSET, Q::CHUNK_BYTES)) {}
+        : params(p),
+          first_p(moved(in_first_stage<P>(16 * P::at(p, place.first_p_row(0), 0)), stage.offset(p) / 16)),
+          first_q(moved(in_first_stage<Q>(0), stage.offset(p) / 16)) {}
+
+    template <typename X> static KM_METHOD u64 in_first_stage(u32 offset) {
+        return wgmma_descriptor(shared_address(shared_memory()) + X::OFFSET + offset, X::CHUNK_BYTES);
+    }
 
     // `step` counts the stage's runs of 32 bytes of K.
     template <bool TRANSPOSED = !P::K_MAJOR> KM_METHOD u64 p(int mma, int step) const {

@@ -17,6 +17,8 @@ struct Store {
             Output *to = address<Output>(p.out, tile.batch, m, tile.n + n);
 #pragma unroll
             for (int octet = 0; octet < TILE_M / 8; octet++, to += 8 * p.out.row_stride) {
+                if (octet > 0 && tile.m + octet * 8 >= tile.rows_end(p))
+                    break;
                 float values[OUT_ITEMS];
                 outputs.compute(p, tile, sums, mma, octet, values);
 #pragma unroll
