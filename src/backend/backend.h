@@ -72,7 +72,8 @@ typedef struct km_tensor_map {
     uint64_t sizes[4];
     uint64_t strides[3]; /* in bytes, of dimensions 1 and up */
     uint32_t box[4];
-    uint32_t swizzle_bytes; /* 0, 32, 64 or 128 */
+    uint32_t swizzle_bytes;   /* 0, 32, 64 or 128 */
+    uint32_t promotion_bytes; /* how much L2 fetches on a miss: 128 or 256 */
 } km_tensor_map;
 
 enum { KM_TENSOR_MAP_BYTES = 128 };

@@ -270,14 +270,15 @@ static int parameters(const km_function *function, uint32_t *bytes, int most) {
 }
 
 static kmint_status encode_tensor_map(const km_tensor_map *map, void *encoded) {
-    enum { NO_INTERLEAVE = 0, PROMOTE_256_BYTES = 3, FILL_WITH_ZEROS = 0 };
+    enum { NO_INTERLEAVE = 0, FILL_WITH_ZEROS = 0 };
     static const uint32_t steps[] = {1, 1, 1, 1};
     /* Types 0 to 2 are the unsigned integers of 1, 2 and 4 bytes; swizzles 1 to 3 are 32, 64 and 128 bytes.
      */
     const int type = __builtin_ctz(map->element_bytes);
     const int swizzle = map->swizzle_bytes ? __builtin_ctz(map->swizzle_bytes) - 4 : 0;
+    const int promotion = __builtin_ctz(map->promotion_bytes) - 5;
     return check(cu.encode_tiled(encoded, type, map->rank, map->base, map->sizes, map->strides, map->box,
-                                 steps, NO_INTERLEAVE, swizzle, PROMOTE_256_BYTES, FILL_WITH_ZEROS),
+                                 steps, NO_INTERLEAVE, swizzle, promotion, FILL_WITH_ZEROS),
                  KMINT_ERROR_DRIVER, "encode a tensor map");
 }
 

@@ -147,9 +147,8 @@ kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *probl
 }
 
 static bool same_but_for_base(const km_tensor_map *x, const km_tensor_map *y) {
-    enum { START = offsetof(km_tensor_map, element_bytes), END = offsetof(km_tensor_map, swizzle_bytes) };
-    return memcmp((const char *)x + START, (const char *)y + START, END - START) == 0 &&
-           x->swizzle_bytes == y->swizzle_bytes;
+    enum { START = offsetof(km_tensor_map, element_bytes) };
+    return memcmp((const char *)x + START, (const char *)y + START, sizeof *x - START) == 0;
 }
 
 static kmint_status encode_tensor_maps(const km_driver *driver, km_first_maps *first, km_call *call) {

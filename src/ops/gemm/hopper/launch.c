@@ -34,7 +34,10 @@ static void pack_dense(const km_tiling *tiling, const km_gemm_shape *shape, int 
     km_gemm_schedule_dense(params, km_tile_m(tiling) * tiling->cluster, km_tile_n(tiling),
                            spread.across_first);
     params->release_early = !spread.holds_sms;
-    params->stream_b = params->m <= KM_STREAMING_ROWS && (params->batch == 1 || params->b.batch_stride);
+    const int64_t out_bytes =
+        (int64_t)params->batch * params->m * params->n / km_gemm_parts(shape) * km_dtype_bytes(shape->out);
+    params->stream_b = params->m <= KM_STREAMING_ROWS && out_bytes <= KM_STREAMING_OUTPUT_BYTES &&
+                       (params->batch == 1 || params->b.batch_stride);
 
     const bool trims = shape->a_k_major && !shape->unaligned;
     params->a_box_rows = (int)km_min(km_tile_m(tiling), trims ? params->m : INT32_MAX);
@@ -50,7 +53,7 @@ static void pack_grouped(const km_tiling *tiling, const km_gemm_shape *shape, km
     const int height = km_tile_m(tiling);
     km_gemm_schedule_grouped(params, height, km_tile_n(tiling));
     params->even_tiles = tiling->swap;
-    params->stream_b = shape->m <= shape->batch * KM_STREAMING_ROWS;
+    params->stream_b = shape->m <= shape->batch * KM_STREAMING_GROUP_ROWS;
     params->a_box_rows =
         (int)km_min(tiling->k_blocks > 1 ? height : common_power(height, KM_GROUP_BOX_ROWS), params->m);
 }

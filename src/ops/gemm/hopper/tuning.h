@@ -56,6 +56,11 @@ enum {
     KM_MOST_PREFETCHED_STAGES = 2,
     /* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
     KM_STREAMING_ROWS = 1024,
+    /* The same for a group's mean count of rows. Its tiles do not keep in step, so it should have only one.
+     */
+    KM_STREAMING_GROUP_ROWS = 64,
+    /* A larger output fills L2, which then drops lines of such a b before they have been used. */
+    KM_STREAMING_OUTPUT_BYTES = 24 << 20,
     /* Up to this M, DRAM bounds a product, so its tiles are shared evenly among fewer blocks. */
     KM_BALANCED_ROWS = 64,
     /* A block that loads this much runs for some 8 microseconds or more. */
