@@ -48,7 +48,9 @@ static km_recipe recipe_of(const trial *t) {
         shape.n = 0;
     }
     km_recipe recipe = {0};
-    km_tiling_recipe(&t->tiling, &shape, &recipe);
+    km_tiling_recipe(&t->tiling, &shape, arch, &recipe);
+    if (!shape.grouped) /* which turns on the true sizes */
+        recipe.block.dependent_launch = !km_tiling_spread(&t->tiling, &t->of->shape, arch->sms).starts_late;
     return recipe;
 }
 

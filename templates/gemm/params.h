@@ -50,7 +50,6 @@ typedef struct km_gemm_params {
     int tile_m, ring_stages, out_box_rows; /* only a flexible kernel's are not compiled in */
     int b_octets_per_batch;                /* with a gate: the batch stride of b, in units of 8 rows */
     int prefetch_stages;                   /* of b, before the previous kernel has finished */
-    int release_early;                     /* the next kernel may start as soon as an SM is free */
     int stream_b;                          /* b is read only once */
 
     /* For the grouped schedule, whose groups are the batch. */

@@ -75,8 +75,7 @@ KM_DEVICE void for_each_tile(const km_gemm_params &p, Work work) {
     Tile tile = own_tile(p, index);
     if ((tile.batch | tile.m | tile.n) >= 0)
         wait_for_previous_kernel();
-    if (p.release_early)
-        release_next_kernel();
+    release_next_kernel();
 #pragma unroll 1
     for (;;) {
         work(tile);

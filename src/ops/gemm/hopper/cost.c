@@ -70,7 +70,7 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     /* Two grids of up to half the SMs run side by side. A larger one that starts early takes whichever SMs
      * come free first, and so loads some paths to L2 more than others. */
     const bool large_grid = 2 * tiles > arch->sms;
-    const double crowding = large_grid && waves == 1 && !spread.holds_sms
+    const double crowding = large_grid && waves == 1 && !spread.starts_late
                                 ? 1 + model->crowding_weight * (arch->sms / tiles - 1)
                                 : 1;
     /* Where tiles are dealt out along a side this long, neighbouring SMs seldom share the other operand. */

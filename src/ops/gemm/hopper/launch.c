@@ -18,8 +18,8 @@ km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, 
     const int64_t block_bytes =
         (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);
     spread.across_first = 2 * spread.down > 3 * spread.across;
-    spread.holds_sms = block_bytes >= KM_LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
-                       (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
+    spread.starts_late = block_bytes >= KM_LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
+                         (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
     return spread;
 }
 
@@ -33,7 +33,6 @@ static void pack_dense(const km_tiling *tiling, const km_gemm_shape *shape, int 
     const km_spread spread = km_tiling_spread(tiling, &sizes, sms);
     km_gemm_schedule_dense(params, km_tile_m(tiling) * tiling->cluster, km_tile_n(tiling),
                            spread.across_first);
-    params->release_early = !spread.holds_sms;
     const int64_t out_bytes =
         (int64_t)params->batch * params->m * params->n / km_gemm_parts(shape) * km_dtype_bytes(shape->out);
     params->stream_b = params->m <= KM_STREAMING_ROWS && out_bytes <= KM_STREAMING_OUTPUT_BYTES &&

@@ -57,7 +57,8 @@ bool km_whole_k_blocks(const km_gemm_shape *shape) {
     return shape->k > 0 && shape->k * km_dtype_bytes(shape->a) % 128 == 0;
 }
 
-void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe) {
+void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch,
+                      km_recipe *recipe) {
     const km_tiling widest = km_tiling_widest(tiling);
     const km_shared_layout layout = km_tiling_layout(&widest, shape);
     const km_registers registers = km_tiling_registers(&widest, shape);
@@ -69,7 +70,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_re
         .threads = {(uint32_t)(km_producers(shape) + tiling->consumers) * 128, 1, 1},
         .shared_bytes = (uint32_t)layout.bytes,
         .cluster = (uint32_t)tiling->cluster,
-        .dependent_launch = true,
+        .dependent_launch = shape->grouped || !km_tiling_spread(tiling, shape, arch->sms).starts_late,
     };
 
     const kmint_constant constants[] = {
@@ -120,6 +121,6 @@ kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *ar
         served.n = served.k = 0;
     }
     const km_tiling tiling = km_tiling_choose(&served, arch);
-    km_tiling_recipe(&tiling, &served, recipe);
+    km_tiling_recipe(&tiling, &served, arch, recipe);
     return KMINT_OK;
 }

@@ -116,7 +116,8 @@ typedef struct km_hopper_state {
     km_gemm_shape shape;
 } km_hopper_state;
 
-void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, km_recipe *recipe);
+void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch,
+                      km_recipe *recipe);
 
 /* K is compiled in, and has no partial K block. */
 bool km_whole_k_blocks(const km_gemm_shape *shape);
@@ -128,7 +129,7 @@ bool km_whole_k_blocks(const km_gemm_shape *shape);
 typedef struct km_spread {
     int64_t down, across, blocks;
     bool across_first; /* the order in which tiles are dealt out */
-    bool holds_sms;    /* the next kernel starts only when this one has finished */
+    bool starts_late;  /* it is no dependent launch, so that its blocks find the GPU idle */
 } km_spread;
 
 km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms);
