@@ -272,7 +272,8 @@ static int parameters(const km_function *function, uint32_t *bytes, int most) {
 static kmint_status encode_tensor_map(const km_tensor_map *map, void *encoded) {
     enum { NO_INTERLEAVE = 0, FILL_WITH_ZEROS = 0 };
     static const uint32_t steps[] = {1, 1, 1, 1};
-    /* Types 0 to 2 are the unsigned integers of 1, 2 and 4 bytes; swizzles 1 to 3 are 32, 64 and 128 bytes.
+    /* Types 0 to 2 are the unsigned integers of 1, 2 and 4 bytes; swizzles 1 to 3 are 32, 64 and 128 bytes;
+     * and promotions 1 to 3 are twice those.
      */
     const int type = __builtin_ctz(map->element_bytes);
     const int swizzle = map->swizzle_bytes ? __builtin_ctz(map->swizzle_bytes) - 4 : 0;

@@ -93,6 +93,7 @@ Test(runtime, a_moved_tensor_map_equals_one_encoded_afresh) {
     uint64_t seed = 1;
     for (int trial = 0; trial < 2000; trial++) {
         km_tensor_map map = {.element_bytes = 2,
+                             .promotion_bytes = 128,
                              .rank = 4,
                              .sizes = {64, UINT64_C(1) << km_random_between(&seed, 0, 14), 4, 1},
                              .strides = {16 * (uint64_t)km_random_between(&seed, 32, 48), 128, 16},
