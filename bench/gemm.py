@@ -7,6 +7,7 @@ import argparse
 import importlib
 import importlib.util
 import multiprocessing
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ import kmint
 
 BLOCK = 128
 FP64_EXPONENT = 0x7FF << 52
+LONG_MICROSECONDS = 50
 MLA_ROPE = 64  # DeepSeek keeps this many rotary columns after those of its queries and their products
 
 deep_gemm = importlib.import_module("deep_gemm") if importlib.util.find_spec("deep_gemm") else None
@@ -132,13 +134,21 @@ def error(product: Product, entry: Entry) -> str:
     return f"{excess.max().clamp(min=0).item():.2e}"
 
 
+def steady_times(contenders: dict[str, harness.Contender], weight: torch.Tensor) -> dict[str, float]:
+    """After a plain kernel. A long product's time drifts at the power limit, so it gets the median of three runs."""
+    runs = [harness.measure(contenders, weight, after_plain=True)]
+    if runs[0]["kmint"] > LONG_MICROSECONDS:
+        runs += [harness.measure(contenders, weight, after_plain=True) for _ in range(2)]
+    return {name: statistics.median(run[name] for run in runs) for name in contenders}
+
+
 def run_case(case: Case) -> Iterator[dict[str, object]]:
     product = prepare(case)
     contenders = {name: entry.call for name, entry in product.entries.items()}
     if case.m <= 64 and case.kind not in ("unaligned", "odd_a"):
         contenders["read"] = harness.read_floor
     back_to_back = harness.measure(contenders, product.weight)
-    after_plain = harness.measure(contenders, product.weight, after_plain=True)
+    after_plain = steady_times(contenders, product.weight)
 
     normal = {name: error(product, entry) for name, entry in product.entries.items()}
     same_sign = {}

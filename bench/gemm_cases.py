@@ -82,5 +82,5 @@ def case_sets(seed: int) -> dict[str, list[Case]]:
             for batch, m, n, k in product([1, 16], [64, 128, 512], [256, 512, 1024], [128, 512, 1024])
         ],
         "block-decode": _layers("block", BLOCK_LAYERS, [1, 64]),
-        "block-prefill": _layers("block", BLOCK_LAYERS, [4096]),
+        "block-prefill": _layers("block", BLOCK_LAYERS, [3000, 4096]),
     }
