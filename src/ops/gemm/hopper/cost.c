@@ -48,7 +48,9 @@ static double cycles_per_step(const km_cost_model *model, const km_tiling *tilin
 static double epilogue_time(const km_cost_model *model, const km_tiling *tiling, const km_gemm_shape *shape,
                             double sums) {
     const bool unswizzled = tiling->subtile_q > 0 && !km_tiling_subtile(tiling, shape).swizzle_bytes;
-    return model->tile_time + model->time_per_output * sums * (unswizzled ? model->unswizzled_factor : 1);
+    const int held_q = (tiling->p > 192 ? 2 : 1) * tiling->q;
+    return model->tile_time + model->time_per_q * held_q +
+           model->time_per_output * sums * (unswizzled ? model->unswizzled_factor : 1);
 }
 
 double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const km_gemm_shape *shape,
@@ -73,20 +75,18 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double crowding = large_grid && waves == 1 && !spread.starts_late
                                 ? 1 + model->crowding_weight * (arch->sms / tiles - 1)
                                 : 1;
-    /* Where tiles are dealt out along a side this long, neighbouring SMs seldom share the other operand. */
-    const bool deep_wave = waves == 1 && (spread.across_first ? across : down * cluster) >= 8;
 
     /* Loads go on during every epilogue but the last. */
     const double epilogue = epilogue_time(model, tiling, shape, a_rows * tile_n);
     const double step = fmax(cycles_per_step(model, tiling, shape),
-                             tiling->k_blocks ? model->stage_cycles / 4 / tiling->k_blocks : 0);
+                             tiling->k_blocks ? model->stage_cycles / 4 / tiling->k_blocks : 0) +
+                        (tiling->most_q ? model->flexible_cycles / 4 : 0);
     const double multiply =
         waves * k_bytes / 32 * step / model->clock_cycles +
         (waves - 1) * (epilogue + model->subtile_wait_time * km_tiling_waiting_subtiles(tiling, shape));
     const double power = tiles / arch->sms * k_bytes / 32 * (double)km_ceil_div(tiling->p, 64) *
                          (tiling->q / 2.0 + model->wgmma_overhead) / model->power_cycles;
-    const double ingest =
-        waves * k_bytes * (a_rows + tile_n) * (deep_wave ? model->deep_wave_factor : 1) / model->ingest_bytes;
+    const double ingest = waves * k_bytes * (a_rows + tile_n) / model->ingest_bytes;
     const double l2 = tiles * k_bytes * l2_rows * crowding / model->l2_bytes;
     const double out_bytes = (double)shape->m * km_dtype_bytes(shape->out) / km_gemm_parts(shape);
     const double dram = (double)(shape->batch * shape->n) * (k_bytes + out_bytes) / model->dram_bytes;

@@ -5,30 +5,31 @@
 /* The constants of the model in cost.c. bench/tuning/fit.py fits them to the sweep's measurements, and
  * rewrites the values here. Times are in microseconds, and rates are per microsecond. */
 #define KM_COST_CONSTANTS(X)                                                                                 \
-    X(clock_cycles, 1.84e+03)    /* of an SM under load */                                                   \
-    X(power_cycles, 2.74e+03)    /* tensor-core cycles per SM that the power limit allows */                 \
-    X(ingest_bytes, 1.41e+05)    /* from L2 into one SM */                                                   \
-    X(l2_bytes, 6.68e+06)        /* from L2 into all SMs */                                                  \
-    X(dram_bytes, 3.88e+06)      /* to and from DRAM */                                                      \
-    X(launch_time, 3.04)         /* of any launch */                                                         \
-    X(cluster_time, 0.266)       /* more for a launch with clusters */                                       \
-    X(large_grid_time, 0.107)    /* more for a grid that takes over half the SMs */                          \
-    X(tile_time, 0.366)          /* of any tile's epilogue */                                                \
-    X(time_per_output, 5.94e-05) /* more for each of its elements */                                         \
-    X(unswizzled_factor, 1.34)   /* on that, where the staging buffer is not swizzled */                     \
-    X(subtile_wait_time, 0.51)   /* for each subtile that must wait for a staging buffer */                  \
-    X(most_trips_of_a, 1.37)     /* how often L2 is asked for a line of a, however many SMs read it */       \
-    X(most_trips_of_b, 0.901)    /* likewise for b */                                                        \
-    X(deep_wave_factor, 0.968)   /* on ingest, where few neighbouring SMs share an operand */                \
-    X(crowding_weight, 0.427)    /* on L2, where an early start packs blocks into one part of the GPU */     \
-    X(narrow_cycles, 20.3)       /* that a wgmma takes to read its 64 rows of P */                           \
-    X(wgmma_overhead, 12.2)      /* cycles' worth of power that a wgmma takes at any width */                \
-    X(stage_cycles, 219)         /* the least that a stage's copies and barriers take */                     \
-    X(add_cycles, 0.275)         /* per row of Q, to add an FP8 partial sum into FP32 */                     \
-    X(scale_cycles, 4.61)        /* more for each product of two block scales */                             \
-    X(add_drag, 1.14)            /* the share of those cycles by which other warpgroups' wgmma slow down */  \
-    X(partial_latency, 215)      /* cycles from a partial sum's last wgmma to its results */                 \
-    X(two_mma_factor, 1.68)      /* on a consumer's serial work, where it has two sets of rows */
+    X(clock_cycles, 1.94e+03)    /* of an SM under load */                                                   \
+    X(power_cycles, 2.61e+03)    /* tensor-core cycles per SM that the power limit allows */                 \
+    X(ingest_bytes, 1.44e+05)    /* from L2 into one SM */                                                   \
+    X(l2_bytes, 6.43e+06)        /* from L2 into all SMs */                                                  \
+    X(dram_bytes, 4.18e+06)      /* to and from DRAM */                                                      \
+    X(launch_time, 3.01)         /* of any launch */                                                         \
+    X(cluster_time, 0.222)       /* more for a launch with clusters */                                       \
+    X(large_grid_time, 0.0851)   /* more for a grid that takes over half the SMs */                          \
+    X(tile_time, 0.265)          /* of any tile's epilogue */                                                \
+    X(time_per_output, 4.21e-05) /* more for each of its elements */                                         \
+    X(time_per_q, 0.00332)       /* and for each row of Q that a consumer holds */                           \
+    X(unswizzled_factor, 1.44)   /* on that, where the staging buffer is not swizzled */                     \
+    X(subtile_wait_time, 0.29)   /* for each subtile that must wait for a staging buffer */                  \
+    X(most_trips_of_a, 1.24)     /* how often L2 is asked for a line of a, however many SMs read it */       \
+    X(most_trips_of_b, 0.709)    /* likewise for b */                                                        \
+    X(crowding_weight, 0.24)     /* on L2, where an early start packs blocks into one part of the GPU */     \
+    X(narrow_cycles, 20.8)       /* that a wgmma takes to read its 64 rows of P */                           \
+    X(wgmma_overhead, 13.1)      /* cycles' worth of power that a wgmma takes at any width */                \
+    X(stage_cycles, 218)         /* the least that a stage's copies and barriers take */                     \
+    X(flexible_cycles, 39.4)     /* more for the jump in each stage of a flexible kernel */                  \
+    X(add_cycles, 0.259)         /* per row of Q, to add an FP8 partial sum into FP32 */                     \
+    X(scale_cycles, 1.42)        /* more for each product of two block scales */                             \
+    X(add_drag, 2.28)            /* the share of those cycles by which other warpgroups' wgmma slow down */  \
+    X(partial_latency, 99.2)     /* cycles from a partial sum's last wgmma to its results */                 \
+    X(two_mma_factor, 2)         /* on a consumer's serial work, where it has two sets of rows */
 
 #define KM_COST_MEMBER(name, value) double name;
 typedef struct km_cost_model {
