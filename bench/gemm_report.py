@@ -1,4 +1,4 @@
-"""Turns gemm.py's CSV into the summary and the plot of docs/benchmarks.md."""
+"""Turns gemm.py's CSV, which may join the rows of several GPUs, into the summary and the plot of docs/benchmarks.md."""
 
 import statistics
 from pathlib import Path
@@ -10,15 +10,17 @@ from report import Case
 
 NAMES = {"cublas": "cuBLAS", "cublas_fast": "cuBLAS, fast"}
 PEERS = {"mla-fp8": "cublas_fast", "bmm": "cublas_fast"}  # every other set's is "cublas"
-MODES = {"after_plain": "after a plain kernel", "back_to_back": "back to back"}
 SLOW_PATHS = {"unaligned", "odd-a", "f32"}
 
+Sets = dict[str, list[Case]]
 
-def read_sets(path: Path) -> dict[str, list[Case]]:
-    sets: dict[str, list[Case]] = {}
-    for key, case in report.read_cases(path, ["set", "batch", "m", "n", "k"]).items():
-        sets.setdefault(key[0], []).append(case)
-    return sets
+
+def read_cards(path: Path) -> dict[str, Sets]:
+    """By a GPU's short name, such as H100."""
+    cards: dict[str, Sets] = {}
+    for (gpu, name, *_), case in report.read_cases(path, ["gpu", "set", "batch", "m", "n", "k"]).items():
+        cards.setdefault(gpu.split()[1], {}).setdefault(name, []).append(case)
+    return cards
 
 
 def peer_of(name: str) -> str:
@@ -29,31 +31,36 @@ def speedups(cases: list[Case], peer: str, mode: str) -> list[float]:
     return [float(case[peer][mode]) / float(case["kmint"][mode]) for case in cases if peer in case]
 
 
-def summary(sets: dict[str, list[Case]]) -> str:
-    def row(name: str, cases: list[Case]) -> list[str]:
+def summary(cards: dict[str, Sets]) -> str:
+    def row(name: str, count: int) -> list[str]:
         columns = [
             (peer_of(name), "after_plain"),
             ("deepgemm", "after_plain"),
             (peer_of(name), "back_to_back"),
         ]
-        figures = (report.mean_and_worst(speedups(cases, *column)) for column in columns)
-        return [name, str(len(cases)), NAMES[peer_of(name)], *figures]
+        figures = (
+            report.mean_and_worst(speedups(sets.get(name, []), *column))
+            for column in columns
+            for sets in cards.values()
+        )
+        return [name, str(count), NAMES[peer_of(name)], *figures]
 
-    heading = ["Set", "Cases", "Peer", "Against the peer", "Against DeepGEMM", "The peer, back to back"]
-    return report.table(heading, (row(name, cases) for name, cases in sets.items()))
+    titles = (f"{title}, {card}" for title in ("Peer", "DeepGEMM", "Back to back") for card in cards)
+    counts = {name: len(cases) for sets in cards.values() for name, cases in sets.items()}
+    return report.table(["Set", "Cases", "Peer", *titles], (row(*entry) for entry in counts.items()))
 
 
-def plot(sets: dict[str, list[Case]], path: Path) -> None:
-    shown = {name: cases for name, cases in sets.items() if name not in SLOW_PATHS}
+def plot(cards: dict[str, Sets], path: Path) -> None:
+    shown = list(dict.fromkeys(name for sets in cards.values() for name in sets if name not in SLOW_PATHS))
     figure = Figure(figsize=(9, 1.4 + 0.55 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    for index, (mode, label) in enumerate(MODES.items()):
-        for row, (name, cases) in enumerate(shown.items()):
-            ratios = speedups(cases, peer_of(name), mode)
-            height = row + 0.32 * index - 0.16
-            dots = {"color": f"C{index}", "alpha": 0.55, "s": 22, "label": label if row == 0 else None}
-            axes.scatter(ratios, [height] * len(ratios), linewidths=0, **dots)
+    for index, (card, sets) in enumerate(cards.items()):
+        for name in sets.keys() & shown:
+            ratios = speedups(sets[name], peer_of(name), "after_plain")
+            height = shown.index(name) + 0.32 * (index - (len(cards) - 1) / 2)
+            axes.scatter(ratios, [height] * len(ratios), linewidths=0, color=f"C{index}", alpha=0.55, s=22)
             axes.vlines(statistics.geometric_mean(ratios), height - 0.15, height + 0.15, color="black")
+        axes.scatter([], [], color=f"C{index}", label=card)
     axes.axvline(1, color="gray", linewidth=1, zorder=0)
     axes.set_xscale("log")
     least, most = axes.get_xlim()
@@ -63,8 +70,8 @@ def plot(sets: dict[str, list[Case]], path: Path) -> None:
     axes.set_yticks(range(len(shown)), shown)
     axes.invert_yaxis()
     axes.set_xlabel("cuBLAS's time over kmint's: a dot per case, a bar at the geometric mean")
-    axes.set_title(next(iter(sets.values()))[0]["kmint"]["gpu"])
-    figure.legend(loc="outside lower center", ncols=len(MODES), frameon=False)
+    axes.set_title("After a plain kernel")
+    figure.legend(loc="outside lower center", ncols=len(cards), frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -72,10 +79,10 @@ def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--plot", type=Path, help="where to save the plot")
     options = parser.parse_args()
-    sets = read_sets(options.csv)
+    cards = read_cards(options.csv)
     if options.plot:
-        plot(sets, options.plot)
-    report.publish({"summary": summary(sets)}, options.page)
+        plot(cards, options.plot)
+    report.publish({"summary": summary(cards)}, options.page)
 
 
 if __name__ == "__main__":
