@@ -135,7 +135,7 @@ def error(product: Product, entry: Entry) -> str:
 
 
 def steady_times(contenders: dict[str, harness.Contender], weight: torch.Tensor) -> dict[str, float]:
-    """After a plain kernel. A long product's time drifts at the power limit, so it gets the median of three runs."""
+    """After a plain kernel. A long product drifts at the power limit, so it gets the median of three runs."""
     runs = [harness.measure(contenders, weight, after_plain=True)]
     if runs[0]["kmint"] > LONG_MICROSECONDS:
         runs += [harness.measure(contenders, weight, after_plain=True) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""Turns gemm.py's CSV, which may join the rows of several GPUs, into the summary and the plot of docs/benchmarks.md."""
+"""Turns gemm.py's CSV, of one GPU or several, into the summary and the plot of docs/benchmarks.md."""
 
 import statistics
 from pathlib import Path
