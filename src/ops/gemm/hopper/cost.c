@@ -49,7 +49,7 @@ static double epilogue_time(const km_cost_model *model, const km_tiling *tiling,
                             double sums) {
     const bool unswizzled = tiling->subtile_q > 0 && !km_tiling_subtile(tiling, shape).swizzle_bytes;
     const int held_q = (tiling->p > 192 ? 2 : 1) * tiling->q;
-    return model->tile_time + model->time_per_q * held_q +
+    return model->tile_time + model->time_per_q * held_q + (tiling->swap ? 0 : model->unswapped_time) +
            model->time_per_output * sums * (unswizzled ? model->unswizzled_factor : 1);
 }
 
@@ -86,12 +86,18 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
         (waves - 1) * (epilogue + model->subtile_wait_time * km_tiling_waiting_subtiles(tiling, shape));
     const double power = tiles / arch->sms * k_bytes / 32 * (double)km_ceil_div(tiling->p, 64) *
                          (tiling->q / 2.0 + model->wgmma_overhead) / model->power_cycles;
-    const double ingest = waves * k_bytes * (a_rows + tile_n) / model->ingest_bytes;
+    const double past_edge = waves == 1 ? across * tile_n - (double)shape->n : 0;
+    const double ingest =
+        waves * k_bytes * (a_rows + tile_n + model->edge_weight * past_edge) / model->ingest_bytes;
     const double l2 = tiles * k_bytes * l2_rows * crowding / model->l2_bytes;
     const double out_bytes = (double)shape->m * km_dtype_bytes(shape->out) / km_gemm_parts(shape);
-    const double dram = (double)(shape->batch * shape->n) * (k_bytes + out_bytes) / model->dram_bytes;
+    const double idle = fmax(1 - tiles / arch->sms, 0);
+    const double dram = (double)(shape->batch * shape->n) * (k_bytes + out_bytes) / model->dram_bytes *
+                        (1 + model->idle_weight * idle) * (down > 1 ? KM_SHARED_B_FACTOR : 1);
     const double overlapped = sqrt(sqrt(fourth_power(multiply) + fourth_power(power) + fourth_power(ingest) +
                                         fourth_power(l2) + fourth_power(dram)));
+    const bool thin = tiling->p < 64 && large_grid && shape->m > 64 && shape->n <= 2 * shape->m;
     return model->launch_time + (cluster > 1 ? model->cluster_time : 0) +
-           (large_grid ? model->large_grid_time : 0) + overlapped + epilogue;
+           (large_grid ? model->large_grid_time : 0) + overlapped * (thin ? KM_THIN_TILE_FACTOR : 1) +
+           epilogue;
 }

@@ -5,31 +5,34 @@
 /* The constants of the model in cost.c. bench/tuning/fit.py fits them to the sweep's measurements, and
  * rewrites the values here. Times are in microseconds, and rates are per microsecond. */
 #define KM_COST_CONSTANTS(X)                                                                                 \
-    X(clock_cycles, 1.94e+03)    /* of an SM under load */                                                   \
-    X(power_cycles, 2.61e+03)    /* tensor-core cycles per SM that the power limit allows */                 \
-    X(ingest_bytes, 1.44e+05)    /* from L2 into one SM */                                                   \
-    X(l2_bytes, 6.43e+06)        /* from L2 into all SMs */                                                  \
-    X(dram_bytes, 4.18e+06)      /* to and from DRAM */                                                      \
-    X(launch_time, 3.01)         /* of any launch */                                                         \
-    X(cluster_time, 0.222)       /* more for a launch with clusters */                                       \
-    X(large_grid_time, 0.0851)   /* more for a grid that takes over half the SMs */                          \
-    X(tile_time, 0.265)          /* of any tile's epilogue */                                                \
-    X(time_per_output, 4.21e-05) /* more for each of its elements */                                         \
-    X(time_per_q, 0.00332)       /* and for each row of Q that a consumer holds */                           \
-    X(unswizzled_factor, 1.44)   /* on that, where the staging buffer is not swizzled */                     \
-    X(subtile_wait_time, 0.29)   /* for each subtile that must wait for a staging buffer */                  \
-    X(most_trips_of_a, 1.24)     /* how often L2 is asked for a line of a, however many SMs read it */       \
-    X(most_trips_of_b, 0.709)    /* likewise for b */                                                        \
-    X(crowding_weight, 0.24)     /* on L2, where an early start packs blocks into one part of the GPU */     \
-    X(narrow_cycles, 20.8)       /* that a wgmma takes to read its 64 rows of P */                           \
-    X(wgmma_overhead, 13.1)      /* cycles' worth of power that a wgmma takes at any width */                \
-    X(stage_cycles, 218)         /* the least that a stage's copies and barriers take */                     \
-    X(flexible_cycles, 39.4)     /* more for the jump in each stage of a flexible kernel */                  \
-    X(add_cycles, 0.259)         /* per row of Q, to add an FP8 partial sum into FP32 */                     \
-    X(scale_cycles, 1.42)        /* more for each product of two block scales */                             \
-    X(add_drag, 2.28)            /* the share of those cycles by which other warpgroups' wgmma slow down */  \
-    X(partial_latency, 99.2)     /* cycles from a partial sum's last wgmma to its results */                 \
-    X(two_mma_factor, 2)         /* on a consumer's serial work, where it has two sets of rows */
+    X(clock_cycles, 1.95e+03)    /* of an SM under load */                                                   \
+    X(power_cycles, 2.81e+03)    /* tensor-core cycles per SM that the power limit allows */                 \
+    X(ingest_bytes, 1.45e+05)    /* from L2 into one SM */                                                   \
+    X(l2_bytes, 6.17e+06)        /* from L2 into all SMs */                                                  \
+    X(dram_bytes, 4.07e+06)      /* to and from DRAM */                                                      \
+    X(launch_time, 2.93)         /* of any launch */                                                         \
+    X(cluster_time, 0.273)       /* more for a launch with clusters */                                       \
+    X(large_grid_time, 0.0641)   /* more for a grid that takes over half the SMs */                          \
+    X(tile_time, 0.26)           /* of any tile's epilogue */                                                \
+    X(time_per_output, 4.18e-05) /* more for each of its elements */                                         \
+    X(time_per_q, 0.00331)       /* and for each row of Q that a consumer holds */                           \
+    X(unswapped_time, 0.0833)    /* and where b is Q, whose bias passes through shared memory */             \
+    X(unswizzled_factor, 1.38)   /* on that, where the staging buffer is not swizzled */                     \
+    X(subtile_wait_time, 0.248)  /* for each subtile that must wait for a staging buffer */                  \
+    X(most_trips_of_a, 1.07)     /* how often L2 is asked for a line of a, however many SMs read it */       \
+    X(most_trips_of_b, 0.717)    /* likewise for b */                                                        \
+    X(edge_weight, 0.269)  /* on ingest, for the rows of a tile that lie past b's end, where TMA is slow */  \
+    X(idle_weight, 0.0433) /* on DRAM, for the share of the SMs that have no tile */                         \
+    X(crowding_weight, 0.196) /* on L2, where an early start packs blocks into one part of the GPU */        \
+    X(narrow_cycles, 20.5)    /* that a wgmma takes to read its 64 rows of P */                              \
+    X(wgmma_overhead, 14.9)   /* cycles' worth of power that a wgmma takes at any width */                   \
+    X(stage_cycles, 234)      /* the least that a stage's copies and barriers take */                        \
+    X(flexible_cycles, 42.1)  /* more for the jump in each stage of a flexible kernel */                     \
+    X(add_cycles, 0.159)      /* per row of Q, to add an FP8 partial sum into FP32 */                        \
+    X(scale_cycles, 1.06)     /* more for each product of two block scales */                                \
+    X(add_drag, 2.92)         /* the share of those cycles by which other warpgroups' wgmma slow down */     \
+    X(partial_latency, 73.7)  /* cycles from a partial sum's last wgmma to its results */                    \
+    X(two_mma_factor, 1.88)   /* on a consumer's serial work, where it has two sets of rows */
 
 #define KM_COST_MEMBER(name, value) double name;
 typedef struct km_cost_model {
@@ -38,7 +41,14 @@ typedef struct km_cost_model {
 
 extern const km_cost_model km_fitted_model;
 
-/* The rest are set by hand, from sweeps with `try` lines. */
+/* The rest are set by hand. These two factors price risks that a sweep of lone products hardly shows.
+ *
+ * How well many tiles of under 64 rows of P share a small b differs even between cards of one kind. */
+#define KM_THIN_TILE_FACTOR 1.4
+/* Within a model, blocks that share b drift apart, and some of it then comes from DRAM twice. */
+#define KM_SHARED_B_FACTOR 1.02
+
+/* These come from sweeps with `try` lines. */
 enum {
     /* A stage grows by K blocks up to this size, or up to the second for a tile of at most the third's rows.
      */
