@@ -27,9 +27,9 @@ struct Place {
     }
 };
 
-// Whether all of a consumer's rows lie past the last of a group's tile.
-KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, Place place) {
-    return GROUPED && !P::IS_B && place.first_p_row(0) >= live_rows(p, tile);
+// Whether a consumer's mma-th set of rows lies past the last of a group's tile.
+KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, Place place, int mma) {
+    return GROUPED && !P::IS_B && place.first_p_row(mma) >= live_rows(p, tile);
 }
 
 // A position or an extent in the output's terms, from one in wgmma's.

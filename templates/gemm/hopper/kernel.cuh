@@ -52,7 +52,7 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     Sums sums;
     Store store;
     for_each_tile<true>(p, [&](const Tile &tile) {
-        if (is_idle(p, tile, place)) {
+        if (is_idle(p, tile, place, 0)) {
             pass_stages(p, place, stage);
             return;
         }

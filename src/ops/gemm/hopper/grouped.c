@@ -27,14 +27,13 @@ static km_tiling narrow_tiling(const km_gemm_shape *shape, const km_arch *arch, 
     return tiling;
 }
 
-/* With tokens on P, a thread has two of their block scales and not dozens. The taller tile serves where
- * groups would otherwise just spill into a second one. A gathering producer leaves too few registers for
- * either. */
+/* With tokens on P, a thread has two of their block scales and not dozens. A taller tile serves where groups
+ * would otherwise just spill into a second one. A gathering producer leaves too few registers for three
+ * consumers, or for the widest tile. */
 static km_tiling tall_fp8_tiling(const km_gemm_shape *shape, int64_t mean) {
-    if (shape->gather)
-        return (km_tiling){.p = 128, .q = 128, .cluster = 1};
-    return mean == 128 ? (km_tiling){.p = 192, .q = 128, .cluster = 1}
-                       : (km_tiling){.p = 128, .q = 192, .cluster = 1};
+    if (mean == 128)
+        return (km_tiling){.p = shape->gather ? 256 : 192, .q = 128, .cluster = 1};
+    return (km_tiling){.p = 128, .q = shape->gather ? 128 : 192, .cluster = 1};
 }
 
 km_tiling km_tiling_choose_grouped(const km_gemm_shape *shape, const km_arch *arch) {

@@ -40,91 +40,107 @@ KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
         wgmma(partial, p, q, false);
 }
 
-// A partial sum is one K block. A narrow tile has the registers for several at once, and so waits out wgmma's
-// latency less often. A round is that many of them, for one set of the consumer's rows.
-constexpr int ROUNDS = K_BLOCKS / PARTIALS * MMAS;
 static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !HELD_SUBTILES);
 
-using Partials = float[PARTIALS][SUMS];
+// The loop for the first SETS of a consumer's MMAS sets of rows.
+//
+// A partial sum is one K block. A narrow tile has the registers for several at once, and so waits out wgmma's
+// latency less often. A round is that many of them, for one set of rows.
+template <int SETS> struct Rounds {
+    static constexpr int COUNT = K_BLOCKS / PARTIALS * SETS, LAST = COUNT - 1;
 
-// One thread's block scales for a whole stage.
-struct StageScales {
-    BlockScales of[ROUNDS][PARTIALS];
-};
+    // One thread's block scales for a whole stage.
+    struct Scales {
+        BlockScales of[COUNT][PARTIALS];
+    };
 
-KM_DEVICE StageScales wait_and_read_scales(Stage stage, Place place) {
-    stage.wait_until_full();
-    StageScales scales = {};
-    if constexpr (BLOCK_SCALED) {
+    const Place place;
+    float partials[PARTIALS][SUMS];
+
+    KM_METHOD explicit Rounds(Place where) : place(where) {}
+
+    KM_METHOD Scales wait_and_read_scales(Stage stage) const {
+        stage.wait_until_full();
+        Scales scales = {};
+        if constexpr (BLOCK_SCALED) {
 #pragma unroll
-        for (int round = 0; round < ROUNDS; round++)
+            for (int round = 0; round < COUNT; round++)
 #pragma unroll
-            for (int j = 0; j < PARTIALS; j++)
-                scales.of[round][j].read(stage, round / MMAS * PARTIALS + j, round % MMAS, place);
+                for (int j = 0; j < PARTIALS; j++)
+                    scales.of[round][j].read(stage, round / SETS * PARTIALS + j, round % SETS, place);
+        }
+        return scales;
     }
-    return scales;
-}
 
-KM_DEVICE void start_round(const Descriptors &operands, int round, Partials &partials) {
-    const int first = round / MMAS * PARTIALS * 4, mma = round % MMAS;
-    wgmma_begin();
-#pragma unroll
-    for (int j = 0; j < PARTIALS; j++)
-        start_partial(partials[j], operands.p(mma, first + 4 * j), operands.q(first + 4 * j));
-#pragma unroll
-    for (int i = 1; i < 4; i++)
+    KM_METHOD void start(const Descriptors &operands, int round) {
+        const int first = round / SETS * PARTIALS * 4, mma = round % SETS;
+        wgmma_begin();
 #pragma unroll
         for (int j = 0; j < PARTIALS; j++)
-            wgmma(partials[j], operands.p(mma, first + 4 * j + i), operands.q(first + 4 * j + i), true);
-    wgmma_commit();
-}
-
-KM_DEVICE void finish_round(Stage stage, int round, Place place, const StageScales &scales,
-                            Partials &partials, Sums &sums) {
-    wgmma_wait<0>();
-    pin(partials);
-    if (round == ROUNDS - 1)
-        release(stage, place);
-    const int mma = round % MMAS;
+            start_partial(partials[j], operands.p(mma, first + 4 * j), operands.q(first + 4 * j));
 #pragma unroll
-    for (int j = 0; j < PARTIALS; j++)
+        for (int i = 1; i < 4; i++)
 #pragma unroll
-        for (int i = 0; i < SUMS; i++)
-            sums[mma][i] =
-                add_partial(sums[mma][i], partials[j][i], BLOCK_SCALED ? scales.of[round][j].of(i) : 1.0f);
-    pin(sums[mma]); // before the next round, which needs the registers
-}
+            for (int j = 0; j < PARTIALS; j++)
+                wgmma(partials[j], operands.p(mma, first + 4 * j + i), operands.q(first + 4 * j + i), true);
+        wgmma_commit();
+    }
 
-// A consumer keeps the tensor cores idle from the end of one round to the start of its next. So it waits for
-// a stage and reads its scales while the previous stage's last round is still running, which leaves only the
-// additions in that gap. There is no idle time, so this never calls the last argument.
+    KM_METHOD void finish(Stage stage, int round, const Scales &scales, Sums &sums) {
+        wgmma_wait<0>();
+        pin(partials);
+        if (round == LAST)
+            release(stage, place);
+        const int mma = round % SETS;
+#pragma unroll
+        for (int j = 0; j < PARTIALS; j++)
+#pragma unroll
+            for (int i = 0; i < SUMS; i++)
+                sums[mma][i] = add_partial(sums[mma][i], partials[j][i],
+                                           BLOCK_SCALED ? scales.of[round][j].of(i) : 1.0f);
+        pin(sums[mma]); // before the next round, which needs the registers
+    }
+
+    // Leaves the stage's last round running.
+    KM_METHOD void start_stage(const km_gemm_params &p, Stage stage, const Scales &scales, Sums &sums) {
+        const Descriptors operands(p, stage, place);
+#pragma unroll
+        for (int round = 0; round < COUNT; round++) {
+            start(operands, round);
+            if (round < LAST)
+                finish(stage, round, scales, sums);
+        }
+    }
+
+    // A consumer gives the tensor cores no work from the end of one round to the start of its next. So it
+    // waits for a stage and reads its scales while the previous stage's last round is still running, which
+    // leaves only the additions in that gap.
+    KM_METHOD void run(const km_gemm_params &p, Stage &stage, Sums &sums) {
+        Scales scales = wait_and_read_scales(stage);
+        start_stage(p, stage, scales, sums);
+#pragma unroll 2
+        for (int step = 1; step < stages_of_k(p); step++) {
+            const Stage previous = stage;
+            stage.advance(p);
+            const Scales next = wait_and_read_scales(stage);
+            finish(previous, LAST, scales, sums);
+            scales = next;
+            start_stage(p, stage, scales, sums);
+        }
+        finish(stage, LAST, scales, sums);
+        stage.advance(p);
+    }
+};
+
+// The additions leave a consumer no idle time, so this never calls the last argument.
 template <typename Meanwhile>
-KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stage &stage, Sums &sums,
+KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, Stage &stage, Sums &sums,
                         Meanwhile) {
     clear(sums);
     if (stages_of_k(p) == 0)
         return;
-    Partials partials;
-    StageScales scales = wait_and_read_scales(stage, place);
-    const auto up_to_last_round = [&] {
-        const Descriptors operands(p, stage, place);
-#pragma unroll
-        for (int round = 0; round < ROUNDS; round++) {
-            start_round(operands, round, partials);
-            if (round < ROUNDS - 1)
-                finish_round(stage, round, place, scales, partials, sums);
-        }
-    };
-    up_to_last_round();
-#pragma unroll 2
-    for (int step = 1; step < stages_of_k(p); step++) {
-        const Stage previous = stage;
-        stage.advance(p);
-        const StageScales next = wait_and_read_scales(stage, place);
-        finish_round(previous, ROUNDS - 1, place, scales, partials, sums);
-        scales = next;
-        up_to_last_round();
-    }
-    finish_round(stage, ROUNDS - 1, place, scales, partials, sums);
-    stage.advance(p);
+    if (MMAS > 1 && is_idle(p, tile, place, 1))
+        Rounds<1>(place).run(p, stage, sums);
+    else
+        Rounds<MMAS>(place).run(p, stage, sums);
 }
