@@ -45,7 +45,11 @@ def summary(cards: dict[str, Sets]) -> str:
         )
         return [name, str(count), NAMES[peer_of(name)], *figures]
 
-    titles = (f"{title}, {card}" for title in ("Peer", "DeepGEMM", "Back to back") for card in cards)
+    titles = (
+        f"{title}, {card}"
+        for title in ("Against the peer", "Against DeepGEMM", "Back to back")
+        for card in cards
+    )
     counts = {name: len(cases) for sets in cards.values() for name, cases in sets.items()}
     return report.table(["Set", "Cases", "Peer", *titles], (row(*entry) for entry in counts.items()))
 
