@@ -20,6 +20,11 @@ def test_linear_layers_and_their_fused_gate(device, kind, module, survey, monkey
     x, bias = randn(device, TOKENS, 256), randn(device, 512)
     result = run_linear(layer, x, bias)
     assert_product(result, x, exact.T, bias, c=None if kind == "bf16" else 2**-5)  # x is rounded to E4M3
+    if kind != "bf16":  # without that rounding, only the FP8 accumulator's error remains
+        options = {"group_size": 128} if kind == "block" else {"scale": layer.input_scale}
+        codes, scales = kmint.quantize_fp8(x, **options)
+        rounded = codes.double() * (scales.repeat_interleave(128, 1) if kind == "block" else scales)
+        assert_product(result, rounded, exact.T, bias, c=2**-8)
     assert same_bits(run_linear(layer, x[5:6], bias), result[5:6])
     assert run_linear(layer, x[:0]).shape == (0, 512)  # an idle rank
 
