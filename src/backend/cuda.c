@@ -2,6 +2,7 @@
 #include "backend/backend.h"
 #include "backend/cuda_api.h"
 #include "backend/cuda_capacity.h"
+#include "backend/cuda_overlap.h"
 #include "backend/library.h"
 #include "base/error.h"
 #include "base/util.h"
@@ -77,9 +78,6 @@ static km_once opened = KM_ONCE;
 static pid_t opened_by;
 static int driver_version;
 
-/* Before CUDA 12.3 a graph has no edge for a dependent launch, so capturing one may fail. */
-enum { FIRST_WITH_DEPENDENT_GRAPHS = 12030 };
-
 __attribute__((cold)) static void explain(int result, const char *action) {
     const char *name = NULL, *text = NULL;
     cu.error_name(result, &name);
@@ -104,6 +102,7 @@ static kmint_status find(void) {
     *(void **)&cu.parameter = dlsym(library, "cuFuncGetParamInfo");
     km_cuda_capacity_bind(library);
     cu.version(&driver_version);
+    km_cuda_overlap_bind(library, driver_version);
     opened_by = getpid();
     return check(cu.init(0), KMINT_ERROR_NO_DEVICE, "start");
 }
@@ -300,10 +299,14 @@ static kmint_status launch(const km_function *function, const uint32_t grid[3], 
     const uint32_t cluster = block->cluster < grid[0] ? block->cluster : grid[0];
     if (cluster > 1)
         attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_CLUSTER_SHAPE, {cluster, 1, 1}};
-    if (block->dependent_launch && driver_version >= FIRST_WITH_DEPENDENT_GRAPHS)
+    const km_overlap overlap = km_cuda_overlap(stream);
+    if (block->dependent_launch && overlap.dependent)
         attributes[config.attribute_count++] = (km_cu_attribute){KM_CU_DEPENDENT_LAUNCH, {1}};
-    return check(cu.launch(&config, function->handle, arguments, NULL), KMINT_ERROR_DRIVER,
-                 "launch a kernel");
+    KM_TRY(
+        check(cu.launch(&config, function->handle, arguments, NULL), KMINT_ERROR_DRIVER, "launch a kernel"));
+    if (overlap.capturing)
+        km_cuda_note_own_node(stream);
+    return KMINT_OK;
 }
 
 const km_driver km_cuda = {

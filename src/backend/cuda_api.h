@@ -49,6 +49,14 @@ typedef struct km_cu_launch {
     uint32_t attribute_count;
 } km_cu_launch;
 
+/* A CUstreamCaptureStatus, and a CUgraphDependencyType. */
+enum { KM_CU_CAPTURING = 1, KM_CU_PROGRAMMATIC_EDGE = 1 };
+
+/* CUgraphEdgeData */
+typedef struct km_cu_edge {
+    unsigned char from_port, to_port, type, reserved[5];
+} km_cu_edge;
+
 enum { KM_CU_RESOURCE_SM = 1 };
 
 /* CUdevResource */

@@ -91,3 +91,24 @@ Test(cuda, a_driver_whose_graphs_lack_dependent_launch_gets_ordinary_ones) {
 Test(cuda, cuda_12_3_gets_dependent_launches) {
     cr_assert(launches_as_dependent(12030));
 }
+
+static bool argmax_is_dependent(void) {
+    argmax_cluster(NULL);
+    return fake->last_launch()->dependent_launch;
+}
+
+Test(cuda, in_a_graph_a_launch_is_dependent_only_behind_a_kernel_that_releases_it_early) {
+    cr_expect(argmax_is_dependent(), "outside a capture");
+    fake->begin_capture();
+    cr_expect(!argmax_is_dependent(), "with nothing before it");
+    cr_expect(argmax_is_dependent(), "behind kmint's own");
+    fake->capture_foreign(false);
+    cr_expect(!argmax_is_dependent(), "behind a plain kernel");
+    cr_expect(argmax_is_dependent(), "behind kmint's own, which was no dependent launch");
+    fake->capture_foreign(true);
+    cr_expect(argmax_is_dependent(), "behind someone else's dependent launch");
+
+    fake->begin_capture();
+    fake->capture_foreign(false);
+    cr_expect(!argmax_is_dependent(), "behind a plain kernel whose node has the address of an earlier one");
+}

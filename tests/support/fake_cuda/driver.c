@@ -45,6 +45,8 @@ static void reset_device(int device);
 static void *stream_of(int device);
 static void *green_stream(int slot, int sms, int largest_cluster);
 static void *swap_context(void *stream);
+static void begin_capture(void);
+static void capture_node(bool dependent_launch);
 
 km_fake_cuda km_fake_cuda_state = {
     .version = 13000,
@@ -58,6 +60,8 @@ km_fake_cuda km_fake_cuda_state = {
     .stream_of = stream_of,
     .green_stream = green_stream,
     .swap_context = swap_context,
+    .begin_capture = begin_capture,
+    .capture_foreign = capture_node,
 };
 static km_fake_cuda *const state = &km_fake_cuda_state;
 
@@ -88,6 +92,43 @@ static void *swap_context(void *stream) {
     context *before = current;
     current = stream;
     return before;
+}
+
+/* A chain of nodes. Each is the edge that leads to it. */
+static _Thread_local struct {
+    uint64_t id; /* 0 until a capture begins */
+    km_cu_edge nodes[16];
+    size_t count;
+    void *last;
+} capture;
+
+static void begin_capture(void) {
+    capture.id++;
+    capture.count = 0;
+}
+
+static void capture_node(bool dependent_launch) {
+    capture.nodes[capture.count].type = dependent_launch ? KM_CU_PROGRAMMATIC_EDGE : 0;
+    capture.last = &capture.nodes[capture.count++];
+}
+
+int cuStreamGetCaptureInfo_v3(void *stream, int *status, uint64_t *id, void **graph, void *const **nodes,
+                              const km_cu_edge **edges, size_t *count) {
+    (void)stream, (void)graph, (void)edges;
+    *status = capture.id ? KM_CU_CAPTURING : 0;
+    *id = capture.id;
+    *nodes = &capture.last;
+    *count = capture.count > 0;
+    return 0;
+}
+
+int cuGraphNodeGetDependencies_v2(km_cu_edge *node, void **nodes, km_cu_edge *edges, size_t *count) {
+    *count = node != capture.nodes;
+    if (*count) {
+        nodes[0] = node - 1;
+        edges[0] = *node;
+    }
+    return 0;
 }
 
 static int largest_cluster_of(const context *stream) {
@@ -328,6 +369,8 @@ int cuLaunchKernelEx(const km_cu_launch *config, const kernel *function, void **
         return INVALID_VALUE;
     if (state->argument_bytes > 0)
         memcpy(launch.argument, arguments[0], state->argument_bytes);
+    if (capture.id)
+        capture_node(launch.dependent_launch);
     latest = launch;
     state->launches++;
     return 0;

@@ -57,6 +57,10 @@ typedef struct km_fake_cuda {
     void *(*green_stream)(int slot, int sms, int largest_cluster);
     /* Makes a stream's context current on this thread, and returns a stream of the one that was. */
     void *(*swap_context)(void *stream);
+    /* Starts a capture of this thread's launches. Its nodes have the addresses of the last capture's. */
+    void (*begin_capture)(void);
+    /* Captures a kernel that kmint did not launch. */
+    void (*capture_foreign)(bool dependent_launch);
 } km_fake_cuda;
 
 /* Call it before kmint first looks for a driver: kmint prefers a copy that is already loaded. */
