@@ -64,12 +64,14 @@ typedef struct family {
     const tiling *tilings; /* a zero tile ends them */
     int fragment_bytes;    /* of K */
     int sums_per_row; /* a multiprocessor advances this many sums in the time that it takes to copy one row */
+    int deep_sums[2]; /* a lane with up to this many sums reads 4 fragments ahead, or 2 */
 } family;
 
 static const family *family_of(const km_gemm_shape *shape, const km_arch *arch) {
-    static const family fma = {"gemm/portable/fma.cuh", "gemm_fma", fma_tilings, 16, 12};
-    static const family mma_sync = {"gemm/portable/mma_sync.cuh", "gemm_mma_sync", mma_sync_tilings, 32, 25};
-    static const family mfma = {"gemm/portable/mfma.cuh", "gemm_mfma", mfma_tilings, 64, 25};
+    static const family fma = {"gemm/portable/fma.cuh", "gemm_fma", fma_tilings, 16, 12, {2, 8}};
+    static const family mma_sync = {
+        "gemm/portable/mma_sync.cuh", "gemm_mma_sync", mma_sync_tilings, 32, 25, {8, 16}};
+    static const family mfma = {"gemm/portable/mfma.cuh", "gemm_mfma", mfma_tilings, 64, 25, {8, 16}};
     return shape->a == KMINT_F32 ? &fma : arch->vendor == KM_AMD ? &mfma : &mma_sync;
 }
 
@@ -208,13 +210,9 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
 static int step_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     if (transposes(t, shape, arch))
         return sizeof(float);
-    const int fragment = family_of(shape, arch)->fragment_bytes, sums = sums_per_lane(t, arch);
-    const int deep = shape->a == KMINT_F32 ? (sums <= 2   ? 4
-                                              : sums <= 8 ? 2
-                                                          : 1)
-                                           : (sums <= 8    ? 4
-                                              : sums <= 16 ? 2
-                                                           : 1);
+    const family *of = family_of(shape, arch);
+    const int fragment = of->fragment_bytes, sums = sums_per_lane(t, arch);
+    const int deep = sums <= of->deep_sums[0] ? 4 : sums <= of->deep_sums[1] ? 2 : 1;
     const bool reads_ahead =
         t->loader_warps && (shape->a == KMINT_F32 || (shape->a_k_major && shape->b_k_major));
     return reads_ahead ? (int)km_min((int64_t)deep * fragment, t->stage_bytes / 2) : fragment;

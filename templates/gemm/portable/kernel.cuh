@@ -73,6 +73,10 @@ struct Copier {
     }
 };
 
+KM_DEVICE int first_row_of_warp(u32 thread) {
+    return thread / KM_WARP / WARPS_N * WARP_M;
+}
+
 // One warp's WARP_M by WARP_N of the tile.
 template <typename Family> struct WarpProduct {
     static constexpr int DOWN = WARP_N / Family::N;
@@ -89,7 +93,7 @@ template <typename Family> struct WarpProduct {
     float a_scales[ACROSS][Family::SUMS] = {};
 
     KM_METHOD explicit WarpProduct(u32 thread)
-        : first_m(thread / KM_WARP / WARPS_N * WARP_M), first_n(thread / KM_WARP % WARPS_N * WARP_N),
+        : first_m(first_row_of_warp(thread)), first_n(thread / KM_WARP % WARPS_N * WARP_N),
           lane(thread % KM_WARP), b_offset(Family::b_offset(first_n, lane)),
           a_offset(Family::a_offset(first_m, lane)) {}
 
@@ -238,8 +242,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
 
 // FP32 is short of shared-memory bandwidth, so a warp whose rows all lie beyond a leaves it to the others.
 KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, u32 thread) {
-    const int first_m = thread / KM_WARP / WARPS_N * WARP_M;
-    return A_DTYPE == F32 && thread < MATH_THREADS && first_m >= tile.rows_end(p) - tile.m;
+    return A_DTYPE == F32 && thread < MATH_THREADS && first_row_of_warp(thread) >= tile.rows_end(p) - tile.m;
 }
 
 template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) {
