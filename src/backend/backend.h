@@ -46,7 +46,7 @@ typedef struct km_block {
     uint32_t threads[3];
     uint32_t shared_bytes;
     uint32_t cluster;      /* blocks per cluster, along x, or the grid's x if less; 0 or 1 for none */
-    bool dependent_launch; /* the kernel waits for its predecessor by itself */
+    bool dependent_launch; /* the kernel waits for its predecessor by itself, and so may start early */
 } km_block;
 
 /* What a launch may use of its device. A stream of a green context has less than the whole card. */
