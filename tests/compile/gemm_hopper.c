@@ -98,6 +98,7 @@ COMPILES(fp8_blocks_open, 1, 4096, 400, .a = KMINT_E4M3, .out = KMINT_F32, .bloc
 COMPILES(fp8_blocks_unaligned, 1, 1, 1, .a = KMINT_E4M3, .block_scales = true, .unaligned = true)
 COMPILES(gate_decode, 1, 28672, 4096, .gate = true)
 COMPILES(gate_prefill, 4096, 28672, 4096, .gate = true)
+COMPILES(gate_prefill_to_f32, 4096, 28672, 4096, .out = KMINT_F32, .gate = true)
 COMPILES(gate_fp8_blocks, 4096, 4608, 7168, .a = KMINT_E4M3, .block_scales = true, .gate = true)
 
 #define FIRST_PRODUCT .gate = true, .grouped = true, .gather = true

@@ -35,6 +35,22 @@ def test_the_fused_gate_has_the_bits_of_its_parts(device, calls, activation, dty
         assert len(calls) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float16), (torch.bfloat16, torch.float32)],
+    ids=str,
+)
+@pytest.mark.parametrize(("n", "k"), [(8208, 72), (12288, 1024)])
+def test_a_gate_that_is_put_off_until_the_next_tile_has_the_same_bits(n, k, dtype, out_dtype):
+    """Blocks have one large tile or several, and K has fewer stages than there are subtiles, or more."""
+    weight, bias = randn("cuda", n, k, dtype=dtype) / 8, randn("cuda", n, dtype=dtype)
+    for m in 130, 300, 700, 1500, 4100:
+        x = randn("cuda", m, k, dtype=dtype)
+        expected = kmint.act_and_mul(kmint.linear(x, weight, bias, out_dtype=out_dtype))
+        assert same_bits(kmint.linear(x, weight, bias, out_dtype=out_dtype, act_and_mul="silu"), expected)
+
+
 def test_a_trainer_gets_the_same_gate_and_its_gradients(device):
     inputs = [randn(device, M, K), randn(device, N, K) / 8, randn(device, N)]
     served = kmint.linear(*inputs, act_and_mul="silu")

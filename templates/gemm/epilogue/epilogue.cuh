@@ -4,7 +4,13 @@
 //                           equal parts, and column n of the output takes row n of each
 //   output(p, at, sums)     the element at a given place, before it is rounded
 //
-// Kernels call it for elements past the output's edges too, and drop those results.
+// One with much arithmetic defines TWO_STEPS, and also offers `output` in two steps, so that a kernel can put
+// off the second:
+//
+//   begin_output(p, at, sums)   one word, which is all that the second step needs
+//   end_output(word)            what `output` gives
+//
+// Kernels call these for elements past the output's edges too, and drop those results.
 #pragma once
 
 #include "gemm/numerics.cuh"

@@ -5,15 +5,26 @@
 #include "gemm/epilogue/activation.cuh"
 
 constexpr int PARTS = 2;
+#define TWO_STEPS
 
-// Gate and up are rounded first, as they would be between a product and a separate act_and_mul.
-KM_DEVICE float output(const km_gemm_params &, Coordinates, const Sum (&sums)[PARTS]) {
+// Gate and up are rounded first, as they would be between a product and a separate act_and_mul. In FP32 they
+// do not fit in a word, so the first step does everything.
+KM_DEVICE u32 begin_output(const km_gemm_params &, Coordinates, const Sum (&sums)[PARTS]) {
     const float gate = finish(sums[0].value, sums[0].scale, sums[0].bias);
     const float up = finish(sums[1].value, sums[1].scale, sums[1].bias);
-    if constexpr (OUT_DTYPE == F32) {
-        return act_and_mul<ACTIVATION>(gate, up);
-    } else {
-        const u32 pair = narrow_pair<OUT_DTYPE>(gate, up);
-        return act_and_mul<ACTIVATION>(widen<OUT_DTYPE>(u16(pair)), widen<OUT_DTYPE>(u16(pair >> 16)));
-    }
+    if constexpr (OUT_DTYPE == F32)
+        return float_bits(act_and_mul<ACTIVATION>(gate, up));
+    else
+        return narrow_pair<OUT_DTYPE>(gate, up);
+}
+
+KM_DEVICE float end_output(u32 word) {
+    if constexpr (OUT_DTYPE == F32)
+        return bits_float(word);
+    else
+        return act_and_mul<ACTIVATION>(widen<OUT_DTYPE>(u16(word)), widen<OUT_DTYPE>(u16(word >> 16)));
+}
+
+KM_DEVICE float output(const km_gemm_params &p, Coordinates at, const Sum (&sums)[PARTS]) {
+    return end_output(begin_output(p, at, sums));
 }

@@ -90,10 +90,11 @@ struct Outputs {
                            : q.bias.x};
     }
 
-    // The thread's items in one octet of one wgmma's output, ready for rounding. A wide tile has dozens of
-    // copies of this, so each statement in it shows in the compile time.
+    // The thread's items in one octet of one wgmma's output, as EPILOGUE gives them. A wide tile has dozens
+    // of copies of this, so each statement in it shows in the compile time.
+    template <auto EPILOGUE = output, typename Item>
     KM_METHOD void compute(const km_gemm_params &p, const Tile &tile, const Sums &sums, int mma,
-                           int out_octet, float (&out)[OUT_ITEMS]) const {
+                           int out_octet, Item (&out)[OUT_ITEMS]) const {
         const int octet = out_octet * Q::PER_OUTPUT;
         const QTerms first = q_terms(p, octet);
         const QTerms last = Q::PER_OUTPUT > 1 ? q_terms(p, octet + 1) : first;
@@ -104,7 +105,7 @@ struct Outputs {
             Sum parts[PARTS] = {sum_at(sums, mma, octet, i, first)};
             if constexpr (PARTS > 1)
                 parts[PARTS - 1] = sum_at(sums, mma, octet + Q::IS_B, i + 2 * P::IS_B, last);
-            out[i] = output(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts);
+            out[i] = EPILOGUE(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts);
         }
     }
 };

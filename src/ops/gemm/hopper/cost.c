@@ -41,14 +41,15 @@ static double cycles_per_step(const km_cost_model *model, const km_tiling *tilin
     const double adding = tiling->q * (model->add_cycles + model->scale_cycles * scales_per_row) / steps;
     const double latency = tiling->partials ? model->partial_latency / steps / tiling->partials : 0;
     const double shared = count * (wgmma + model->add_drag * adding);
-    const double serial = (tiling->p > 192 ? model->two_mma_factor : 1) * (wgmma + adding + latency);
+    const double serial =
+        (km_tiling_mmas(tiling) > 1 ? model->two_mma_factor : 1) * (wgmma + adding + latency);
     return sqrt(sqrt(fourth_power(shared) + fourth_power(serial)));
 }
 
 static double epilogue_time(const km_cost_model *model, const km_tiling *tiling, const km_gemm_shape *shape,
                             double sums) {
     const bool unswizzled = tiling->subtile_q > 0 && !km_tiling_subtile(tiling, shape).swizzle_bytes;
-    const int held_q = (tiling->p > 192 ? 2 : 1) * tiling->q;
+    const int held_q = km_tiling_mmas(tiling) * tiling->q;
     return model->tile_time + model->time_per_q * held_q + (tiling->swap ? 0 : model->unswapped_time) +
            model->time_per_output * sums * (unswizzled ? model->unswizzled_factor : 1);
 }
@@ -81,9 +82,13 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double step = fmax(cycles_per_step(model, tiling, shape),
                              tiling->k_blocks ? model->stage_cycles / 4 / tiling->k_blocks : 0) +
                         (tiling->most_q ? model->flexible_cycles / 4 : 0);
+    const double gate = shape->activation
+                            ? model->gate_time * a_rows * tile_n / 2 * km_tiling_unheld_share(tiling, shape)
+                            : 0;
     const double multiply =
         waves * k_bytes / 32 * step / model->clock_cycles +
-        (waves - 1) * (epilogue + model->subtile_wait_time * km_tiling_waiting_subtiles(tiling, shape));
+        (waves - 1) *
+            (epilogue + gate + model->subtile_wait_time * km_tiling_waiting_subtiles(tiling, shape));
     const double power = tiles / arch->sms * k_bytes / 32 * (double)km_ceil_div(tiling->p, 64) *
                          (tiling->q / 2.0 + model->wgmma_overhead) / model->power_cycles;
     const double past_edge = waves == 1 ? across * tile_n - (double)shape->n : 0;
@@ -92,12 +97,14 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double l2 = tiles * k_bytes * l2_rows * crowding / model->l2_bytes;
     const double out_bytes = (double)shape->m * km_dtype_bytes(shape->out) / km_gemm_parts(shape);
     const double idle = fmax(1 - tiles / arch->sms, 0);
+    const double short_reads =
+        shape->activation && tiling->k_blocks ? model->short_read_weight / tiling->k_blocks : 0;
     const double dram = (double)(shape->batch * shape->n) * (k_bytes + out_bytes) / model->dram_bytes *
-                        (1 + model->idle_weight * idle) * (down > 1 ? KM_SHARED_B_FACTOR : 1);
+                        (1 + model->idle_weight * idle + short_reads) * (down > 1 ? KM_SHARED_B_FACTOR : 1);
     const double overlapped = sqrt(sqrt(fourth_power(multiply) + fourth_power(power) + fourth_power(ingest) +
                                         fourth_power(l2) + fourth_power(dram)));
     const bool thin = tiling->p < 64 && large_grid && shape->m > 64 && shape->n <= 2 * shape->m;
+    const double risk = thin ? KM_THIN_TILE_FACTOR : 1;
     return model->launch_time + (cluster > 1 ? model->cluster_time : 0) +
-           (large_grid ? model->large_grid_time : 0) + overlapped * (thin ? KM_THIN_TILE_FACTOR : 1) +
-           epilogue;
+           (large_grid ? model->large_grid_time : 0) + overlapped * risk + epilogue;
 }

@@ -9,11 +9,21 @@ static int ceil_div(int value, int divisor) {
     return (value + divisor - 1) / divisor;
 }
 
-int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape) {
+static int subtile_count(const km_tiling *tiling, const km_gemm_shape *shape) {
     if (tiling->subtile_q <= 0)
         return 0;
-    const int subtiles = km_tiling_mmas(tiling) * ceil_div(km_tiling_out_q(tiling, shape), tiling->subtile_q);
-    return (int)km_max(subtiles - tiling->buffers - km_max(tiling->held, 0), 0);
+    return km_tiling_mmas(tiling) * ceil_div(km_tiling_out_q(tiling, shape), tiling->subtile_q);
+}
+
+int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape) {
+    return (int)km_max(subtile_count(tiling, shape) - tiling->buffers - km_max(tiling->held, 0), 0);
+}
+
+double km_tiling_unheld_share(const km_tiling *tiling, const km_gemm_shape *shape) {
+    if (tiling->held <= 0)
+        return tiling->stages > 0;
+    const km_tiling widest = km_tiling_widest(tiling);
+    return 1 - (double)tiling->held / subtile_count(&widest, shape);
 }
 
 /* ---- Registers ---- */
@@ -22,12 +32,16 @@ int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *sha
  */
 static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int sums = km_tiling_mmas(tiling) * tiling->q / 2;
-    const int per_subtile = ceil_div(tiling->subtile_q, 16) * 2 * km_dtype_bytes(shape->out) /
-                            (tiling->swap ? km_gemm_parts(shape) : 1);
+    /* An output of a gate is held as its gate and its up. */
+    const int held_bytes = shape->activation ? 4 : km_dtype_bytes(shape->out);
+    const int per_subtile =
+        ceil_div(tiling->subtile_q, 16) * 2 * held_bytes / (tiling->swap ? km_gemm_parts(shape) : 1);
     const int held = tiling->held > 0 ? tiling->held * per_subtile + 8 : 0;
+    /* A gate's temporaries are needed before its held subtiles are made, and fewer of them afterwards. */
+    if (!km_dtype_is_fp8(shape->a) && shape->activation)
+        return sums + (int)km_max(held + 32, 48);
     if (!km_dtype_is_fp8(shape->a))
-        return sums + held +
-               (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap || shape->activation ? 48 : 40);
+        return sums + held + (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap ? 48 : 40);
     const int scales = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
     /* With a single stage, each partial sum has variables of its own. */
     const bool single = shape->k && shape->k <= tiling->k_blocks * 128;
@@ -134,8 +148,28 @@ static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
         tiling->partials /= 2;
 }
 
+static bool can_hold(const km_gemm_shape *shape) {
+    return !km_dtype_is_fp8(shape->a) && !shape->grouped;
+}
+
+/* A large tile puts off all of its gate, in pieces that each take less time than a stage's wgmma. */
+static bool defers_gate(const km_tiling *tiling, const km_gemm_shape *shape) {
+    return shape->activation && can_hold(shape) && km_tiling_mmas(tiling) * tiling->q >= KM_LEAST_DEFERRING_Q;
+}
+
+static void cut_subtiles_for_gate(km_tiling *tiling, const km_gemm_shape *shape) {
+    for (int parts = KM_MOST_GATE_SUBTILES / subtile_count(tiling, shape); parts > 1; parts--)
+        if (tiling->subtile_q % (8 * parts) == 0 && tiling->subtile_q / parts >= KM_LEAST_GATE_SUBTILE_Q) {
+            tiling->subtile_q /= parts;
+            tiling->buffers *= parts;
+            return;
+        }
+}
+
 static void choose_held(km_tiling *tiling, const km_gemm_shape *shape) {
-    tiling->held = (int)km_min(km_tiling_waiting_subtiles(tiling, shape), KM_MOST_HELD_SUBTILES);
+    tiling->held = defers_gate(tiling, shape)
+                       ? (int)km_min(subtile_count(tiling, shape), KM_MOST_GATE_SUBTILES)
+                       : (int)km_min(km_tiling_waiting_subtiles(tiling, shape), KM_MOST_HELD_SUBTILES);
     while (tiling->held > 0 && !fits_registers(tiling, shape))
         tiling->held--;
 }
@@ -144,19 +178,22 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
     if (!suits_layout(tiling, shape))
         return false;
     if (!tiling->consumers)
-        tiling->consumers = tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
+        tiling->consumers = km_default_consumers(tiling);
     const int budget = arch->shared_bytes;
     const int blocks_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
     if (!tiling->k_blocks)
         tiling->k_blocks = choose_k_blocks(tiling, shape, budget, blocks_of_k);
     const int useful = useful_stages(tiling, shape, blocks_of_k);
-    if (!tiling->subtile_q)
+    if (!tiling->subtile_q) {
         choose_subtiles(tiling, shape, budget, (int)km_min(useful, KM_ENOUGH_STAGES));
+        if (tiling->subtile_q > 0 && defers_gate(tiling, shape))
+            cut_subtiles_for_gate(tiling, shape);
+    }
     if (!tiling->stages)
         tiling->stages = stages_within(budget, *tiling, shape, useful);
     if (!tiling->partials)
         choose_partials(tiling, shape);
-    if (!tiling->held && !km_dtype_is_fp8(shape->a) && !shape->grouped)
+    if (!tiling->held && can_hold(shape))
         choose_held(tiling, shape);
     if (!tiling->prefetch)
         tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks * 128),

@@ -30,9 +30,15 @@ static inline int km_tile_n(const km_tiling *tiling) {
     return tiling->swap ? tiling->p : tiling->q;
 }
 
-/* The sets of 64 rows of P that each consumer takes. */
+/* One for each 64 rows of P, but four would leave each too few registers. */
+static inline int km_default_consumers(const km_tiling *tiling) {
+    return tiling->p > 192 ? 2 : (tiling->p - 1) / 64 + 1;
+}
+
+/* The sets of 64 rows of P that each consumer takes. The tiling need not be fitted. */
 static inline int km_tiling_mmas(const km_tiling *tiling) {
-    return (tiling->p - 1) / (64 * tiling->consumers) + 1;
+    return (tiling->p - 1) / (64 * (tiling->consumers ? tiling->consumers : km_default_consumers(tiling))) +
+           1;
 }
 
 /* The extent along Q of a tile's output, which a gate halves where Q is b. */
@@ -81,6 +87,9 @@ bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch 
 
 /* The subtiles that have neither a staging buffer nor registers to wait in; 0 until the tiling is fitted. */
 int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape);
+
+/* The share of a tile's output that is not held in registers; 0 until the tiling is fitted. */
+double km_tiling_unheld_share(const km_tiling *tiling, const km_gemm_shape *shape);
 
 /* Registers per thread once producers have handed theirs over; both are 0 where there is no need to. */
 typedef struct km_registers {

@@ -19,20 +19,22 @@
     X(unswapped_time, 0.0833)    /* and where b is Q, whose bias passes through shared memory */             \
     X(unswizzled_factor, 1.38)   /* on that, where the staging buffer is not swizzled */                     \
     X(subtile_wait_time, 0.248)  /* for each subtile that must wait for a staging buffer */                  \
+    X(gate_time, 5.6e-05)        /* for each output of a gate that is not put off until the next tile */     \
     X(most_trips_of_a, 1.07)     /* how often L2 is asked for a line of a, however many SMs read it */       \
     X(most_trips_of_b, 0.717)    /* likewise for b */                                                        \
     X(edge_weight, 0.269)  /* on ingest, for the rows of a tile that lie past b's end, where TMA is slow */  \
     X(idle_weight, 0.0433) /* on DRAM, for the share of the SMs that have no tile */                         \
-    X(crowding_weight, 0.196) /* on L2, where an early start packs blocks into one part of the GPU */        \
-    X(narrow_cycles, 20.5)    /* that a wgmma takes to read its 64 rows of P */                              \
-    X(wgmma_overhead, 14.9)   /* cycles' worth of power that a wgmma takes at any width */                   \
-    X(stage_cycles, 234)      /* the least that a stage's copies and barriers take */                        \
-    X(flexible_cycles, 42.1)  /* more for the jump in each stage of a flexible kernel */                     \
-    X(add_cycles, 0.159)      /* per row of Q, to add an FP8 partial sum into FP32 */                        \
-    X(scale_cycles, 1.06)     /* more for each product of two block scales */                                \
-    X(add_drag, 2.92)         /* the share of those cycles by which other warpgroups' wgmma slow down */     \
-    X(partial_latency, 73.7)  /* cycles from a partial sum's last wgmma to its results */                    \
-    X(two_mma_factor, 1.88)   /* on a consumer's serial work, where it has two sets of rows */
+    X(short_read_weight, 0.0572) /* on DRAM, where a stage has one K block of a gate's interleaved rows */   \
+    X(crowding_weight, 0.196)    /* on L2, where an early start packs blocks into one part of the GPU */     \
+    X(narrow_cycles, 20.5)       /* that a wgmma takes to read its 64 rows of P */                           \
+    X(wgmma_overhead, 14.9)      /* cycles' worth of power that a wgmma takes at any width */                \
+    X(stage_cycles, 234)         /* the least that a stage's copies and barriers take */                     \
+    X(flexible_cycles, 42.1)     /* more for the jump in each stage of a flexible kernel */                  \
+    X(add_cycles, 0.159)         /* per row of Q, to add an FP8 partial sum into FP32 */                     \
+    X(scale_cycles, 1.06)        /* more for each product of two block scales */                             \
+    X(add_drag, 2.92)            /* the share of those cycles by which other warpgroups' wgmma slow down */  \
+    X(partial_latency, 73.7)     /* cycles from a partial sum's last wgmma to its results */                 \
+    X(two_mma_factor, 1.88)      /* on a consumer's serial work, where it has two sets of rows */
 
 #define KM_COST_MEMBER(name, value) double name;
 typedef struct km_cost_model {
@@ -41,7 +43,7 @@ typedef struct km_cost_model {
 
 extern const km_cost_model km_fitted_model;
 
-/* The rest are set by hand. These two factors price risks that a sweep of lone products hardly shows.
+/* The rest are set by hand. These factors price risks that a sweep of lone products hardly shows.
  *
  * How well many tiles of under 64 rows of P share a small b differs even between cards of one kind. */
 #define KM_THIN_TILE_FACTOR 1.4
@@ -61,6 +63,11 @@ enum {
     KM_MOST_STAGES = 24,
     KM_MOST_WIDE_FP8_STAGES = 6,
     KM_MOST_HELD_SUBTILES = 3,
+    /* A consumer that has the first of these in rows of Q puts off a gate until the next tile. It cuts its
+     * output into at most the second's subtiles, of at least the third's rows. */
+    KM_LEAST_DEFERRING_Q = 128,
+    KM_MOST_GATE_SUBTILES = 4,
+    KM_LEAST_GATE_SUBTILE_Q = 32,
     /* How much of b a block prefetches into L2 while the previous kernel runs. A grouped product takes twice
        as much. */
     KM_PREFETCH_BYTES = 32768,

@@ -2,7 +2,7 @@
 // out while the consumer goes on to its next tile.
 #pragma once
 
-#include "gemm/hopper/store/subtile.cuh"
+#include "gemm/hopper/store/held.cuh"
 #include "primitives/tma.cuh"
 
 constexpr int SUBTILES_PER_MMA = OUT_Q / SUBTILE_Q, SUBTILES = MMAS * SUBTILES_PER_MMA;
@@ -34,7 +34,7 @@ KM_DEVICE void copy_subtile_packets(const km_gemm_params &p, Coordinates at, int
 
 // Stores a tile's index-th subtile. fill(q, buffer) puts a strip of 16 rows of Q into the buffer.
 template <typename Fill>
-KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place place, int index, Fill fill) {
+KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place place, u32 index, Fill fill) {
     const Offset offset = from_pq(place.first_p_row(index / SUBTILES_PER_MMA) / P::PER_OUTPUT,
                                   index % SUBTILES_PER_MMA * SUBTILE_Q);
     const Coordinates at = {tile.batch, tile.m + offset.m, tile.n + offset.n};
@@ -89,11 +89,12 @@ KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place pl
 
 // All blocks finish their tiles at about the same time, so a staging buffer takes long to drain. A tile's
 // last HELD_SUBTILES need not wait for one: they stay in registers until the next tile's main loop is under
-// way.
+// way. That also takes a gate's arithmetic out of the gap between tiles.
 struct Store {
     static constexpr int FIRST_HELD = SUBTILES - HELD_SUBTILES;
-    RoundedSubtile held[HELD_SUBTILES ? HELD_SUBTILES : 1];
-    Tile held_tile = {-1};
+    HeldSubtile held[HELD_SUBTILES ? HELD_SUBTILES : 1]; // a queue, so that one copy of the code serves all
+    Tile held_tile;
+    int next_held = SUBTILES; // the index in its tile of held[0]
 
     KM_METHOD void write(const km_gemm_params &p, const Tile &tile, const Outputs &outputs,
                          const Sums &sums) {
@@ -113,26 +114,36 @@ struct Store {
             }
         }
         held_tile = tile;
+        next_held = FIRST_HELD;
     }
 
-    KM_METHOD void write_held(const km_gemm_params &p, Place place, int i) {
-        store_subtile(p, held_tile, place, FIRST_HELD + i,
-                      [&](int q, u8 *buffer) { held[i].put(place, q, buffer); });
+    KM_METHOD bool holds_any() const {
+        return HELD_SUBTILES && next_held < SUBTILES;
     }
 
-    // Call at each step of the next tile's main loop, over which this spreads the held subtiles.
-    KM_METHOD void catch_up(const km_gemm_params &p, Place place, int step) {
+    KM_METHOD void write_next_held(const km_gemm_params &p, Place place) {
+        store_subtile(p, held_tile, place, next_held++,
+                      [&](int q, u8 *buffer) { held[0].put(place, q, buffer); });
 #pragma unroll
-        for (int i = 0; i < HELD_SUBTILES; i++)
-            if (step == u32(stages_of_k(p)) * (i + 1) / (HELD_SUBTILES + 1) && held_tile.batch >= 0)
-                write_held(p, place, i);
+        for (int i = 1; i < HELD_SUBTILES; i++)
+            held[i - 1] = held[i];
+    }
+
+    // Call at each step of the next tile's main loop, over which this spreads the held subtiles. The
+    // consumers take turns, so that one of them always keeps the tensor cores supplied.
+    KM_METHOD void catch_up(const km_gemm_params &p, Place place, int step) {
+        constexpr int TURNS = HELD_SUBTILES * CONSUMERS + 1;
+        const auto turn = [&] { return (next_held - FIRST_HELD) * CONSUMERS + place.consumer + 1; };
+#pragma unroll 1
+        while (holds_any() && stages_of_k(p) * turn() < (step + 1) * TURNS)
+            write_next_held(p, place);
     }
 
     // Call after the last tile.
     KM_METHOD void drain(const km_gemm_params &p, Place place) {
-#pragma unroll
-        for (int i = 0; i < HELD_SUBTILES; i++)
-            write_held(p, place, i);
+#pragma unroll 1
+        while (holds_any())
+            write_next_held(p, place);
         wait_for_stores<0>();
     }
 };

@@ -42,6 +42,10 @@ struct RoundedSubtile {
         float values[2][OUT_ITEMS];
         outputs.compute(p, tile, sums, mma, (first_q + q) / 8, values[0]);
         outputs.compute(p, tile, sums, mma, (first_q + q + second_octet(q)) / 8, values[1]);
+        round(q, values);
+    }
+
+    KM_METHOD void round(int q, const float (&values)[2][OUT_ITEMS]) {
 #pragma unroll
         for (int i = 0; i < WORDS; i++) {
             if constexpr (OUT_DTYPE == F32) {
