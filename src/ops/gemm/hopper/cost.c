@@ -104,7 +104,8 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double overlapped = sqrt(sqrt(fourth_power(multiply) + fourth_power(power) + fourth_power(ingest) +
                                         fourth_power(l2) + fourth_power(dram)));
     const bool thin = tiling->p < 64 && large_grid && shape->m > 64 && shape->n <= 2 * shape->m;
-    const double risk = thin ? KM_THIN_TILE_FACTOR : 1;
+    const bool drifts = cluster == 1 && down > 1 && waves > KM_MANY_WAVES;
+    const double risk = thin ? KM_THIN_TILE_FACTOR : drifts ? KM_UNCLUSTERED_FACTOR : 1;
     return model->launch_time + (cluster > 1 ? model->cluster_time : 0) +
            (large_grid ? model->large_grid_time : 0) + overlapped * risk + epilogue;
 }

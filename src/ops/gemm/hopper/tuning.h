@@ -49,6 +49,10 @@ extern const km_cost_model km_fitted_model;
 #define KM_THIN_TILE_FACTOR 1.4
 /* Within a model, blocks that share b drift apart, and some of it then comes from DRAM twice. */
 #define KM_SHARED_B_FACTOR 1.02
+/* Over more than this many waves at the power limit, blocks that share b cost more unless a cluster keeps
+ * them in step. */
+#define KM_UNCLUSTERED_FACTOR 1.03
+enum { KM_MANY_WAVES = 112 };
 
 /* These come from sweeps with `try` lines. */
 enum {
