@@ -63,8 +63,7 @@ int64_t km_gemm_m_bucket(int64_t m, bool open) {
         return open_bucket(m);
     if (m > KM_GEMM_LARGEST_M / 2)
         return KM_GEMM_LARGEST_M;
-    const int64_t octave = km_ceil_pow2(m);
-    const int64_t step = m <= 8 ? 8 : km_max(octave / (m <= 1024 ? 16 : m <= 4096 ? 32 : 16), 16);
+    const int64_t step = m <= 8 ? 8 : km_max(km_ceil_pow2(m) / 64, 16);
     return (m + step - 1) & -step;
 }
 

@@ -9,7 +9,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_POOL = 32, MAX_BUCKETS = 80 };
+enum { MAX_POOL = 32, MAX_SAMPLES = 80 };
 
 typedef struct range {
     int after, last; /* M */
@@ -45,7 +45,7 @@ static int most_flexible_q(const km_tiling *tiling, const km_gemm_shape *shape) 
     if (!tiling->swap || tiling->cluster > 1 || tiling->q < KM_LEAST_FLEXIBLE_Q ||
         km_dtype_is_fp8(shape->a) || !shape->a_k_major)
         return 0;
-    const int most = tiling->p == 64 ? 240 : tiling->p == 128 ? 256 : tiling->p == 192 ? 160 : 0;
+    const int most = tiling->p == 64 ? 240 : tiling->p == 128 ? 256 : tiling->p == 192 ? 192 : 0;
     return tiling->q <= most ? most : 0;
 }
 
@@ -117,46 +117,55 @@ static double regret(double cost, double ideal) {
 }
 
 /* Drops, one by one, the tiling whose loss hurts least. */
-static void thin(menu *pool, int keep, double costs[][MAX_POOL], int buckets) {
-    double ideal[MAX_BUCKETS];
+static void thin(menu *pool, int keep, double costs[][MAX_POOL], int samples) {
+    double ideal[MAX_SAMPLES];
     for (bool whole = true; pool->count > keep; whole = false) {
         double harm[MAX_POOL] = {0};
-        for (int b = 0; b < buckets; b++) {
+        for (int at = 0; at < samples; at++) {
             int best = 0;
             double second = INFINITY;
             for (int i = 1; i < pool->count; i++) {
-                second = fmin(second, fmax(costs[b][i], costs[b][best]));
-                best = costs[b][i] < costs[b][best] ? i : best;
+                second = fmin(second, fmax(costs[at][i], costs[at][best]));
+                best = costs[at][i] < costs[at][best] ? i : best;
             }
             if (whole)
-                ideal[b] = costs[b][best];
-            harm[best] += regret(second, ideal[b]) - regret(costs[b][best], ideal[b]);
+                ideal[at] = costs[at][best];
+            harm[best] += regret(second, ideal[at]) - regret(costs[at][best], ideal[at]);
         }
         int drop = 0;
         for (int i = 1; i < pool->count; i++)
             drop = harm[i] < harm[drop] ? i : drop;
         pool->tilings[drop] = pool->tilings[--pool->count];
-        for (int b = 0; b < buckets; b++)
-            costs[b][drop] = costs[b][pool->count];
+        for (int at = 0; at < samples; at++)
+            costs[at][drop] = costs[at][pool->count];
     }
 }
 
+/* A menu is judged at these M. They are fewer than the buckets, of which the large would outvote the small.
+ */
+static int64_t sample_after(int64_t m) {
+    if (m >= KM_GEMM_LARGEST_M / 2)
+        return KM_GEMM_LARGEST_M;
+    const int64_t step = m < 16 ? 8 : km_ceil_pow2(m + 1) / (m >= 1024 && m < 4096 ? 32 : 16);
+    return km_gemm_m_bucket(m + step, false);
+}
+
 static menu menu_of_range(const range *of, km_gemm_shape shape, const km_arch *arch) {
-    int64_t ms[MAX_BUCKETS];
-    int buckets = 0;
+    int64_t ms[MAX_SAMPLES];
+    int samples = 0;
     menu pool = {0};
     for (shape.m = of->after; shape.m < of->last;) {
-        shape.m = ms[buckets++] = km_gemm_m_bucket(shape.m + 1, false);
+        shape.m = ms[samples++] = sample_after(shape.m);
         if (shape.m * (shape.m <= 2048 ? 8 : 2) % km_ceil_pow2(shape.m) == 0)
             add_winner(&pool, &shape, arch);
     }
-    double costs[MAX_BUCKETS][MAX_POOL] = {0};
-    for (int b = 0; b < buckets; b++) {
-        shape.m = ms[b];
+    double costs[MAX_SAMPLES][MAX_POOL] = {0};
+    for (int at = 0; at < samples; at++) {
+        shape.m = ms[at];
         for (int i = 0; i < pool.count; i++)
-            costs[b][i] = settle(&pool.tilings[i], &shape, arch);
+            costs[at][i] = settle(&pool.tilings[i], &shape, arch);
     }
-    thin(&pool, of->kernels, costs, buckets);
+    thin(&pool, of->kernels, costs, samples);
     return pool;
 }
 
