@@ -27,10 +27,10 @@ KM_DEVICE void prefetch_weight(const km_team_params &p) {
 }
 
 // An SM holds only a few wide rows, and has no loads in flight for those that are being reduced or stored.
-// Asking for a later block's row keeps DRAM busy meanwhile.
-KM_DEVICE void prefetch_later_row(const km_team_params &p, u32 row) {
-    const u32 later = row + p.rows_ahead, bytes = p.columns * sizeof(element<IN_DTYPE>);
-    if (!p.rows_ahead || threadIdx.x != 0 || later >= p.rows)
+// Asking for a later block's row keeps DRAM busy meanwhile. Such a launch has a block for each row.
+KM_DEVICE void prefetch_later_row(const km_team_params &p) {
+    const u32 later = blockIdx.x + p.rows_ahead, bytes = p.columns * sizeof(element<IN_DTYPE>);
+    if (threadIdx.x != 0 || later >= p.rows)
         return;
     prefetch_range(static_cast<const u8 *>(p.input.data) + later * p.input.row_stride, bytes);
     if (p.second.data)
@@ -60,8 +60,6 @@ template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
     const auto loaded = kept(segment, [=](u32 column) {
         return Inputs{inputs.load(column), residuals.load(column), weights.load(column)};
     });
-    if (HELD)
-        prefetch_later_row(p, segment.row);
     const auto summed = [&](const Inputs &in) {
         return residuals.present ? add_runs(in.input, in.residual) : in.input;
     };
@@ -97,5 +95,7 @@ template <bool HELD> KM_DEVICE void normalize(const Segment<HELD> &segment) {
 
 KM_KERNEL(MOST_THREADS, 1) kmint_rms_norm_kernel(KM_PARAMS(km_team_params) p) {
     prefetch_weight(p);
+    if (__builtin_expect(p.rows_ahead && p.held, 0))
+        prefetch_later_row(p);
     take_segment(p, [](const auto &segment) { normalize(segment); });
 }
