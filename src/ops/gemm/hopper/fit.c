@@ -158,8 +158,9 @@ static bool defers_gate(const km_tiling *tiling, const km_gemm_shape *shape) {
 }
 
 static void cut_subtiles_for_gate(km_tiling *tiling, const km_gemm_shape *shape) {
-    for (int parts = KM_MOST_GATE_SUBTILES / subtile_count(tiling, shape); parts > 1; parts--)
-        if (tiling->subtile_q % (8 * parts) == 0 && tiling->subtile_q / parts >= KM_LEAST_GATE_SUBTILE_Q) {
+    for (int parts = KM_MOST_GATE_SUBTILES; parts > 1; parts--)
+        if (parts * subtile_count(tiling, shape) <= KM_MOST_GATE_SUBTILES &&
+            tiling->subtile_q % (8 * parts) == 0 && tiling->subtile_q / parts >= KM_LEAST_GATE_SUBTILE_Q) {
             tiling->subtile_q /= parts;
             tiling->buffers *= parts;
             return;

@@ -32,7 +32,7 @@ static inline int km_tile_n(const km_tiling *tiling) {
 
 /* One for each 64 rows of P, but four would leave each too few registers. */
 static inline int km_default_consumers(const km_tiling *tiling) {
-    return tiling->p > 192 ? 2 : (tiling->p - 1) / 64 + 1;
+    return tiling->p <= 64 ? 1 : tiling->p > 128 && tiling->p <= 192 ? 3 : 2;
 }
 
 /* The sets of 64 rows of P that each consumer takes. The tiling need not be fitted. */
