@@ -4,6 +4,7 @@ Writes one CSV row per case and contender; gemm_report.py turns the file into a 
 """
 
 import argparse
+import functools
 import importlib
 import importlib.util
 import multiprocessing
@@ -26,8 +27,6 @@ LONG_MICROSECONDS = 50
 MLA_ROPE = 64  # DeepSeek keeps this many rotary columns after those of its queries and their products
 
 deep_gemm = importlib.import_module("deep_gemm") if importlib.util.find_spec("deep_gemm") else None
-if deep_gemm:
-    deep_gemm.set_pdl(True)  # its dependent launch, which is off by default
 
 
 @dataclass
@@ -74,6 +73,18 @@ def random_scales(*shape: int) -> torch.Tensor:
     return torch.rand(shape, device="cuda") + 0.5
 
 
+def deepgemm_entries(entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Without its dependent launch, which costs time after a plain kernel, and with it."""
+
+    def call(pdl: bool, weight: torch.Tensor) -> None:
+        assert deep_gemm
+        deep_gemm.set_pdl(pdl)
+        entry.call(weight)
+
+    for name, pdl in (("deepgemm", False), ("deepgemm_pdl", True)):
+        yield name, Entry(functools.partial(call, pdl), entry.scales)
+
+
 def float_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:
     if case.kind in ("mla", "odd_a"):
         yield "kmint", Entry(lambda weight: kmint.bmm(product.a, weight.mT, out=product.out))
@@ -83,7 +94,9 @@ def float_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:
     yield "kmint", Entry(lambda weight: kmint.matmul(a, weight[0].T, out=out))
     yield "cublas", Entry(lambda weight: torch.mm(a, weight[0].T, out=out))
     if deep_gemm and case.kind == "bf16":
-        yield "deepgemm", Entry(lambda weight: deep_gemm.bf16_gemm_nt(a, weight[0], out, compiled_dims="nk"))
+        yield from deepgemm_entries(
+            Entry(lambda weight: deep_gemm.bf16_gemm_nt(a, weight[0], out, compiled_dims="nk"))
+        )
 
 
 def block_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:
@@ -101,7 +114,7 @@ def block_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:
         def call(weight: torch.Tensor) -> None:
             deep_gemm.fp8_gemm_nt((a[0], a_scale), (weight[0], b_scale), out[0], compiled_dims="nk")
 
-        yield "deepgemm", Entry(call, spread)
+        yield from deepgemm_entries(Entry(call, spread))
 
 
 def fp8_entries(case: Case, product: Product) -> Iterator[tuple[str, Entry]]:

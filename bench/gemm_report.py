@@ -28,7 +28,9 @@ def peer_of(name: str) -> str:
 
 
 def speedups(cases: list[Case], peer: str, mode: str) -> list[float]:
-    return [float(case[peer][mode]) / float(case["kmint"][mode]) for case in cases if peer in case]
+    """A peer that was timed with and without dependent launch counts with the faster."""
+    ways = [[float(case[way][mode]) for way in (peer, f"{peer}_pdl") if way in case] for case in cases]
+    return [min(times) / float(case["kmint"][mode]) for case, times in zip(cases, ways, strict=True) if times]
 
 
 def summary(cards: dict[str, Sets]) -> str:
