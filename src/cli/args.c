@@ -1,4 +1,5 @@
 /* Options: those that commands share, and each command's own. One table drives parsing and help. */
+#include "base/cores.h"
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
@@ -9,7 +10,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -38,7 +38,7 @@ static const struct {
                 KM_TAKES_INPUTS},
     [CACHE] = {{"cache", 0, "DIR", "the cache's folder (default: $KMINT_CACHE, or ~/.cache/kmint)"},
                KM_TAKES_CACHE | KM_TAKES_MANY_CACHES},
-    [JOBS] = {{"jobs", 'j', "N", "compiles at a time (default: one per core)"}, KM_TAKES_JOBS},
+    [JOBS] = {{"jobs", 'j', "N", "compiles at a time (default: one per usable core)"}, KM_TAKES_JOBS},
     [JSON] = {{"json", 0, NULL, "print JSON"}, 0},
     [HELP] = {{"help", 'h', NULL, "print this help"}, 0},
 };
@@ -201,14 +201,9 @@ static kmint_status read_options(const km_command *command, int argc, char **arg
     return KMINT_OK;
 }
 
-static int usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 kmint_status km_args_parse(const km_command *command, int argc, char **argv, km_args *args,
                            bool *wants_help) {
-    *args = (km_args){.options.size = sizeof args->options, .jobs = usable_cores()};
+    *args = (km_args){.options.size = sizeof args->options, .jobs = km_usable_cores()};
     bool given[OPTION_COUNT] = {0};
     KM_TRY(read_options(command, argc, argv, args, given));
     *wants_help = given[HELP];
