@@ -1,7 +1,7 @@
 /* Checks a call of attention, and turns it into one to three launches, which all take the same argument. */
 #include "ops/attention/attention.h"
 
-#include "attention/params.h"
+#include "attention/portable/params.h"
 #include "base/error.h"
 #include "base/util.h"
 

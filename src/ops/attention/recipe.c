@@ -1,7 +1,7 @@
 /* The recipes and grids of attention's kernels. templates/attention/ explains the constants. */
 #include "ops/attention/attention.h"
 
-#include "attention/params.h"
+#include "attention/portable/params.h"
 #include "base/util.h"
 
 #include <string.h>
@@ -20,7 +20,7 @@ static int row_sharers(const tiling *tile) {
     return tile->shared_rows ? tile->warps : 1;
 }
 
-/* The size of `Shared` in attention/layout.cuh, which asserts that the two agree. */
+/* The size of `Shared` in attention/portable/layout.cuh, which asserts that the two agree. */
 static int64_t shared_bytes(const int32_t *field, const tiling *tile) {
     const int64_t bytes = km_dtype_bytes((kmint_dtype)field[KM_ATTENTION_DTYPE]);
     const int64_t key_pitch =
@@ -79,7 +79,7 @@ static void choose_tiles(const int32_t *field, const km_arch *arch, km_recipe *r
     const tiling tile = choose_tiling(field, arch);
     const int64_t bytes = shared_bytes(field, &tile);
     const int teams = tile.shared_rows ? 3 : 1;
-    *recipe = (km_recipe){.template_name = "attention/math/mma_sync.cuh",
+    *recipe = (km_recipe){.template_name = "attention/portable/math/mma_sync.cuh",
                           .entry = "attention_mma_sync",
                           .constants = {{"IN_DTYPE", field[KM_ATTENTION_DTYPE]},
                                         {"MASK_DTYPE", mask_constant(field)},
@@ -95,10 +95,10 @@ static void choose_tiles(const int32_t *field, const km_arch *arch, km_recipe *r
                           .block = {.threads = {(uint32_t)(teams * tile.warps * arch->warp), 1, 1},
                                     .shared_bytes = (uint32_t)bytes}};
     if (field[KM_ATTENTION_DTYPE] == KMINT_F32) {
-        recipe->template_name = "attention/math/fma.cuh";
+        recipe->template_name = "attention/portable/math/fma.cuh";
         recipe->entry = "attention_fma";
     } else if (arch->matrix_unit == KM_MFMA) {
-        recipe->template_name = "attention/math/mfma.cuh";
+        recipe->template_name = "attention/portable/math/mfma.cuh";
         recipe->entry = "attention_mfma";
     }
     memcpy(recipe->state, &tile, sizeof tile);

@@ -3,7 +3,7 @@
 // Two queries can if their groups of keys line up: if they have the same phase, which is the first visible
 // key modulo KM_KEY_GROUP. Under a sliding window that is every sixteenth query. A block sorts the queries of
 // one plane of the mask by phase, with a stable counting sort. The order changes speed, and no bit.
-#include "attention/params.h"
+#include "attention/portable/params.h"
 
 KM_CONSTANT(THREADS); // in a block
 

@@ -1,7 +1,7 @@
 // Reading the mask.
 #pragma once
 
-#include "attention/params.h"
+#include "attention/portable/params.h"
 
 KM_CONSTANT(MASK_DTYPE); // KM_MASK_NONE, KM_MASK_BOOL, or the dtype of an additive mask
 

@@ -1,6 +1,6 @@
 // BF16 and FP16 attention on NVIDIA's mma.sync. A fragment is two of the instruction's results, side by side,
 // and the scores come out in the layout that the weights must go in with.
-#include "attention/kernel.cuh"
+#include "attention/portable/kernel.cuh"
 #include "primitives/mma_sync.cuh"
 
 struct MmaSync {

@@ -1,6 +1,6 @@
 // FP32 attention on both vendors, in true FP32. Both products add 16 terms at a time in a chain of FMAs, and
 // then add that partial sum to the whole, which is more accurate than one long chain.
-#include "attention/kernel.cuh"
+#include "attention/portable/kernel.cuh"
 
 struct Fma {
     // The lanes of a quad read successive keys, which start in different banks.

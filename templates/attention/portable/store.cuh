@@ -1,7 +1,7 @@
 // Writes finished rows, straight from the registers.
 #pragma once
 
-#include "attention/layout.cuh"
+#include "attention/portable/layout.cuh"
 
 KM_DEVICE bool all_finite(const Outputs &outputs) {
     float zero = 0.0f; // turns to NaN at the first that is not

@@ -1,7 +1,7 @@
 // Copies queries, keys and values into shared memory. The block's first team does this.
 #pragma once
 
-#include "attention/passes.cuh"
+#include "attention/portable/passes.cuh"
 #if ASYNC_COPY
 #include "primitives/async_copy.cuh"
 #endif

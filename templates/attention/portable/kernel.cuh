@@ -1,16 +1,16 @@
 // Fused attention. A block takes a tile of rows, each one query of one head, and walks their keys, which pass
 // with their values through a ring in shared memory. Scores never leave the block.
 //
-// attention/layout.cuh lists the constants, and attention/softmax.cuh gives the arithmetic. The two products
-// come from a family of instructions in attention/math/, which is a struct of:
+// attention/portable/layout.cuh lists the constants, and attention/softmax.cuh gives the arithmetic. The two
+// products come from a family of instructions in attention/portable/math/, which is a struct of:
 //   key_of(i), column_of(i)   where a lane's i-th item lies in a fragment of scores, and of sums
 //   add_scores                adds the products of the warp's queries and WARP_GROUPS groups of keys
 //   add_values                adds one group's weights, times its values, to the sums and to the total
 #pragma once
 
-#include "attention/load.cuh"
-#include "attention/softmax.cuh"
-#include "attention/store.cuh"
+#include "attention/portable/load.cuh"
+#include "attention/portable/softmax.cuh"
+#include "attention/portable/store.cuh"
 
 // The logits of this warp's part of the stage whose keys start at `first_key`.
 template <typename Math>

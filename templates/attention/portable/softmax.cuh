@@ -10,7 +10,7 @@
 // changes nothing, and no step knows where a stage or a tile begins.
 #pragma once
 
-#include "attention/passes.cuh"
+#include "attention/portable/passes.cuh"
 
 // Weights reach 2^HEADROOM, which FP16 holds. In return the reference seldom moves after the first group.
 constexpr float HEADROOM = 8.0f;

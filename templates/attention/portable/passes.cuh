@@ -5,7 +5,7 @@
 // mask, or with one that only pads, a single pass serves them all.
 #pragma once
 
-#include "attention/layout.cuh"
+#include "attention/portable/layout.cuh"
 
 // A row's state. One that waits ALONE gets a pass of its own, in which hidden values are loaded as zeros.
 enum { DONE, WAITING, ALONE };

@@ -1,6 +1,6 @@
 // BF16 and FP16 attention on AMD's MFMA. Both products are transposed, keys by queries and values by weights,
 // so that the scores come out in the layout that the weights must go in with.
-#include "attention/kernel.cuh"
+#include "attention/portable/kernel.cuh"
 #include "primitives/mfma.cuh"
 
 struct Mfma {
