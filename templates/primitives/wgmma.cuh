@@ -1,16 +1,31 @@
-// wgmma, Hopper's asynchronous matrix instruction: a warpgroup multiplies 64 rows of one operand, P, by 8 to
-// 256 rows of another, Q. Both are in shared memory, and the accumulators are in registers.
-//
-// Each accumulator is an operand of its own in the assembly, so the recipe generates the parts that depend on
-// the instruction's width and types:
-//   WGMMA_WIDTH       the most rows of Q
-//   WGMMA_WIDTH_STEP  0, or the distance between the widths that wgmma_k_block chooses from at run time
-//   WGMMA_WIDTHS(X)   X(rows of Q, their accumulators' operands) for each width, from the widest down
-//   WGMMA_OUTPUTS(X)  X(d[0]), X(d[1]), ... for all the accumulators
-//   WGMMA_INPUT_n     the n-th operand after the accumulators
-//   WGMMA_TYPES       the instruction's suffix
-//   WGMMA_TRANSPOSES  its last operands: inputs 0 and 1, or none for FP8, whose operands must be K-major
+// wgmma, Hopper's asynchronous matrix instruction. A warpgroup multiplies 64 rows of A by N rows of B, over
+// 32 bytes of K, into FP32 accumulators in its registers. B is in shared memory; A is there too, or in
+// registers.
 #pragma once
+
+// A recipe names the instructions that its kernel uses, and src/ops/wgmma.c defines those members alone.
+//
+// An operand in shared memory is given by its descriptor, and is transposed if it is not K-major, which FP8
+// must be. An A in registers, and each 8 columns of d, are laid out over a warp as for mma.sync's m16n8k16.
+template <int N, int A_TYPE, int B_TYPE> struct Wgmma {
+    // Adds the product to d or, unless `accumulate`, replaces d with it.
+    template <int A_TRANSPOSED = 0, int B_TRANSPOSED = 0>
+    static KM_METHOD void multiply(float (&d)[N / 2], u64 a, u64 b, bool accumulate);
+    template <int B_TRANSPOSED = 0>
+    static KM_METHOD void multiply(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate);
+
+    // Replaces d, and tells the compiler so: the result is new variables, and the old d need not stay alive.
+    template <int A_TRANSPOSED = 0, int B_TRANSPOSED = 0>
+    static KM_METHOD void multiply_into_new(float (&d)[N / 2], u64 a, u64 b);
+    template <int B_TRANSPOSED = 0>
+    static KM_METHOD void multiply_into_new(float (&d)[N / 2], const u32 (&a)[4], u64 b);
+
+    // Begins and commits a group of four instructions, of the narrowest width that covers d's first
+    // `columns`.
+    template <int A_TRANSPOSED, int B_TRANSPOSED>
+    static KM_METHOD void multiply_k_block(float (&d)[N / 2], const u64 (&a)[4], const u64 (&b)[4],
+                                           u32 columns);
+};
 
 // The descriptor of an operand in shared memory with 128-byte swizzled rows, eight to a group. `chunk_bytes`
 // separates the 64-element chunks of one that is not K-major.
@@ -49,54 +64,3 @@ template <int SETS, int COUNT> KM_DEVICE void pin(float (&sets)[SETS][COUNT]) {
     for (int i = 0; i < SETS; i++)
         pin(sets[i]);
 }
-
-#define INSTRUCTION(rows, sums, p, q, accumulate)                                                            \
-    "wgmma.mma_async.sync.aligned.m64n" rows WGMMA_TYPES " {" sums "}, " p ", " q ", " accumulate            \
-    ", 1, 1" WGMMA_TRANSPOSES ";"
-
-#if WGMMA_WIDTH_STEP == 0
-
-#define SINGLE(rows, sums)                                                                                   \
-    "{ .reg .pred accumulate; setp.ne.b32 accumulate, " WGMMA_INPUT_4                                        \
-    ", 0;" INSTRUCTION(rows, sums, WGMMA_INPUT_2, WGMMA_INPUT_3, "accumulate") "}"
-
-// Multiplies 32 bytes of K. Unless `accumulate`, the result replaces d. A transposed operand is not K-major.
-template <int P_TRANSPOSED = 0, int Q_TRANSPOSED = 0>
-KM_DEVICE void wgmma(float (&d)[WGMMA_WIDTH / 2], u64 p, u64 q, bool accumulate) {
-    asm volatile(WGMMA_WIDTHS(SINGLE)
-                 : WGMMA_OUTPUTS("+f")
-                 : "n"(P_TRANSPOSED), "n"(Q_TRANSPOSED), "l"(p), "l"(q), "r"(int(accumulate)));
-}
-
-// As wgmma without `accumulate`, but the compiler sees the result as new variables.
-KM_DEVICE void wgmma_into_new(float (&d)[WGMMA_WIDTH / 2], u64 p, u64 q) {
-    asm volatile(WGMMA_WIDTHS(SINGLE) : WGMMA_OUTPUTS("=f") : "n"(0), "n"(0), "l"(p), "l"(q), "r"(0));
-}
-
-#else
-
-// clang-format off
-#define LABEL(rows, sums) "rows" rows ", "
-#define K_BLOCK(rows, sums)                                                                                  \
-    "rows" rows ": wgmma.fence.sync.aligned;"                                                                \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_2, WGMMA_INPUT_6, "1")                                               \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_3, WGMMA_INPUT_7, "1")                                               \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_4, WGMMA_INPUT_8, "1")                                               \
-    INSTRUCTION(rows, sums, WGMMA_INPUT_5, WGMMA_INPUT_9, "1")                                               \
-    "wgmma.commit_group.sync.aligned; bra.uni done;"
-
-// Commits a group of four instructions, of the narrowest width that covers the first `rows` of Q. Branches in
-// C++ would give the same code as this jump table, but take several times as long to compile.
-template <int P_TRANSPOSED, int Q_TRANSPOSED>
-KM_DEVICE void wgmma_k_block(float (&d)[WGMMA_WIDTH / 2], const u64 (&p)[4], const u64 (&q)[4], u32 rows) {
-    asm volatile("{ widths: .branchtargets " WGMMA_WIDTHS(LABEL) "done; brx.idx.uni " WGMMA_INPUT_10 ", widths;"
-                 WGMMA_WIDTHS(K_BLOCK) "done: }"
-                 : WGMMA_OUTPUTS("+f")
-                 : "n"(P_TRANSPOSED), "n"(Q_TRANSPOSED),
-                   "l"(p[0]), "l"(p[1]), "l"(p[2]), "l"(p[3]), "l"(q[0]), "l"(q[1]), "l"(q[2]), "l"(q[3]),
-                   "r"((WGMMA_WIDTH - rows) / WGMMA_WIDTH_STEP)
-                 : "memory");
-}
-// clang-format on
-
-#endif

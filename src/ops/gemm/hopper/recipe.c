@@ -1,56 +1,26 @@
-/* From a Hopper tiling to its recipe: the template's constants, and the text of its wgmma. */
+/* From a Hopper tiling to its recipe: the template's constants, and its wgmma. */
 #include "base/dtype.h"
 #include "base/util.h"
 #include "ops/gemm/hopper/tiling.h"
+#include "ops/wgmma.h"
 
-#include <stdio.h>
 #include <string.h>
 
 _Static_assert(sizeof(km_hopper_state) <= KM_RECIPE_STATE_BYTES, "a recipe holds the state");
 
-/* The widths from `most` down to `least`. A step of 0 gives only the first. */
-static void write_widths(int most, int least, int step, km_buffer *source) {
-    char operands[sizeof ",%127" * 128];
-    int ends[128] = {0};
-    for (int i = 0, length = 0; i < most / 2; i++)
-        ends[i] = length += sprintf(operands + length, ",%%%d", i);
-    km_buffer_printf(source, "#define WGMMA_WIDTH_STEP %d\n#define WGMMA_WIDTHS(X)", step);
-    for (int rows = most; rows >= least; rows -= step ? step : most)
-        km_buffer_printf(source, " X(\"%d\", \"%.*s\")", rows, ends[rows / 2 - 1] - 1, operands + 1);
-    km_buffer_printf(source, "\n");
-}
-
-/* The macros with which primitives/wgmma.cuh spells the instruction. */
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     km_hopper_state state;
     memcpy(&state, recipe->state, sizeof state);
     const km_gemm_shape *shape = &state.shape;
-    const bool swap = state.tiling.swap, flexible = state.tiling.most_q;
-    const int width = km_tiling_widest(&state.tiling).q, bytes = km_dtype_bytes(shape->a);
-
-    km_buffer_printf(
-        source, "#define WGMMA_WIDTH %d\n#define WGMMA_TYPES \"k%d.f32.%s.%s\"\n#define WGMMA_TRANSPOSES",
-        width, bytes == 1 ? 32 : 16, km_dtype_name(swap ? shape->b : shape->a),
-        km_dtype_name(swap ? shape->a : shape->b));
-    if (bytes == 2)
-        km_buffer_printf(source, " \", \" WGMMA_INPUT_0 \", \" WGMMA_INPUT_1");
-    for (int i = 0; i < (flexible ? 11 : 5); i++)
-        km_buffer_printf(source, "\n#define WGMMA_INPUT_%d \"%%%d\"", i, width / 2 + i);
-    km_buffer_printf(source, "\n#define WGMMA_OUTPUTS(X) X(d[0])");
-    for (int i = 1; i < width / 2; i++)
-        km_buffer_printf(source, ", X(d[%d])", i);
-    km_buffer_printf(source, "\n");
-    if (!flexible) {
-        write_widths(width, width, 0, source);
-        return;
-    }
-    /* A group's tile may have a single row. Older compilers take half a minute over two dozen widths. */
-    const int least = shape->grouped ? 8 : KM_LEAST_FLEXIBLE_Q;
-    km_buffer_printf(source, "#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 6\n");
-    write_widths(width, least, 40, source);
-    km_buffer_printf(source, "#else\n");
-    write_widths(width, least, shape->grouped ? 16 : 8, source);
-    km_buffer_printf(source, "#endif\n");
+    const bool swap = state.tiling.swap;
+    const km_wgmma widest = {km_tiling_widest(&state.tiling).q, swap ? shape->b : shape->a,
+                             swap ? shape->a : shape->b, false};
+    if (!state.tiling.most_q)
+        km_wgmma_write(&widest, 1, source);
+    else if (shape->grouped) /* a group's tile may have a single row */
+        km_wgmma_write_flexible(widest, 8, 16, source);
+    else
+        km_wgmma_write_flexible(widest, KM_LEAST_FLEXIBLE_Q, 8, source);
 }
 
 bool km_whole_k_blocks(const km_gemm_shape *shape) {

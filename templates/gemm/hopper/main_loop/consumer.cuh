@@ -4,6 +4,8 @@
 #include "gemm/hopper/fragment.cuh"
 #include "primitives/wgmma.cuh"
 
+using Instruction = Wgmma<TILE_Q, SWAP ? B_DTYPE : A_DTYPE, SWAP ? A_DTYPE : B_DTYPE>;
+
 // The descriptors of a stage's operands, for one consumer.
 struct Descriptors {
     const km_gemm_params &params;

@@ -35,9 +35,9 @@ struct BlockScales {
 // variable for the same value, and drops an instruction. Elsewhere new variables would only cause spills.
 KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
     if constexpr (SHAPE_K > 0 && SHAPE_K <= TILE_K)
-        wgmma_into_new(partial, p, q);
+        Instruction::multiply_into_new(partial, p, q);
     else
-        wgmma(partial, p, q, false);
+        Instruction::multiply(partial, p, q, false);
 }
 
 static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !HELD_SUBTILES);
@@ -82,7 +82,8 @@ template <int SETS> struct Rounds {
         for (int i = 1; i < 4; i++)
 #pragma unroll
             for (int j = 0; j < PARTIALS; j++)
-                wgmma(partials[j], operands.p(mma, first + 4 * j + i), operands.q(first + 4 * j + i), true);
+                Instruction::multiply(partials[j], operands.p(mma, first + 4 * j + i),
+                                      operands.q(first + 4 * j + i), true);
         wgmma_commit();
     }
 

@@ -17,7 +17,7 @@ KM_DEVICE void multiply_stage(const Descriptors &operands, int rows, Sums &sums)
             ps[step] = operands.p(mma, step);
             qs[step] = operands.q(step);
         }
-        wgmma_k_block<!P::K_MAJOR, !Q::K_MAJOR>(sums[mma], ps, qs, rows);
+        Instruction::multiply_k_block<!P::K_MAJOR, !Q::K_MAJOR>(sums[mma], ps, qs, rows);
     }
 }
 
@@ -32,8 +32,8 @@ KM_DEVICE void multiply_stage_as(const Descriptors &operands, Sums &sums) {
     for (int step = 0; step < 4 * K_BLOCKS; step++)
 #pragma unroll
         for (int mma = 0; mma < MMAS; mma++)
-            wgmma<P_TRANSPOSED, Q_TRANSPOSED>(sums[mma], operands.p<P_TRANSPOSED>(mma, step),
-                                              operands.q<Q_TRANSPOSED>(step), true);
+            Instruction::multiply<P_TRANSPOSED, Q_TRANSPOSED>(sums[mma], operands.p<P_TRANSPOSED>(mma, step),
+                                                              operands.q<Q_TRANSPOSED>(step), true);
     wgmma_commit();
 }
 
