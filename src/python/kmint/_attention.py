@@ -1,12 +1,12 @@
-"""Attention in which a query's bits depend only on the keys that it sees. Its gradients are PyTorch's."""
+"""Attention in which a query's bits depend only on the keys that it sees."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from ._bridge import Output, call, needs_grad
+from ._attention_backward import Attention, attention_backward
+from ._bridge import Output, apart_from, call, needs_grad
 
 # The library reads a scale of zero as the default. This one makes all weights equal too.
 _LEAST_SCALE = torch.finfo(torch.float32).smallest_normal
@@ -37,8 +37,8 @@ def attention(
         mask = _with_rank(mask, 4)
     if not needs_grad(query, key, value, mask):
         return _attend(query, key, value, mask, causal, scale)
-    differentiable: Any = torch.ops.kmint.differentiable_attention if is_compiling() else _Attention.apply
-    result: Tensor = differentiable(query, key, value, mask, causal, scale)
+    key, value = apart_from(query, key), apart_from(query, apart_from(key, value))
+    result: Tensor = _Attention.apply(query, key, value, mask, causal, scale)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -85,35 +85,7 @@ def _attend(
     )[0]
 
 
-def _pytorch_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
-    """PyTorch's own, also in batch-invariant mode, with operands that one of its fused kernels takes."""
-    if causal and mask is not None:
-        later = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).triu(1)
-        mask, causal = mask.masked_fill(later, False if mask.dtype == torch.bool else -torch.inf), False
-    if mask is not None and mask.dtype == torch.float32:  # they take a bias only in the operands' dtype
-        query, key, value = query.float(), key.float(), value.float()
-    # Only its flash kernel is sure to take grouped heads.
-    heads = query.shape[1]
-    if mask is not None or query.dtype == torch.float32 or key.shape[1::2] != value.shape[1::2]:
-        key, value = (
-            x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (key, value)
-        )
-    result: Tensor = torch.ops.aten.scaled_dot_product_attention.default.decompose(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=bool(key.shape[1] != heads)
-    )
-    if mask is None:
-        return result
-    # cuDNN does not give zeros for a query that sees no key, and so would pass on that query's gradient.
-    visible = mask if mask.dtype == torch.bool else mask != -torch.inf
-    return result.where(visible.any(-1, keepdim=True), 0)
-
-
 class _Attention(torch.autograd.Function):
-    """The backward pass runs PyTorch's attention and differentiates that. So PyTorch picks the kernel, and
-    only the inputs are kept for it."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -125,25 +97,10 @@ class _Attention(torch.autograd.Function):
         scale: float | None,
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
-        ctx.options = [causal, scale]
+        ctx.causal, ctx.scale = causal, scale
         return _attend(query, key, value, mask, causal, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        twice = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views keep the inputs' gradients apart, even where one tensor was passed for several.
-            inputs: list[Any] = [None if x is None else x.view_as(x) for x in ctx.saved_tensors] + ctx.options
-            result = _pytorch_attention(*inputs).to(grad.dtype)
-        wanted = [x for x, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
-        grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=twice))
-        return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
-
-
-# Dynamo cannot trace a backward pass that calls autograd. It leaves this operator to AOTAutograd, which can.
-_LIBRARY = torch.library.Library("kmint", "FRAGMENT")
-_LIBRARY.define(
-    "differentiable_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, "
-    "float? scale) -> Tensor"
-)
-_LIBRARY.impl("differentiable_attention", _Attention.apply, "CompositeImplicitAutograd")
+        inputs = Attention(*ctx.saved_tensors)._replace(causal=ctx.causal, scale=ctx.scale)
+        return *attention_backward(inputs, grad, ctx.needs_input_grad[3])[:4], None, None
