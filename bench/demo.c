@@ -8,7 +8,7 @@
 #include "base/util.h"
 #include "manifest/manifest.h"
 #include "ops/gemm/gemm.h"
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
@@ -160,7 +160,7 @@ static int64_t next_best(int64_t start, int64_t columns, int64_t above) {
 }
 
 static double run_selection(const km_problem *entry, int64_t rows, demo_call *call) {
-    const int64_t columns = entry->field[KM_SELECT_COLUMNS], k = km_max(entry->field[KM_SELECT_K], 1);
+    const int64_t columns = entry->field[KM_TILES_COLUMNS], k = km_max(entry->field[KM_TILES_K], 1);
     const bool softmax = entry->op == KM_OP_SOFTMAX_TOPK;
     call->select =
         (kmint_select_args){.size = sizeof call->select,
@@ -192,7 +192,7 @@ static double run_selection(const km_problem *entry, int64_t rows, demo_call *ca
 static bool run_entry(const km_problem *entry) {
     static kmint_dtype filled;
     const bool product = entry->op == KM_OP_GEMM || entry->op == KM_OP_BMM_FP8;
-    const kmint_dtype dtype = (kmint_dtype)entry->field[product ? KM_GEMM_DTYPE : KM_SELECT_DTYPE];
+    const kmint_dtype dtype = (kmint_dtype)entry->field[product ? KM_GEMM_DTYPE : KM_TILES_DTYPE];
     if (dtype != filled)
         fill_input(filled = dtype);
     km_buffer text = {0};

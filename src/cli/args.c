@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "cli/command.h"
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 #include "ops/tensor.h"
 
 #include <ctype.h>

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "ops/gemm/gemm.h"
-#include "ops/rows/quantize.h"
+#include "ops/rows/teams/quantize.h"
 #include "ops/sequence.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 // Sorts a layer's choices and quantises its tokens in one launch. The two do not depend on each other, and
 // with few tokens either takes little more than its launch. The constants are the quantiser's, in
-// rows/teams/segment.cuh.
+// rows/teams/team.cuh.
 #include "experts/sort.cuh"
 #include "rows/teams/quantize.cuh"
 

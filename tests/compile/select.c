@@ -1,8 +1,8 @@
 /* The row kernels and the quantiser compile for Hopper with no spill, and with the accesses that they rely
  * on. */
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 
-#include "ops/rows/quantize.h"
+#include "ops/rows/teams/quantize.h"
 #include "support/compiled.h"
 
 static void check(km_problem problem, const char *instructions) {
@@ -13,9 +13,8 @@ static void check(km_problem problem, const char *instructions) {
 
 static km_problem rows_of(km_op_id op, kmint_dtype dtype, int32_t columns, int32_t k) {
     km_problem problem = {
-        op,
-        {[KM_SELECT_COLUMNS] = columns, [KM_SELECT_K] = k, [KM_SELECT_DTYPE] = dtype, [KM_SELECT_ROWS] = 1}};
-    km_select_bucket(&problem);
+        op, {[KM_TILES_COLUMNS] = columns, [KM_TILES_K] = k, [KM_TILES_DTYPE] = dtype, [KM_TILES_ROWS] = 1}};
+    km_tiles_bucket(&problem);
     return problem;
 }
 
@@ -45,7 +44,7 @@ Test(select, sample) {
 Test(select, log_softmax_and_row_mean) {
     km_problem open = rows_of(KM_OP_LOG_SOFTMAX, KMINT_F32, 4096, 0);
     check(open, "LDG.E.128 STG.E.128");
-    open.field[KM_SELECT_OPEN_SHAPE] = 1;
+    open.field[KM_TILES_OPEN_SHAPE] = 1;
     check(open, "LDG.E.128 STG.E.128");
     check(rows_of(KM_OP_LOG_SOFTMAX, KMINT_BF16, 128256, 0), "LDG.E.64 STG.E.64");
     check(rows_of(KM_OP_ROW_MEAN, KMINT_F32, 4096, 0), "LDG.E.128");

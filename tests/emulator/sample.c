@@ -1,7 +1,7 @@
 /* The sampler on the emulator, at both widths of warp, against a sort in FP64. */
 #include "emulator.h"
 
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 #include "support/sampling.h"
 
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 /* The last bucket of rows has the smallest blocks, which are the quickest to emulate. */
 static void as_many_rows(km_problem *problem, int how) {
     (void)how;
-    problem->field[KM_SELECT_ROWS] = KM_SELECT_MANY_ROWS;
+    problem->field[KM_TILES_ROWS] = KM_TILES_MANY_ROWS;
 }
 
 /* Runs each hard row with each of the first `kinds` settings. `variant` chooses the options. */
@@ -57,7 +57,7 @@ Test(emulated_sample, warp_64) {
 }
 
 Test(emulated_sample, a_biased_draw_is_caught) {
-    const km_mutation bias = {"rows/sample/distribution.cuh", "kept_mass) + 1",
+    const km_mutation bias = {"rows/tiles/kernels/sample/distribution.cuh", "kept_mass) + 1",
                               "kept_mass - kept_mass / 16) + 1"};
     cr_expect_gt(
         count_wrong(KMINT_F32, COLUMNS, 2, 4, 0, (km_emulation){.target = "sm_86", .mutation = &bias}), 0);

@@ -60,7 +60,7 @@ void logits_assert_golden(const void *results, size_t bytes, uint64_t hash) {
     cr_expect_eq(found, hash, "the hash is 0x%016lx, not 0x%016lx", found, hash);
 }
 
-void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry) {
+void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_tiles_geometry geometry) {
     km_call call;
     km_recipe recipe = {0};
     const km_plan *plan = NULL;
@@ -70,9 +70,9 @@ void logits_launch_with(kmint_context *context, km_op_id op, const void *args, k
     KM_ASSERT_OK(km_plan_launch(plan, &call, NULL));
 }
 
-km_select_geometry logits_geometry(size_t index) {
+km_tiles_geometry logits_geometry(size_t index) {
     static const int shapes[][2] = {{1, 1}, {1, 3}, {1, 16}, {2, 8}, {4, 5}, {8, 1}, {16, 16}};
     if (index >= KM_COUNT(shapes) || (shapes[index][0] > 1 && !km_gpu_device()->arch->clusters))
-        return (km_select_geometry){0};
-    return (km_select_geometry){.blocks = shapes[index][0], .warps = shapes[index][1], .kept_steps = 2};
+        return (km_tiles_geometry){0};
+    return (km_tiles_geometry){.blocks = shapes[index][0], .warps = shapes[index][1], .kept_steps = 2};
 }

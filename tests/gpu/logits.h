@@ -1,7 +1,7 @@
 /* Hard rows on the device, and what FP64 on the host makes of them. */
 #pragma once
 
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 #include "support/gpu.h"
 #include "support/hard_rows.h"
 
@@ -30,7 +30,7 @@ void logits_assert_close(double found, double wanted, double bound, const logits
 void logits_assert_golden(const void *results, size_t bytes, uint64_t hash);
 
 /* Runs an op as its public function does, but deals out its rows by the given geometry. */
-void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_select_geometry geometry);
+void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_tiles_geometry geometry);
 
 /* The geometries that the device allows, from one warp for a whole row to the most blocks; then no blocks. */
-km_select_geometry logits_geometry(size_t index);
+km_tiles_geometry logits_geometry(size_t index);

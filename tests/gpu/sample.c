@@ -16,7 +16,7 @@ typedef struct answer {
 
 /* `variant` chooses the options. A geometry of zero is the library's own. */
 static answer run(kmint_context *context, kmint_tensor input, const km_draw *draws, int variant,
-                  km_select_geometry geometry) {
+                  km_tiles_geometry geometry) {
     const size_t rows = (size_t)input.shape[0];
     km_draw *settings = km_gpu_copy_of(draws, rows * sizeof *draws);
     int64_t *tokens = km_gpu_alloc(rows * sizeof *tokens);
@@ -36,8 +36,7 @@ static answer run(kmint_context *context, kmint_tensor input, const km_draw *dra
     return got;
 }
 
-static void assert_same(const answer *got, const answer *all, int64_t first_row,
-                        km_select_geometry geometry) {
+static void assert_same(const answer *got, const answer *all, int64_t first_row, km_tiles_geometry geometry) {
     const size_t rows = (size_t)got->args.logits.shape[0];
     cr_assert(memcmp(got->tokens, all->tokens + first_row, rows * sizeof *got->tokens) == 0 &&
                   memcmp((const void *)got->logs, all->logs + first_row, rows * sizeof *got->logs) == 0,
@@ -49,7 +48,7 @@ static void assert_same(const answer *got, const answer *all, int64_t first_row,
  * a radix select, so the geometries also compare the kernel's two methods. */
 static void check(kmint_dtype dtype, int64_t columns, int64_t patterns, int64_t kinds, int variant) {
     kmint_context *context = km_gpu_start();
-    const km_select_geometry chosen = {0};
+    const km_tiles_geometry chosen = {0};
     const logits_layout packed = {.rows = patterns * kinds};
     const logits source = logits_make(dtype, patterns, columns);
     const kmint_tensor input = logits_upload(&source, packed);
@@ -99,7 +98,7 @@ Test(sample, golden_hash_on_sm_90) {
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 32000);
     km_draw *draws = km_draws_make(MOST_ROWS, LOGITS_PATTERNS, 1);
     const answer got = run(context, logits_upload(&source, (logits_layout){.rows = MOST_ROWS}), draws, 0,
-                           (km_select_geometry){0});
+                           (km_tiles_geometry){0});
     logits_assert_golden(got.tokens, sizeof got.tokens + sizeof got.logs, 0x78a0900818d9427c);
     free(draws);
     free(source.host);

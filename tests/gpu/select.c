@@ -13,7 +13,7 @@ typedef struct request {
     int64_t k;
     const float *temperatures; /* on the host; optional */
     bool logarithms;
-    km_select_geometry geometry; /* zero for the library's own */
+    km_tiles_geometry geometry; /* zero for the library's own */
 } request;
 
 /* On the host, packed. */

@@ -12,8 +12,8 @@ typedef struct request {
     km_op_id op;
     kmint_dtype out_dtype;
     bool open_shape;
-    int64_t spacing;             /* untouched elements after each of the output's */
-    km_select_geometry geometry; /* zero for the library's own */
+    int64_t spacing;            /* untouched elements after each of the output's */
+    km_tiles_geometry geometry; /* zero for the library's own */
 } request;
 
 static int64_t width_of(km_op_id op, int64_t columns) {

@@ -5,7 +5,7 @@
 #include "base/util.h"
 #include "manifest/manifest.h"
 #include "ops/gemm/gemm.h"
-#include "ops/rows/quantize.h"
+#include "ops/rows/teams/quantize.h"
 #include "support/program.h"
 #include "support/test.h"
 

@@ -1,5 +1,5 @@
 /* The FP8 quantiser, without a GPU: what it refuses, and which entry a call belongs to. */
-#include "ops/rows/quantize.h"
+#include "ops/rows/teams/quantize.h"
 
 #include "base/util.h"
 #include "jit/unit.h"

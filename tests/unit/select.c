@@ -1,10 +1,10 @@
 /* The ops on whole rows, without a GPU: what they refuse, what entries cover, and what launches ask for. */
-#include "ops/rows/select.h"
+#include "ops/rows/tiles/tiles.h"
 
 #include "base/util.h"
 #include "jit/unit.h"
 #include "ops/tensor.h"
-#include "rows/sample/params.h"
+#include "rows/tiles/kernels/sample/params.h"
 #include "support/numbers.h"
 #include "support/test.h"
 
@@ -137,18 +137,17 @@ Test(select, row_ops_refuse_bad_outputs) {
 Test(select, checks_and_completes_entries) {
     km_problem entry = {KM_OP_ARGMAX, {0}};
     KM_ASSERT_FAILS(km_op_argmax.complete(&entry), KMINT_ERROR_INVALID, "columns is missing");
-    entry = (km_problem){KM_OP_TOPK, {[KM_SELECT_COLUMNS] = 16}};
+    entry = (km_problem){KM_OP_TOPK, {[KM_TILES_COLUMNS] = 16}};
     KM_ASSERT_FAILS(km_op_topk.complete(&entry), KMINT_ERROR_INVALID, "k is missing");
-    entry.field[KM_SELECT_K] = 17;
+    entry.field[KM_TILES_K] = 17;
     KM_ASSERT_FAILS(km_op_topk.complete(&entry), KMINT_ERROR_INVALID, "k is 17");
-    entry = (km_problem){KM_OP_ROW_MEAN, {[KM_SELECT_COLUMNS] = 16, [KM_SELECT_OPEN_SHAPE] = 1}};
+    entry = (km_problem){KM_OP_ROW_MEAN, {[KM_TILES_COLUMNS] = 16, [KM_TILES_OPEN_SHAPE] = 1}};
     KM_ASSERT_FAILS(km_op_row_mean.complete(&entry), KMINT_ERROR_INVALID, "columns must be left out");
-    entry = (km_problem){KM_OP_LOG_SOFTMAX, {[KM_SELECT_COLUMNS] = 16, [KM_SELECT_OUT_DTYPE] = KMINT_F16}};
+    entry = (km_problem){KM_OP_LOG_SOFTMAX, {[KM_TILES_COLUMNS] = 16, [KM_TILES_OUT_DTYPE] = KMINT_F16}};
     KM_ASSERT_FAILS(km_op_log_softmax.complete(&entry), KMINT_ERROR_UNSUPPORTED, "out_dtype is f16");
-    entry.field[KM_SELECT_OUT_DTYPE] = KMINT_F32;
+    entry.field[KM_TILES_OUT_DTYPE] = KMINT_F32;
     KM_ASSERT_OK(km_op_log_softmax.complete(&entry));
-    const km_problem canonical = {KM_OP_LOG_SOFTMAX,
-                                  {[KM_SELECT_COLUMNS] = 16, [KM_SELECT_DTYPE] = KMINT_F32}};
+    const km_problem canonical = {KM_OP_LOG_SOFTMAX, {[KM_TILES_COLUMNS] = 16, [KM_TILES_DTYPE] = KMINT_F32}};
     cr_assert_arr_eq(&entry, &canonical, sizeof entry);
 }
 
@@ -180,8 +179,8 @@ static int64_t random_size(uint64_t *seed, int64_t most) {
 static void check_launch(km_call *call, const km_arch *arch) {
     km_recipe recipe = {0};
     KM_ASSERT_OK(km_select_choose(&call->problem, arch, &recipe));
-    km_select_pack(&recipe, (km_capacity){arch->sms, 16}, call);
-    const km_select_params *params = (const km_select_params *)call->params;
+    km_tiles_pack(&recipe, (km_capacity){arch->sms, 16}, call);
+    const km_tiles_params *params = (const km_tiles_params *)call->params;
     const uint64_t covered =
         (uint64_t)params->steps * call->grid[0] * recipe.block.threads[0] * KM_LANE_VALUES;
     const uint64_t rows =
@@ -199,14 +198,14 @@ Test(select, entries_cover_their_calls_and_launches_fit_every_target) {
     for (int turn = 0; turn < 1000; turn++) {
         const km_op_id op = ops[km_random(&seed) % KM_COUNT(ops)];
         const bool open = takes_row_args(op) && turn % 2;
-        const int32_t columns = (int32_t)random_size(&seed, KM_SELECT_MOST_COLUMNS);
+        const int32_t columns = (int32_t)random_size(&seed, KM_TILES_MOST_COLUMNS);
         const int32_t most_k = (int32_t)km_min(random_size(&seed, KM_SELECT_MOST_K), columns);
         const int32_t max_rows = (int32_t)random_size(&seed, turn % 3 ? 1024 : KM_LARGEST_SIZE);
         const km_problem entry = {op,
-                                  {[KM_SELECT_COLUMNS] = open ? 0 : columns,
-                                   [KM_SELECT_K] = op == KM_OP_TOPK || op == KM_OP_SOFTMAX_TOPK ? most_k : 0,
-                                   [KM_SELECT_OPEN_SHAPE] = open,
-                                   [KM_SELECT_MAX_ROWS] = max_rows}};
+                                  {[KM_TILES_COLUMNS] = open ? 0 : columns,
+                                   [KM_TILES_K] = op == KM_OP_TOPK || op == KM_OP_SOFTMAX_TOPK ? most_k : 0,
+                                   [KM_TILES_OPEN_SHAPE] = open,
+                                   [KM_TILES_MAX_ROWS] = max_rows}};
         km_call call;
         KM_ASSERT_OK(describe(op, km_random_between(&seed, 1, max_rows), columns,
                               km_random_between(&seed, 1, most_k), open, &call));

@@ -2,7 +2,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "ops/experts/experts.h"
-#include "ops/rows/quantize.h"
+#include "ops/rows/teams/quantize.h"
 #include "ops/sequence.h"
 
 static const char *const scalings[] = {"tensor", "row", "block", "static", NULL};

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "ops/experts/experts.h"
-#include "ops/rows/teams.h"
+#include "ops/rows/teams/results.h"
 
 static kmint_status complete(km_problem *entry) {
     entry->op = KM_OP_QUANTIZE_FP8;

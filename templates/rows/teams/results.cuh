@@ -1,8 +1,8 @@
 // Writes a segment's results: as they are, as FP8 codes with their scales, or both.
 #pragma once
 
-#include "rows/fp8.cuh"
-#include "rows/teams/segment.cuh"
+#include "rows/teams/fp8.cuh"
+#include "rows/teams/team.cuh"
 
 // Magnitudes compare as their bits do, with NaN above infinity.
 KM_DEVICE u32 peak_bits(const Run<IN_DTYPE> &run) {

@@ -1,6 +1,0 @@
-// The FP8 quantiser. Its constants are those of rows/teams/segment.cuh.
-#include "rows/teams/quantize.cuh"
-
-KM_KERNEL(MOST_THREADS, 1) kmint_quantize_fp8_kernel(KM_PARAMS(km_team_params) p) {
-    quantize_segment(p);
-}

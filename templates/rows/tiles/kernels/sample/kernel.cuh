@@ -1,0 +1,24 @@
+// The sampler: from a row of logits to a token and its log-probability, with temperature, top-k, top-p and
+// min-p. rows/tiles/kernels/sample/distribution.cuh defines the result. Each row's top-k, which only the
+// device knows, decides between two ways of computing it.
+
+KM_CONSTANT(IN_DTYPE); // the dtype of the logits
+KM_CONSTANT(COLUMNS);  // the size of the vocabulary
+
+#include "rows/tiles/kernels/sample/multi_pass.cuh"
+#include "rows/tiles/kernels/sample/single_pass.cuh"
+
+KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) p) {
+    if (row_index() >= p.select.rows)
+        return;
+    Row row(p.select);
+    reduction_open();
+    row.start();
+    if (threadIdx.x == 0)
+        read_settings(p);
+    sync_block();
+    if (settings(p).top.k <= p.select.top.k)
+        sample_in_single_pass(p, row);
+    else
+        sample_in_passes(p, row);
+}
