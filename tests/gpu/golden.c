@@ -127,10 +127,12 @@ static void check_hash(const char *name, void (*run)(void), uint64_t wanted) {
     run();
     uint64_t hash = 0;
     for (size_t i = 0; i < result_count; i++) {
-        void *host = malloc(bytes_of(results[i]));
-        km_gpu_download(host, results[i].data, bytes_of(results[i]));
+        const size_t bytes = bytes_of(results[i]);
+        cr_assert_gt(bytes, 0);
+        void *host = malloc(bytes);
+        km_gpu_download(host, results[i].data, bytes);
         km_gpu_check_guards(results[i].data);
-        hash = XXH3_64bits_withSeed(host, bytes_of(results[i]), hash);
+        hash = XXH3_64bits_withSeed(host, bytes, hash);
         free(host);
     }
     cr_expect_eq(hash, wanted, "GOLDEN(%s, 0x%016lx) is the hash found", name, hash);
