@@ -446,6 +446,65 @@ KMINT_API kmint_status kmint_attention_workspace(const kmint_attention_args *arg
 KMINT_API kmint_status kmint_attention(kmint_context *context, const kmint_attention_args *args,
                                        void *stream);
 
+/* Causal attention for a batch of requests whose keys and values lie in pages. A token's output has the same
+ * bits in a prefill, in any chunk of one, in a decode, at any page size, in any batch and on any share of the
+ * heads. Only the device reads the requests, so one captured graph serves every batch. Any strides are
+ * honoured.
+ *
+ * Request r has the queries from query_starts[r] up to query_starts[r + 1], which are the last of its
+ * lengths[r] tokens. Its key i is slot i % page_size of page page_table[r, i / page_size]. Rows of `out` that
+ * are in no request are not written, and a query that sees no key gives zeros. Starts and lengths are clamped
+ * to what `query` and a row of the table hold, and a page that does not exist reads as the last one.
+ *
+ * The widths head_size and value_size are from 1 to 256, or else MLA's 576 and 512, for which value_cache
+ * must be a view of key_cache's first columns. */
+typedef struct kmint_paged_attention_args {
+    size_t size;
+    kmint_tensor query;      /* [tokens, heads, head_size] in BF16 or FP16 */
+    kmint_tensor4 key_cache; /* [pages, page_size, key_heads, head_size] in the query's dtype, E4M3 or E5M2 */
+    kmint_tensor4 value_cache; /* the same, with value_size columns */
+    kmint_tensor page_table;   /* I32 [batch, the most pages of a request] */
+    kmint_tensor query_starts; /* I32 [batch + 1] */
+    kmint_tensor lengths;      /* I32 [batch] */
+    kmint_tensor out;          /* [tokens, heads, value_size] in the query's dtype */
+    kmint_tensor workspace;  /* U8, of the size that kmint_paged_attention_workspace gives: at most 128 MB */
+    kmint_tensor sinks;      /* optional: [heads] in FP32, BF16 or FP16; a logit that has no value */
+    kmint_tensor query_tail; /* optional: the query's last columns, which `query` then lacks */
+    kmint_tensor
+        key_scale; /* optional, for an FP8 cache: a positive FP32 [] or [1] that multiplies the keys */
+    kmint_tensor value_scale; /* likewise */
+    int64_t max_queries;      /* the most of one request, or zero if unknown; it only affects speed */
+    int64_t window;           /* the most keys that a query sees, counting its own; zero for no limit */
+    float scale;              /* positive; zero for 1 / sqrt(head_size) */
+    float softcap;            /* if not zero, a logit x becomes softcap * tanh(x / softcap) */
+} kmint_paged_attention_args;
+
+KMINT_API kmint_status kmint_paged_attention_workspace(const kmint_paged_attention_args *args, size_t *bytes);
+KMINT_API kmint_status kmint_paged_attention(kmint_context *context, const kmint_paged_attention_args *args,
+                                             void *stream);
+
+/* The same bits for whole sequences that are packed one after another, as a trainer has them. Sequence r is
+ * the tokens from starts[r] up to starts[r + 1]. Members mean what they do in kmint_paged_attention_args. */
+typedef struct kmint_varlen_attention_args {
+    size_t size;
+    kmint_tensor query;  /* [tokens, heads, head_size] in BF16 or FP16 */
+    kmint_tensor key;    /* [tokens, key_heads, head_size] in the same dtype */
+    kmint_tensor value;  /* [tokens, key_heads, value_size], likewise */
+    kmint_tensor starts; /* I32 [batch + 1] */
+    kmint_tensor out;    /* [tokens, heads, value_size] */
+    kmint_tensor workspace;
+    kmint_tensor sinks;
+    int64_t max_length; /* of one sequence, or zero if unknown; it only affects speed */
+    int64_t window;
+    float scale;
+    float softcap;
+} kmint_varlen_attention_args;
+
+KMINT_API kmint_status kmint_varlen_attention_workspace(const kmint_varlen_attention_args *args,
+                                                        size_t *bytes);
+KMINT_API kmint_status kmint_varlen_attention(kmint_context *context, const kmint_varlen_attention_args *args,
+                                              void *stream);
+
 /* ---- Sums along rows of any length ---- */
 
 /* These add in FP32, in a balanced binary tree over the columns, so zeros at a row's end change no bit. Any

@@ -12,6 +12,8 @@
     PART(BMM_FP8, bmm_fp8, kmint_gemm_args)                                                                  \
     SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
     SEQUENCE(ATTENTION, attention, kmint_attention_args)                                                     \
+    SEQUENCE(PAGED_ATTENTION, paged_attention, kmint_paged_attention_args)                                   \
+    SEQUENCE(VARLEN_ATTENTION, varlen_attention, kmint_varlen_attention_args)                                \
     PART(ATTENTION_PART, attention_part, km_attention_params)                                                \
     SINGLE(GROUPED_MATMUL, grouped_matmul, kmint_grouped_matmul_args)                                        \
     SEQUENCE(MOE, moe, kmint_moe_args)                                                                       \

@@ -67,6 +67,7 @@ kmint_status km_sequence_describe(const km_op *op, const void *args, km_sequence
         sequence->count = !sequence->calls[0].empty;
         return KMINT_OK;
     }
+    sequence->measuring = false;
     KM_TRY(compose(op, args, sequence));
     if (sequence->taken > workspace_size(sequence->workspace))
         return km_fail(KMINT_ERROR_INVALID,
@@ -86,6 +87,7 @@ kmint_status km_sequence_measure(const km_op *op, void *args, size_t *bytes) {
             memcpy(tensor, (const void *)&address, sizeof address);
     }
     km_sequence sequence;
+    sequence.measuring = true;
     KM_TRY(compose(op, args, &sequence));
     *bytes = sequence.taken;
     return KMINT_OK;

@@ -11,7 +11,8 @@ struct km_sequence {
     int count;
     km_problem entry; /* the canonical manifest entry that covers the call; `plan --seen` gives it */
     const kmint_tensor *workspace;
-    size_t taken; /* the bytes of workspace that the call needs */
+    size_t taken;   /* the bytes of workspace that the call needs */
+    bool measuring; /* only `taken` is wanted: every address is made up, and there is no workspace */
 };
 
 /* ---- For an op's `compose` ---- */

@@ -230,6 +230,37 @@ GOLDEN(attention_f32, 0) {
         split(1, normal(KMINT_F32, 2, 90, 24)), split(1, result(KMINT_F32, 2, 70, 24)), .scale = 0.3F);
 }
 
+/* A decode that is split, a verification and a prefill's chunk, on pages of 16 slots. */
+#define REQUESTS integers(0, 63, 3, 96), listed(0, 1, 5, 205), listed(1500, 700, 900)
+
+GOLDEN(paged_attention, 0) {
+    RUN(paged_attention, normal(KMINT_BF16, 205, 8, 128), split(64, normal(KMINT_BF16, 1024, 2, 128)),
+        split(64, normal(KMINT_BF16, 1024, 2, 128)), REQUESTS, result(KMINT_BF16, 205, 8, 128),
+        empty(KMINT_U8, 32 << 20));
+}
+
+GOLDEN(paged_attention_with_every_option, 0) {
+    RUN(paged_attention, normal(KMINT_F16, 205, 8, 64), split(64, normal(KMINT_E4M3, 1024, 1, 64)),
+        split(64, normal(KMINT_E4M3, 1024, 1, 64)), REQUESTS, result(KMINT_F16, 205, 8, 64), workspace(),
+        .sinks = normal(KMINT_BF16, 8), .key_scale = scales(1), .value_scale = scales(1), .window = 600,
+        .scale = 3, .softcap = 5);
+}
+
+GOLDEN(paged_attention_latent, 0) {
+    const kmint_tensor4 keys = split(64, normal(KMINT_BF16, 1024, 1, 576));
+    kmint_tensor4 values = keys;
+    values.shape[3] = 512;
+    RUN(paged_attention, normal(KMINT_BF16, 205, 4, 512), keys, values, REQUESTS,
+        result(KMINT_BF16, 205, 4, 512), empty(KMINT_U8, 32 << 20),
+        .query_tail = normal(KMINT_BF16, 205, 4, 64));
+}
+
+GOLDEN(varlen_attention, 0) {
+    RUN(varlen_attention, normal(KMINT_BF16, 800, 4, 256), normal(KMINT_BF16, 800, 2, 256),
+        normal(KMINT_BF16, 800, 2, 256), listed(0, 130, 130, 800), result(KMINT_BF16, 800, 4, 256),
+        empty(KMINT_U8, 32 << 20));
+}
+
 /* Rows for a few lanes, a ragged warp, a block, and more than a block holds in registers. */
 static const int64_t widths[] = {24, 131, 4096, 40000};
 

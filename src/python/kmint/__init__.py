@@ -25,6 +25,7 @@ __all__ = [
     "matmul",
     "moe",
     "numerics_version",
+    "paged_attention",
     "preload",
     "quantize_fp8",
     "rms_norm",
@@ -33,6 +34,7 @@ __all__ = [
     "softmax_topk",
     "stats",
     "topk",
+    "varlen_attention",
 ]
 
 # A machine that only warms caches has no PyTorch.
@@ -46,6 +48,7 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._matmul import bmm, matmul
     from ._mode import batch_invariant, batch_invariant_ops, find_batch_dependence
     from ._norm import rms_norm
+    from ._paged_attention import paged_attention, varlen_attention
     from ._quantize import quantize_fp8
     from ._route import route
     from ._rows import argmax, log_softmax, softmax_topk, topk

@@ -1,0 +1,60 @@
+/* Which recipe serves each of attention's kernels, and the recipe of the merge. */
+#include "ops/attention/attention.h"
+
+#include "attention/params.h"
+#include "base/util.h"
+
+#include <string.h>
+
+enum { MERGE_THREADS = 128, MERGE_LANE_COLUMNS = 2, MERGE_SEGMENTS_IN_FLIGHT = 16 };
+
+static void choose_merge(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
+    const int32_t value_size = field[KM_ATTENTION_VALUE_SIZE];
+    *recipe = (km_recipe){
+        .template_name = "attention/merge.cuh",
+        .entry = "attention_merge",
+        .constants = {{"IN_DTYPE", field[KM_ATTENTION_DTYPE]},
+                      {"HEAD_SIZE", value_size}, /* unused, so that more entries share the kernel */
+                      {"VALUE_SIZE", value_size},
+                      {"THREADS", MERGE_THREADS},
+                      {"LANE_COLUMNS", MERGE_LANE_COLUMNS},
+                      {"SEGMENTS_IN_FLIGHT", MERGE_SEGMENTS_IN_FLIGHT}},
+        .block = {.threads = {MERGE_THREADS, 1, 1}, .dependent_launch = arch->dependent_launch}};
+    const int64_t row_threads = km_round_up(km_ceil_div(value_size, MERGE_LANE_COLUMNS), arch->warp);
+    memcpy(recipe->state, &row_threads, sizeof row_threads);
+}
+
+static void pack_merge(const km_recipe *recipe, km_call *call) {
+    const km_attention_params *p = (const km_attention_params *)call->params;
+    int64_t row_threads;
+    memcpy(&row_threads, recipe->state, sizeof row_threads);
+    call->grid[0] =
+        (uint32_t)(p->batch * km_ceil_div(row_threads * p->split_queries * p->heads, MERGE_THREADS));
+    call->grid[1] = call->grid[2] = 1;
+}
+
+static bool suits_hopper(const int32_t *field) {
+    return field[KM_ATTENTION_KERNEL] <= KM_ATTENTION_SHORT_TILES && !field[KM_ATTENTION_MASK_DTYPE] &&
+           field[KM_ATTENTION_DTYPE] != KMINT_F32 && km_attention_has_whole_packets(field);
+}
+
+kmint_status km_attention_choose_kernel(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    const int32_t *field = problem->field;
+    if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
+        choose_merge(field, arch, recipe);
+    else if (arch->matrix_unit == KM_WGMMA && suits_hopper(field))
+        km_attention_choose_hopper(field, arch, recipe);
+    else
+        return km_attention_choose(problem, arch, recipe);
+    return KMINT_OK;
+}
+
+void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    static const char hopper[] = "attention/hopper/";
+    if (call->problem.field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
+        pack_merge(recipe, call);
+    else if (strncmp(recipe->template_name, hopper, sizeof hopper - 1) == 0)
+        km_attention_pack_hopper(recipe, capacity, call);
+    else
+        km_attention_pack(recipe, capacity, call);
+}
