@@ -6,7 +6,7 @@
 
 #include "ops/operand.h"
 
-/* Headers from 3.12 on leave out its reference, which 3.10 and 3.11 still count. */
+/* From Python 3.12 on, this macro takes no reference to None, and 3.10 and 3.11 need one. */
 #undef Py_RETURN_NONE
 
 /* The tensors of one call, which must share a GPU. */
@@ -17,7 +17,7 @@ typedef struct km_py_call {
     long previous_device;
 } km_py_call;
 
-/* module.c */
+/* context.c */
 
 /* The process's context. It is made at first use, so the environment may still change after the import. */
 kmint_context *km_py_context(void);
@@ -32,8 +32,8 @@ PyObject *km_py_attach(PyObject *module, PyObject *args);
 /* PyTorch's name of each dtype, with its number. */
 PyObject *km_py_dtypes(void);
 
-/* Describes a tensor in `member`, which has the operand's type. An operand that folds is given the nearest
- * rank that it may have, or with `fold_fully` its least. */
+/* Describes a tensor in `member`, which has the operand's type. A KM_FOLDS operand has its leading dimensions
+ * merged until its rank is allowed, or with `fold_fully` until it is the least allowed. */
 bool km_py_read(km_py_call *call, PyObject *object, const km_operand *operand, bool fold_fully, void *member);
 
 /* A new tensor of so many bytes on the call's device. */

@@ -2,7 +2,7 @@
 #include "binding.h"
 
 static struct {
-    PyObject *all; /* keeps the rest alive */
+    PyObject *all; /* the tuple of arguments, which keeps the other members alive */
     PyTypeObject *tensor, *parameter;
     PyObject *empty, *is_meta, *is_neg;
 } torch;
@@ -21,14 +21,14 @@ PyObject *km_py_prepare_calls(PyObject *module, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
-/* Takes the reference. A failure counts as true. */
+/* Releases `answer`. NULL, for a call that failed, counts as true. */
 static bool is_not_false(PyObject *answer) {
     const bool is_false = answer == Py_False;
     Py_XDECREF(answer);
     return !is_false;
 }
 
-/* Whether this is a tensor whose memory does not simply hold its values. */
+/* Whether this is a tensor that a kernel cannot just read: a subclass, a meta tensor or a negated view. */
 static bool needs_dispatcher(PyObject *value) {
     if (Py_TYPE(value) != torch.tensor && Py_TYPE(value) != torch.parameter)
         return PyObject_TypeCheck(value, torch.tensor);

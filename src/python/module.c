@@ -1,48 +1,18 @@
-/* kmint._native: the context, errors, statistics and users' own kernels. kmint/_native.pyi has the types. */
+/* kmint._native: the module's table, preloading, statistics and users' own kernels. kmint/_native.pyi has the
+ * types. */
 #include "binding.h"
 
 #include "base/util.h"
 #include "runtime/runtime.h"
 
-/* Never destroyed: graphs may hold its kernels until the process ends. The GIL guards the pointer. */
-static kmint_context *context;
-
-static void record_seen(void) {
-    km_record_seen(context);
-}
-
-kmint_context *km_py_context(void) {
-    if (context)
-        return context;
-    const kmint_status status = kmint_create(NULL, &context);
-    if (status == KMINT_OK)
-        Py_AtExit(record_seen);
-    else
-        km_py_result(status);
-    return context;
-}
-
-static PyObject *exception_for(kmint_status status) {
-    switch (status) {
-    case KMINT_ERROR_INVALID: return PyExc_ValueError;
-    case KMINT_ERROR_UNSUPPORTED: return PyExc_NotImplementedError;
-    case KMINT_ERROR_MEMORY: return PyExc_MemoryError;
-    default: return PyExc_RuntimeError;
-    }
-}
-
-PyObject *km_py_result(kmint_status status) {
-    if (status == KMINT_OK)
-        return Py_NewRef(Py_None);
-    /* %s replaces bytes that are not UTF-8, which a path or a compiler's log may hold. */
-    return PyErr_Format(exception_for(status), "%s", kmint_last_error());
-}
-
 static PyObject *preload(PyObject *module, PyObject *args) {
     (void)module;
     const char *manifest = NULL;
     int is_text = 0;
-    if (!PyArg_ParseTuple(args, "yp", &manifest, &is_text) || !km_py_context())
+    if (!PyArg_ParseTuple(args, "yp", &manifest, &is_text))
+        return NULL;
+    kmint_context *context = km_py_context();
+    if (!context)
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     const kmint_status status = (is_text ? kmint_preload_json : kmint_preload)(context, manifest);
@@ -54,7 +24,8 @@ static PyObject *stats(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
     kmint_stats counts = {.size = sizeof counts};
-    if (!km_py_context())
+    kmint_context *context = km_py_context();
+    if (!context)
         return NULL;
     const kmint_status status = kmint_get_stats(context, &counts);
     if (status != KMINT_OK)
@@ -99,6 +70,9 @@ static PyObject *parameter_sizes(const kmint_kernel *kernel) {
 
 static PyObject *load_source(const kmint_kernel_source *source) {
     const kmint_kernel *kernel = NULL;
+    kmint_context *context = km_py_context();
+    if (!context)
+        return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     const kmint_status status = kmint_kernel_load(context, source, &kernel);
     PyEval_RestoreThread(thread);
@@ -112,8 +86,7 @@ static PyObject *kernel_load(PyObject *module, PyObject *args) {
     kmint_kernel_source source = {.size = sizeof source};
     PyObject *constant_pairs = NULL, *header_pairs = NULL;
     if (!PyArg_ParseTuple(args, "ssO!O!", &source.name, &source.text, &PyTuple_Type, &constant_pairs,
-                          &PyTuple_Type, &header_pairs) ||
-        !km_py_context())
+                          &PyTuple_Type, &header_pairs))
         return NULL;
     source.constant_count = (size_t)PyTuple_Size(constant_pairs);
     source.header_count = (size_t)PyTuple_Size(header_pairs);

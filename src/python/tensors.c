@@ -1,7 +1,7 @@
 /* From PyTorch's tensors, device and stream to kmint's, without building against PyTorch.
  *
  * The package attaches a few Python callables that work with any PyTorch. Where PyTorch also offers DLPack's
- * exchange table, that reads an ordinary GPU tensor much sooner, and the callable is left the rest. */
+ * exchange table, that reads an ordinary GPU tensor much sooner, and `describe` reads only the others. */
 #include "binding.h"
 
 #include "base/util.h"
@@ -43,7 +43,7 @@ static const struct {
 };
 
 static struct {
-    PyObject *all; /* keeps the rest alive */
+    PyObject *all; /* the tuple of arguments, which keeps the other members alive */
     PyObject *tensor_type, *describe, *set_device, *restore_device, *stream, *allocate;
     const dlpack_exchange *exchange;
 } torch;

@@ -103,6 +103,9 @@ def test_counts_out_of_range_are_clamped(device):
     wild = kmint.grouped_matmul(a, b, offsets=ints([-7, 20, 5, 2**31 - 1, 30], device))
     assert same_bits(wild, kmint.grouped_matmul(a, b, offsets=ints([0, 20, 20, 40, 40], device)))
 
+    wider = torch.tensor([-(2**40) + 9, 20, 5, 2**32, 30], device=device)
+    assert same_bits(wild, kmint.grouped_matmul(a, b, offsets=wider))
+
     def masked(counts):
         out = a.new_zeros(5, 8, 32)
         return kmint.grouped_matmul(a.view(5, 8, 64), b, counts=ints(counts, device), out=out)
@@ -145,8 +148,8 @@ def test_refusals(device):
         kmint.grouped_matmul(a, b, counts=offsets)
     with pytest.raises(ValueError, match=r"offsets is \[1\].*it must be \[2\]"):
         kmint.grouped_matmul(a, b, offsets=offsets[:1])
-    with pytest.raises(NotImplementedError, match="offsets is i64"):
-        kmint.grouped_matmul(a, b, offsets=offsets.long())
+    with pytest.raises(NotImplementedError, match="offsets is f32"):
+        kmint.grouped_matmul(a, b, offsets=offsets.float())
     a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).mT
     a_scale, b_scale = torch.ones(8, 2, device=device), torch.ones(2, 2, 2, device=device)
     with pytest.raises(ValueError, match="or that transposed"):

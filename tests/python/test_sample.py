@@ -167,3 +167,16 @@ def test_bad_arguments(device):
         kmint.sample(logits, 2**64, 0)
     with pytest.raises(ValueError, match="filter_order is 'vllm'; it must be one of 'sequential'"):
         kmint.sample(logits, 0, 0, filter_order="vllm")
+
+
+def test_settings_as_people_pass_them(device):
+    logits, seeds = randn(device, 3, 333), [5, 2**64 - 1, 7]
+    signed = torch.tensor([5, -1, 7], device=device)
+    wanted = kmint.sample(logits, signed, 4, temperature=0.5, top_k=9)
+    for arguments in (
+        (seeds, [4, 4, 4], [0.5] * 3, (9,)),
+        (np.array(seeds, np.uint64), np.int64(4), np.float32(0.5), [np.int32(9)] * 3),
+        (signed.cpu(), torch.tensor(4), torch.tensor([0.5], device=device), signed.new_full((1,), 9)),
+    ):
+        found = kmint.sample(logits, *arguments[:2], temperature=arguments[2], top_k=arguments[3])
+        assert all(map(torch.equal, found, wanted))

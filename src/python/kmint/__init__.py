@@ -4,7 +4,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._library import Stats, numerics_version, preload, stats
+from ._library import numerics_version, preload, stats
+from ._stats import Stats
 
 __version__ = _native.VERSION
 
@@ -40,9 +41,10 @@ __all__ = [
 # A machine that only warms caches has no PyTorch.
 if TYPE_CHECKING or find_spec("torch"):
     from ._attention import attention
-    from ._experts import grouped_matmul, moe
+    from ._experts import moe
     from ._fp8 import bmm_fp8
     from ._gate import act_and_mul
+    from ._grouped import grouped_matmul
     from ._kernel import Kernel
     from ._linear import linear
     from ._matmul import bmm, matmul

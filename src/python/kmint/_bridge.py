@@ -1,4 +1,4 @@
-"""How a call reaches the extension: directly, or through PyTorch's dispatcher where something is watching."""
+"""How a call reaches the extension: directly, or through PyTorch's dispatcher if it is being traced."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from . import _native
 from ._operators import OUTPUTS, New, dispatch, empty
 
-# What `call` takes for an output.
+# What `call` takes for an output: a tensor to write, or the description of one to allocate.
 Output = Tensor | New
 
 _DTYPES = {getattr(torch, name): number for name, number in _native.DTYPES.items()}
@@ -86,7 +86,8 @@ def needs_grad(*tensors: Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return forward_ad._current_level >= 0  # autograd then refuses a tangent, which would otherwise be lost
+    # In forward mode, going through autograd makes a tangent an error. It would otherwise be dropped.
+    return forward_ad._current_level >= 0
 
 
 def apart_from(first: Tensor, second: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ def apart_from(first: Tensor, second: Tensor) -> Tensor:
 
 
 def refuse_out(op: str, out: object) -> None:
-    """For a call that autograd must record."""
+    """Raises if `out` is given. Autograd cannot record a call that writes into the caller's tensor."""
     if out is not None:
         raise ValueError(f"{op}: an input requires a gradient; out= cannot be differentiated")
 
@@ -125,13 +126,13 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() <= 2 or x.is_contiguous() else x.flatten(0, -2)
 
 
-def staged(out: Output) -> Output:
-    """`out` if a kernel can write it as rows, or else a packed stand-in to pass to `settled` afterwards."""
-    if isinstance(out, tuple) or out.dim() <= 2 or out.is_contiguous():
+def row_buffer(out: Output, most_dimensions: int = 2) -> Output:
+    """Where a kernel writes `out`'s rows: `out` itself, or a new tensor if they may be unevenly spaced."""
+    if isinstance(out, tuple) or out.dim() <= most_dimensions or out.is_contiguous():
         return out
     return out.shape, out.dtype, out.device
 
 
-def settled(out: Output, written: Tensor) -> Tensor:
-    """The result, given what `call` returned for `staged(out)`."""
+def copy_back(out: Output, written: Tensor) -> Tensor:
+    """The op's result, given the tensor that `call` wrote for `row_buffer(out)`."""
     return written if written is out or isinstance(out, tuple) else out.copy_(written)

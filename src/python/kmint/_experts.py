@@ -1,125 +1,15 @@
-"""Mixtures of experts: a product per expert, and the whole layer."""
+"""A whole mixture-of-experts layer."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, call, choice, needs_grad, output, refuse_out, settled, staged
-from ._gate import ACTIVATIONS
-from ._matmul import matmul
-from ._quantize import widened
-
-
-def _scale(scale: Tensor | None) -> Tensor | None:
-    return None if scale is None else widened(scale)
-
-
-def grouped_matmul(
-    a: Tensor,
-    b: Tensor,
-    *,
-    offsets: Tensor | None = None,
-    counts: Tensor | None = None,
-    bias: Tensor | None = None,
-    a_scale: Tensor | None = None,
-    b_scale: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    act_and_mul: str | None = None,
-    expected_rows: int = 0,
-) -> Tensor:
-    """Each expert's rows of `a` times its matrix in `b`, `[E, K, N]`, with the bits of `matmul`.
-
-    With `offsets`, `a` is `[M, K]`, sorted by expert, and expert `e`'s rows end at `offsets[e]`. With
-    `counts`, `a` is `[E, M, K]`, and expert `e` has its first `counts[e]` rows. Both are int32, and only the
-    device reads them. Rows of the result that belong to no expert are not written.
-
-    `bias` is `[E, N]`. `act_and_mul` gives `activation(gate) * up` of the product's two halves.
-    `expected_rows`, of all experts together, only helps to choose a tile where `a` is mostly padding.
-    """
-    if a.dim() < 2 or b.dim() != 3:
-        raise ValueError(
-            f"grouped_matmul: a is {list(a.shape)} and b is {list(b.shape)}; "
-            "they must be [M, K] or [E, M, K], and [E, K, N]"
-        )
-    fp8 = a.element_size() == 1
-    if not fp8 and needs_grad(a, b, bias):
-        refuse_out("grouped_matmul", out)
-        if act_and_mul or a_scale is not None or b_scale is not None:
-            raise NotImplementedError(
-                "grouped_matmul: an input requires a gradient; call kmint.act_and_mul on the result, "
-                "and give no scales"
-            )
-        recorded: Tensor = _Grouped.apply(a, b, bias, offsets, counts, out_dtype, expected_rows)  # type: ignore[no-untyped-call]
-        return recorded
-    if fp8 and out is None:
-        out_dtype = out_dtype or torch.bfloat16
-    columns = b.shape[2] // 2 if act_and_mul else b.shape[2]
-    (result,) = call(
-        "grouped_matmul",
-        a=a,
-        b=b,
-        out=output("grouped_matmul", out, (*a.shape[:-1], columns), out_dtype, a),
-        offsets=offsets,
-        counts=counts,
-        bias=bias,
-        a_scale=_scale(a_scale),
-        b_scale=_scale(b_scale),
-        expected_rows=expected_rows,
-        activation=choice("grouped_matmul", "act_and_mul", act_and_mul, ACTIVATIONS) if act_and_mul else 0,
-    )
-    return result
-
-
-def _padded(x: Tensor) -> Tensor:
-    """`x` with rows of whole 16 bytes, as PyTorch's grouped product wants them."""
-    spare = -x.shape[-1] % (16 // x.element_size())
-    return torch.nn.functional.pad(x, (0, spare)) if spare else x.contiguous()
-
-
-class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        offsets: Tensor | None,
-        counts: Tensor | None,
-        dtype: torch.dtype | None,
-        expected_rows: int,
-    ) -> Tensor:
-        ctx.save_for_backward(a, b, bias, offsets, counts)
-        return grouped_matmul(
-            a, b, offsets=offsets, counts=counts, bias=bias, out_dtype=dtype, expected_rows=expected_rows
-        )
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, bias, offsets, counts = ctx.saved_tensors
-        rows = torch.arange(a.shape[-2], device=a.device)
-        ends = None if offsets is None else offsets.clamp(0, len(rows)).cummax(0).values
-        # Rows that belong to no expert may hold anything, NaN too, and must add nothing.
-        live = (rows < (counts.unsqueeze(1) if ends is None else ends[-1:])).unsqueeze(-1)
-        grad = torch.where(live, grad, 0).to(a.dtype).contiguous()
-        grad_a = grad_b = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_a = torch.where(live, grouped_matmul(grad, b.mT, offsets=offsets, counts=counts), 0)
-        if ctx.needs_input_grad[1] and ends is None:
-            grad_b = matmul(torch.where(live, a, 0).mT, grad, open_shape=True)
-        elif ctx.needs_input_grad[1]:
-            whole = torch._grouped_mm(_padded(grad).T, _padded(a), ends)
-            grad_b = whole[:, : b.shape[2], : b.shape[1]].mT
-        if ctx.needs_input_grad[2] and ends is None:
-            grad_bias = grad.sum(1, dtype=torch.float32).to(bias.dtype)
-        if ctx.needs_input_grad[2] and ends is not None:
-            experts = torch.arange(len(b), device=a.device).unsqueeze(1)
-            members = torch.searchsorted(ends, rows, right=True) == experts
-            grad_bias = matmul(members.to(a.dtype), grad, out_dtype=torch.float32, open_shape=True).to(
-                bias.dtype
-            )
-        return grad_a, grad_b, grad_bias, None, None, None, None
+from ._bridge import as_rows, choice, copy_back, needs_grad, output, refuse_out, row_buffer
+from ._gate import ACTIVATIONS, act_and_mul, gate_backward
+from ._grouped import aligned_copy, bias_gradients, grouped_matmul, weight_gradients
+from ._no_gradient import call_without_gradient
+from ._quantize import Scale, as_scale
 
 
 def moe(
@@ -129,10 +19,10 @@ def moe(
     weights: Tensor,
     experts: Tensor,
     *,
-    gate_up_scale: Tensor | None = None,
-    down_scale: Tensor | None = None,
-    gate_up_input_scale: Tensor | None = None,
-    down_input_scale: Tensor | None = None,
+    gate_up_scale: Scale | None = None,
+    down_scale: Scale | None = None,
+    gate_up_input_scale: Scale | None = None,
+    down_input_scale: Scale | None = None,
     ue8m0: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -152,26 +42,36 @@ def moe(
     by their own, which `ue8m0` rounds up to powers of two.
 
     `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
+
+    With 16-bit weights, the layer is differentiable in `x`, the weights, the biases and `weights`.
     """
-    if needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
-        raise NotImplementedError(
-            "moe: an input requires a gradient; call it under torch.no_grad(), or train with grouped_matmul"
-        )
     if scale == 0:
         raise ValueError("moe: scale is 0; it must be any other number")
+    if needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
+        scales = gate_up_scale, down_scale, gate_up_input_scale, down_input_scale
+        if gate_up.dtype != x.dtype or ue8m0 or any(given is not None for given in scales):
+            raise NotImplementedError(
+                f"moe: an input requires a gradient, and gate_up is {gate_up.dtype}; "
+                f"it must be {x.dtype}, as x is, with no scales"
+            )
+        refuse_out("moe", out)
+        options = {"activation": activation, "scale": scale, "all_experts": all_experts}
+        recorded: Tensor = _Layer.apply(x, gate_up, down, weights, gate_up_bias, down_bias, experts, options)  # type: ignore[no-untyped-call]
+        return recorded
     result = output("moe", out, x.shape, x.dtype, x)
-    (written,) = call(
+    (written,) = call_without_gradient(
+        "moe",
         "moe",
         x=as_rows(x),
         gate_up=gate_up,
         down=down,
         weights=as_rows(weights if weights.dtype == torch.float32 else weights.float()),
         experts=as_rows(experts),
-        out=staged(result),
-        gate_up_scale=_scale(gate_up_scale),
-        down_scale=_scale(down_scale),
-        gate_up_input_scale=_scale(gate_up_input_scale),
-        down_input_scale=_scale(down_input_scale),
+        out=row_buffer(result),
+        gate_up_scale=as_scale(gate_up_scale, x),
+        down_scale=as_scale(down_scale, x),
+        gate_up_input_scale=as_scale(gate_up_input_scale, x),
+        down_input_scale=as_scale(down_input_scale, x),
         ue8m0=ue8m0,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
@@ -179,4 +79,91 @@ def moe(
         scale=float(scale),
         all_experts=all_experts,
     )
-    return settled(result, written)
+    return copy_back(result, written)
+
+
+class _Layer(torch.autograd.Function):
+    """Saves only its inputs. The backward pass computes the gate's input again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        weights: Tensor,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        experts: Tensor,
+        options: dict[str, Any],
+    ) -> Tensor:
+        ctx.save_for_backward(x, gate_up, down, weights, gate_up_bias, down_bias, experts)
+        ctx.options = options
+        return moe(
+            x, gate_up, down, weights, experts, gate_up_bias=gate_up_bias, down_bias=down_bias, **options
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate_up, down, weights, gate_up_bias, down_bias, experts = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            raise NotImplementedError("moe: create_graph is set; the layer has no second derivative")
+        wants, activation = ctx.needs_input_grad, ctx.options["activation"]
+        found: list[Tensor | None] = [None] * len(wants)
+        choices = _SortedChoices(experts, len(down))
+        factors = (weights.reshape(-1, 1).float() * ctx.options["scale"])[choices.order]
+
+        # Each matrix below has one row for each choice of an expert by a token.
+        rows = choices.gather(x)
+        halves = grouped_matmul(rows, gate_up.mT, offsets=choices.ends, bias=gate_up_bias)
+        hidden = act_and_mul(halves, activation)
+        grad_rows = choices.gather(grad)
+        grad_hidden = grouped_matmul(grad_rows, down, offsets=choices.ends)  # before the routing weight
+        if wants[3]:
+            dots = (grad_hidden.float() * hidden).sum(1)
+            if down_bias is not None:
+                dots += (grad_rows.float() * down_bias[choices.experts.clamp(max=len(down) - 1)]).sum(1)
+            dots = dots.where(choices.is_local, 0) * ctx.options["scale"]
+            found[3] = dots[choices.places].view(weights.shape).to(weights.dtype)
+        if wants[2]:
+            found[2] = choices.weight_gradients(grad_rows, hidden.mul_(factors))
+        if wants[5]:
+            found[5] = choices.bias_gradients(grad_rows.mul_(factors)).to(down_bias.dtype)
+        del grad_rows, hidden
+
+        grad_halves = torch.cat(gate_backward(halves, grad_hidden.mul_(factors), ACTIVATIONS[activation]), 1)
+        del halves, grad_hidden
+        if wants[1]:
+            found[1] = choices.weight_gradients(grad_halves, rows)
+        if wants[4]:
+            found[4] = choices.bias_gradients(grad_halves).to(gate_up_bias.dtype)
+        if wants[0]:
+            # Rows of other ranks' experts are not written, and must add nothing.
+            grad_rows = grouped_matmul(grad_halves, gate_up, offsets=choices.ends, out=rows.zero_())
+            found[0] = grad_rows[choices.places].view(*x.shape[:-1], experts.shape[-1], x.shape[-1]).sum(-2)
+        return tuple(found)
+
+
+class _SortedChoices:
+    """The tokens' choices in the order of their experts. Those of experts outside the layer come last."""
+
+    def __init__(self, experts: Tensor, count: int) -> None:
+        chosen = experts.flatten()
+        self.experts, self.order = chosen.where((chosen >= 0) & (chosen < count), count).sort(stable=True)
+        self.is_local = self.experts < count
+        numbers = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
+        self.ends = torch.searchsorted(self.experts, numbers, right=True, out_int32=True)
+        self.places = self.order.argsort()  # where each choice is in that order
+        self._tokens = self.order // experts.shape[-1]
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The row of `x` for each choice."""
+        return x.reshape(-1, x.shape[-1]).index_select(0, self._tokens)
+
+    def weight_gradients(self, grad: Tensor, rows: Tensor) -> Tensor:
+        """Both are new, contiguous matrices, so only their widths can be unaligned."""
+        left, right = (aligned_copy(x) if x.shape[1] % 8 else x for x in (grad, rows))
+        return weight_gradients(left, right, self.ends)[:, : grad.shape[1], : rows.shape[1]]
+
+    def bias_gradients(self, grad: Tensor) -> Tensor:
+        return bias_gradients(grad.where(self.is_local.unsqueeze(1), 0), self.ends)

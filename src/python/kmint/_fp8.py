@@ -5,9 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ._bridge import call, choice, output
+from ._bridge import choice, output
 from ._matmul import batched_shape
-from ._quantize import widened
+from ._no_gradient import call_without_gradient
+from ._quantize import Scale, as_scale
 
 SCALE_LAYOUTS = {None: 0, "nk": 1, "kn": 2}
 
@@ -15,8 +16,8 @@ SCALE_LAYOUTS = {None: 0, "nk": 1, "kn": 2}
 def bmm_fp8(
     A: Tensor,  # noqa: N803
     B: Tensor,  # noqa: N803
-    A_scale: Tensor,  # noqa: N803
-    B_scale: Tensor,  # noqa: N803
+    A_scale: Scale,  # noqa: N803
+    B_scale: Scale,  # noqa: N803
     dtype: torch.dtype,
     out: Tensor | None = None,
     *,
@@ -26,7 +27,7 @@ def bmm_fp8(
 ) -> Tensor:
     """The scaled product of FP8 `[batch, M, K]` and `[batch, K, N]` in `dtype`. A batch may be left out.
 
-    The scales are tensors, read on the device at each launch. Their shapes say what they apply to:
+    A scale is a number, or a tensor that the device reads at each launch. Its shape says what it applies to:
 
         per tensor         [] or [1]            [] or [1]
         per row, column    [M] or [M, 1]        [N], [1, N] or [N, 1]
@@ -41,14 +42,15 @@ def bmm_fp8(
             f"bmm_fp8: A is {list(a_shape)} and B is {list(b_shape)}; each needs 2 or 3 dimensions"
         )
     target = output("bmm_fp8", out, batched_shape(a_shape, b_shape), dtype, A)
-    return call(
+    return call_without_gradient(
+        "bmm_fp8",
         "gemm",
         a=A,
         b=B,
         out=target,
         bias=bias,
-        a_scale=widened(A_scale),
-        b_scale=widened(B_scale),
+        a_scale=as_scale(A_scale, A),
+        b_scale=as_scale(B_scale, A),
         b_scale_layout=choice("bmm_fp8", "b_scale_layout", b_scale_layout, SCALE_LAYOUTS),
         open_shape=open_shape,
     )[0]

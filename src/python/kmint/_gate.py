@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._bridge import choice, needs_grad, refuse_out
-from ._quantize import Results, result_keywords, run_on_rows
+from ._quantize import Results, Scale, result_keywords, run_on_rows
 
 # The values of kmint_activation, also under the names that Hugging Face configs give them.
 ACTIVATIONS = {"silu": 1, "swish": 1, "gelu_tanh": 2, "gelu_pytorch_tanh": 2, "gelu_new": 2}
@@ -23,7 +23,7 @@ def act_and_mul(  # type: ignore[misc]
     out: Results | None = None,
     out_dtype: torch.dtype | None = None,
     group_size: int | None = None,
-    scale: Tensor | None = None,
+    scale: Scale | None = None,
     ue8m0: bool = False,
 ) -> Any:
     """`activation(gate) * up`, rounded once, where each row of `x` is `gate` and then `up`.
@@ -54,11 +54,16 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        gate, up = x.float().tensor_split(2, -1)
-        if ctx.kind == ACTIVATIONS["silu"]:
-            activated = torch.nn.functional.silu(gate)
-            grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-        else:
-            activated = torch.nn.functional.gelu(gate, approximate="tanh")
-            grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-        return torch.cat([grad_gate.to(x.dtype), (grad * activated).to(x.dtype)], -1), None
+        return torch.cat(gate_backward(x, grad, ctx.kind), -1), None
+
+
+def gate_backward(x: Tensor, grad: Tensor, kind: int) -> tuple[Tensor, Tensor]:
+    """The gradients of the two halves of `x`, rounded as PyTorch's own operators would round them."""
+    gate, up = x.tensor_split(2, -1)
+    if kind == ACTIVATIONS["silu"]:
+        activated = torch.nn.functional.silu(gate)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+    else:
+        activated = torch.nn.functional.gelu(gate, approximate="tanh")
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+    return grad_gate, grad * activated

@@ -3,26 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import TypedDict
 
 from . import _native
-
-
-class Stats(TypedDict):
-    """Counts since the process began. Repeated calls of a loaded kernel count nowhere."""
-
-    loaded: int
-    pack_hits: int
-    cache_hits: int
-    remote_hits: int
-    misses_absent: int
-    misses_compiler: int
-    misses_damaged: int
-    misses_unavailable: int
-    compiled: int
-    store_failures: int
-    compile_seconds: float
-    fallbacks: int
+from ._stats import Stats
 
 
 def stats() -> Stats:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from . import _gate
-from ._bridge import as_rows, call, choice, needs_grad, output, refuse_out, settled, staged
+from ._bridge import as_rows, choice, copy_back, needs_grad, output, refuse_out, row_buffer
 from ._fp8 import SCALE_LAYOUTS
-from ._matmul import differentiable, matmul
-from ._quantize import widened
+from ._matmul import bias_gradient, differentiable, matmul
+from ._no_gradient import call_without_gradient
+from ._quantize import Scale, as_scale, dequantized
 
 
 def linear(
@@ -22,18 +23,19 @@ def linear(
     out: Tensor | None = None,
     open_shape: bool = False,
     act_and_mul: str | None = None,
-    weight_scale: Tensor | None = None,
-    input_scale: Tensor | None = None,
+    weight_scale: Scale | None = None,
+    input_scale: Scale | None = None,
     ue8m0: bool = False,
 ) -> Tensor:
     """`x @ weight.T + bias` for `x` of `[..., K]` and `weight` of `[N, K]`, with `matmul`'s keywords.
 
     `act_and_mul` names an activation, and gives the bits of that function on the result, in one launch.
 
-    An FP8 weight needs its `weight_scale`: `[]` or `[1]`, `[N]` or `[N, 1]`, or one per block of 128 by 128.
+    An FP8 weight needs its `weight_scale`: a number, `[]` or `[1]`; `[N]` or `[N, 1]`; or one per
+    block of 128 by 128.
     `x` is then quantised: by a static `input_scale` if there is one, per 128 columns for block scales, and
     otherwise per row. `ue8m0` makes its scales powers of two. Or `x` is FP8 already, with its scales as
-    `input_scale`. Such a layer is not differentiable.
+    `input_scale`. A 16-bit `x` and `bias` have gradients as long as the weight and the scales are frozen.
     """
     fp8 = weight_scale is not None or input_scale is not None or ue8m0 or weight.dtype.itemsize == 1
     plain = not fp8 and act_and_mul is None
@@ -47,25 +49,39 @@ def linear(
         return differentiable("linear", x, weight, bias, out_dtype, out, open_shape, transpose=True)
 
     kind = 0 if act_and_mul is None else choice("linear", "act_and_mul", act_and_mul, _gate.ACTIVATIONS)
+    weight_scale, input_scale = as_scale(weight_scale, x), as_scale(input_scale, x)
+    if needs_grad(x, weight, bias) and not (
+        fp8 and (x.element_size() == 1 or needs_grad(weight, weight_scale, input_scale))
+    ):
+        refuse_out("linear", out)
+        if fp8:
+            options = {"out_dtype": out_dtype, "open_shape": open_shape, "ue8m0": ue8m0}
+            product: Tensor = _QuantizedLinear.apply(x, weight, bias, weight_scale, input_scale, options)  # type: ignore[no-untyped-call]
+        else:
+            product = differentiable("linear", x, weight, bias, out_dtype, None, open_shape, transpose=True)
+        # The backward pass needs the gate and up that the fused kernel never stores.
+        return product if act_and_mul is None else _gate.act_and_mul(product, act_and_mul)
+
     op, operands = "gemm", {"a": as_rows(x), "b": weight, "transpose": True}
     if fp8:
         op, operands = _fp8_operands(x, weight, weight_scale, input_scale, ue8m0)
         if x.element_size() == 1 and out is None:
             out_dtype = out_dtype or torch.bfloat16
-    elif act_and_mul is not None and needs_grad(x, weight, bias):
-        # The backward pass needs the gate and up that the fused kernel never stores.
-        refuse_out("linear", out)
-        halves = differentiable("linear", x, weight, bias, out_dtype, None, open_shape, transpose=True)
-        return _gate.act_and_mul(halves, act_and_mul)
-
     n = weight.shape[0]
     if bias is not None and bias.numel() == 1:
         bias = bias.reshape(1).expand(n)
     result = output("linear", out, (*x.shape[:-1], n // 2 if kind else n), out_dtype, x)
-    (written,) = call(
-        op, **operands, out=staged(result), bias=bias, activation=kind, open_shape=open_shape, fold=True
+    (written,) = call_without_gradient(
+        "linear",
+        op,
+        **operands,
+        out=row_buffer(result),
+        bias=bias,
+        activation=kind,
+        open_shape=open_shape,
+        fold=True,
     )
-    return settled(result, written)
+    return copy_back(result, written)
 
 
 def _fp8_operands(
@@ -76,8 +92,6 @@ def _fp8_operands(
         raise ValueError(
             f"linear: weight is {weight.dtype}; an FP8 weight needs weight_scale, and no other takes scales"
         )
-    weight_scale = widened(weight_scale)
-    input_scale = None if input_scale is None else widened(input_scale)
     if x.element_size() > 1:
         scales = {"weight_scale": weight_scale, "input_scale": input_scale, "ue8m0": ue8m0}
         return "linear", {"input": as_rows(x), "weight": weight, **scales}
@@ -96,3 +110,32 @@ def _fp8_operands(
         "b_scale_layout": SCALE_LAYOUTS["nk"],
         **scales,
     }
+
+
+class _QuantizedLinear(torch.autograd.Function):
+    """A frozen FP8 weight. The gradient passes straight through the rounding of `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        weight_scale: Tensor | None,
+        input_scale: Tensor | None,
+        options: dict[str, Any],
+    ) -> Tensor:
+        ctx.save_for_backward(None if input_scale is None else x, weight, bias, weight_scale, input_scale)
+        ctx.dtype, ctx.open_shape = x.dtype, options["open_shape"]
+        return linear(x, weight, bias, weight_scale=weight_scale, input_scale=input_scale, **options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, weight_scale, input_scale = ctx.saved_tensors
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            values = dequantized(weight, weight_scale, ctx.dtype)
+            grad_x = matmul(grad.to(ctx.dtype).contiguous(), values, open_shape=ctx.open_shape)
+            if input_scale is not None:  # a value that saturates does not move the result
+                grad_x = grad_x.where(x.abs() / input_scale.reshape(1) <= torch.finfo(weight.dtype).max, 0)
+        return grad_x, None, bias_gradient(grad, bias) if ctx.needs_input_grad[2] else None, None, None, None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import apart_from, as_rows, call, needs_grad, output, refuse_out, settled, staged
+from ._bridge import apart_from, as_rows, call, copy_back, needs_grad, output, refuse_out, row_buffer
 
 
 def matmul(
@@ -79,7 +79,7 @@ def product(
     open_shape: bool,
     transpose: bool = False,
 ) -> Tensor:
-    """The product below autograd. `b` is a matrix, `[N, K]` with `transpose`, or `a` has rows too."""
+    """The product below autograd. With `transpose`, `b` is `[N, K]`. If `b` is a batch, `a` is no vector."""
     a_shape, b_shape = tuple(a.shape), tuple(b.shape)
     n = b_shape[0 if transpose else -1]
     if bias is not None and bias.numel() == 1:
@@ -89,17 +89,17 @@ def product(
     if len(b_shape) == 2:
         result = target = output(op, out, (*a_shape[:-1], n), dtype, a)
         if len(a_shape) > 3 or (len(a_shape) == 3 and (out is None or out.is_contiguous())):
-            a, target, fold = as_rows(a), staged(result), True
+            a, target, fold = as_rows(a), row_buffer(result), True
     elif len(a_shape) <= 3 and len(b_shape) == 3:
         result = target = output(op, out, batched_shape(a_shape, b_shape), dtype, a)
     else:
         batch = _broadcast(op, a_shape, b_shape)
         result = output(op, out, (*batch, a_shape[-2], n), dtype, a)
-        a, b, target = _stacked(a, batch), _stacked(b, batch), staged(result)
+        a, b, target = _stacked(a, batch), _stacked(b, batch), row_buffer(result)
     (written,) = call(
         "gemm", a=a, b=b, out=target, bias=bias, open_shape=open_shape, fold=fold, transpose=transpose
     )
-    return written if target is result else settled(result, written)
+    return written if target is result else copy_back(result, written)
 
 
 def batched_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -130,6 +130,11 @@ def _matrix(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
+    columns = _matrix(grad).sum(0, dtype=torch.float32)
+    return (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -149,18 +154,17 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, bias = ctx.saved_tensors
         transposed = ctx.transpose
-        # A sum's gradient has strides of zero, which only the slow kernel reads.
+        # The gradient of `.sum()` has strides of zero, which only the slow, unaligned kernel reads.
         narrow = grad.to(a.dtype).contiguous()
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[0]:
             grad_a = matmul(narrow, b if transposed else b.mT, open_shape=ctx.open_shape).sum_to_size(a.shape)
         if ctx.needs_input_grad[1]:
-            # Here K is the number of tokens.
+            # This product sums over the tokens, so its K follows the batch.
             left, right = (_matrix(a), _matrix(narrow)) if b.dim() == 2 else (a, narrow)
             if transposed:
                 left, right = right, left
             grad_b = matmul(left.mT, right, open_shape=True).sum_to_size(b.shape)
         if ctx.needs_input_grad[2]:
-            columns = _matrix(grad).sum(0, dtype=torch.float32)
-            grad_bias = (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
+            grad_bias = bias_gradient(grad, bias)
         return grad_a, grad_b, grad_bias, None, None, None

@@ -3,7 +3,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ._library import Stats
+from ._stats import Stats
 
 VERSION: Final[str]
 NUMERICS_VERSION: Final[int]

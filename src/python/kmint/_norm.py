@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._bridge import apart_from, needs_grad, output, refuse_out
-from ._quantize import Results, result_keywords, run_on_rows
+from ._quantize import Results, Scale, result_keywords, run_on_rows
 
 
 @overload
@@ -37,7 +37,7 @@ def rms_norm(  # type: ignore[misc]
     residual_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     group_size: int | None = None,
-    scale: Tensor | None = None,
+    scale: Scale | None = None,
     ue8m0: bool = False,
     key_weight: Tensor | None = None,
     key_heads: int = 0,
@@ -69,7 +69,7 @@ def rms_norm(  # type: ignore[misc]
         if "codes" not in results:
             addend = None if residual is None else apart_from(x, residual)
             return _Norm.apply(x, weight, addend, eps, weight_offset)  # type: ignore[no-untyped-call]
-        if residual is not None:  # codes have no gradient, but the sum keeps its own
+        if residual is not None:  # FP8 codes have no gradient, but the sum with the residual does
             total = x + residual
             return _normed(total, weight, None, None, eps, weight_offset, results), total
     return _normed(x, weight, residual, residual_out, eps, weight_offset, results)

@@ -5,18 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import call, output, settled, staged
+from ._bridge import copy_back, output, row_buffer
+from ._no_gradient import call_without_gradient
 from ._operators import OUTPUTS
 
-GROUP = 128
+GROUP = 128  # columns that share a block scale
+
+Scale = Tensor | float
 
 # A tensor, or FP8 codes and their scales.
 Results = Tensor | tuple[Tensor, Tensor]
 
 
-def widened(scale: Tensor) -> Tensor:
-    """A scale in FP32, which holds every 16-bit one exactly. Widening costs a launch."""
+def as_scale(scale: Scale | None, like: Tensor) -> Tensor | None:
+    """An FP32 tensor. A number is put on the device of `like`. That, or widening 16 bits, costs a launch."""
+    if scale is None:
+        return None
+    if not isinstance(scale, Tensor):
+        return like.new_full((), float(scale), dtype=torch.float32)
     return scale.float() if scale.dtype in (torch.bfloat16, torch.float16) else scale
+
+
+def dequantized(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """An FP8 `[N, K]` weight times its scales: one, one per row, or one per block."""
+    n, k = weight.shape
+    if scale.numel() == 1 or scale.shape in ((n,), (n, 1)):
+        return weight.float().mul_(scale.reshape(-1, 1)).to(dtype)
+    by_column = scale.repeat_interleave(GROUP, 1)[:, :k]
+    return weight.float().mul_(by_column.repeat_interleave(GROUP, 0)[:n]).to(dtype)
 
 
 def result_keywords(
@@ -26,7 +42,7 @@ def result_keywords(
     out: Results | None,
     dtype: torch.dtype | None,
     group_size: int | None,
-    scale: Tensor | None,
+    scale: Scale | None,
     ue8m0: bool,
 ) -> dict[str, Any]:
     """The keywords for a result of this shape: `out`, or `codes` and what goes with them."""
@@ -42,7 +58,7 @@ def result_keywords(
     if scale is not None:
         if group_size is not None or scales is not None:
             raise ValueError(f"{op}: a static scale is given, so there are no groups, and no scales to write")
-        keywords["static_scale"] = widened(scale)
+        keywords["static_scale"] = as_scale(scale, x)
         return keywords
     if group_size is not None and group_size != GROUP:
         raise ValueError(f"{op}: group_size is {group_size}; it must be {GROUP}, or None for whole rows")
@@ -54,15 +70,15 @@ def result_keywords(
 def run_on_rows(op: str, x: Tensor, keywords: dict[str, Any], **options: Any) -> tuple[Results, list[Tensor]]:
     """Runs an op with `result_keywords`. Returns that result, and all the tensors that were written."""
     if x.dim() <= 3:
-        written = call(op, input=x, **keywords, **options)
+        written = call_without_gradient(op, op, input=x, **keywords, **options)
     else:
         # The kernels walk two leading dimensions, such as tokens and heads.
         outputs = {name: keywords[name] for name in OUTPUTS[op] if name in keywords}
-        folded = {**keywords, **{name: staged(out) for name, out in outputs.items()}}
+        folded = {**keywords, **{name: row_buffer(out) for name, out in outputs.items()}}
         if "residual" in keywords:
             folded["residual"] = keywords["residual"].flatten(0, -3)
-        written = call(op, input=x.flatten(0, -3), **folded, **options)
-        written = [settled(out, tensor) for out, tensor in zip(outputs.values(), written, strict=True)]
+        written = call_without_gradient(op, op, input=x.flatten(0, -3), **folded, **options)
+        written = [copy_back(out, tensor) for out, tensor in zip(outputs.values(), written, strict=True)]
     if "static_scale" in keywords:
         return (written[0], keywords["static_scale"]), written
     return (written[0], written[1]) if "scales" in keywords else written[0], written
@@ -73,11 +89,11 @@ def quantize_fp8(
     *,
     group_size: int | None = None,
     dtype: torch.dtype | None = None,
-    scale: Tensor | None = None,
+    scale: Scale | None = None,
     ue8m0: bool = False,
     out: Results | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(codes, scales)` such that `x`, in BF16 or FP16, is about `codes * scales`. It is not differentiable.
+    """`(codes, scales)` such that `x`, in BF16 or FP16, is about `codes * scales`. Neither has a gradient.
 
     There is one FP32 scale per row, `[..., 1]`, or with `group_size=128` one per group of that many columns,
     `[..., ceil(K / 128)]`. `ue8m0` rounds them up to powers of two. A static `scale`, `[]` or `[1]`, is used

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, call, choice, needs_grad, output, refuse_out, settled, staged
+from ._bridge import as_rows, call, choice, copy_back, needs_grad, output, refuse_out, row_buffer
 
 _SCORINGS = {"softmax": 0, "sigmoid": 1}
 _MOST_COLUMNS = 32
@@ -73,11 +73,11 @@ def _route(
         "route",
         logits=as_rows(logits),
         bias=bias,
-        weights=staged(weights),
-        experts=staged(experts),
+        weights=row_buffer(weights),
+        experts=row_buffer(experts),
         **options,
     )
-    return settled(weights, written[0]), settled(experts, written[1])
+    return copy_back(weights, written[0]), copy_back(experts, written[1])
 
 
 class _Route(torch.autograd.Function):

@@ -3,12 +3,17 @@
 The order is that of a stable descending sort: NaN first, and equal values by lowest index.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._bridge import Output, as_rows, call, needs_grad, output, refuse_out, settled, staged
+from ._bridge import as_rows, call, copy_back, needs_grad, output, refuse_out, row_buffer
+from ._no_gradient import call_without_gradient
+
+# One value for all rows, or one for each. NumPy's numbers and arrays will do too.
+Setting = Tensor | float | Sequence[float]
 
 
 def as_kernel_rows(op: str, x: Tensor) -> Tensor:
@@ -25,30 +30,23 @@ def index_type(dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:
     return dtype or (torch.int32 if out is not None and out.dtype == torch.int32 else torch.int64)
 
 
-def per_row(
-    op: str, name: str, value: Tensor | float | None, dtype: torch.dtype, logits: Tensor
-) -> Tensor | None:
-    """A setting as the kernels read it, one for each row. A number is given the dtype."""
+def per_row(op: str, name: str, value: Setting | None, dtype: torch.dtype, logits: Tensor) -> Tensor | None:
+    """A setting as the kernels read it: on the device, one for each row. A tensor keeps its own dtype."""
     if value is None:
         return None
     rows = logits.shape[:-1]
     if isinstance(value, (int, float)):
         return logits.new_full(rows, value, dtype=dtype)
     if not isinstance(value, Tensor):
-        raise TypeError(f"{op}: {name} is a {type(value).__name__}; it must be a number or a tensor")
-    if value.shape not in (rows, (*rows, 1)):
+        value = torch.tensor(value, dtype=dtype, device=logits.device)
+    if value.shape in (rows, (*rows, 1)):
+        return value.to(logits.device).contiguous() if len(rows) > 1 or value.is_cpu else value
+    if value.numel() != 1:
         raise ValueError(
             f"{op}: {name} is {list(value.shape)} but logits is {list(logits.shape)}; "
-            "there must be one per row"
+            "there must be one per row, or one for all"
         )
-    return value.contiguous() if len(rows) > 1 else value
-
-
-def staged_per_row(out: Output) -> Output:
-    """As `staged`, for an output with one element for each row."""
-    if isinstance(out, tuple) or out.dim() <= 1 or out.is_contiguous():
-        return out
-    return out.shape, out.dtype, out.device
+    return value.to(logits.device).reshape(()).expand(rows).contiguous()
 
 
 def argmax(logits: Tensor, *, index_dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
@@ -58,7 +56,7 @@ def argmax(logits: Tensor, *, index_dtype: torch.dtype | None = None, out: Tenso
     """
     x = as_kernel_rows("argmax", logits)
     result = output("argmax", out, tuple(logits.shape)[:-1], index_type(index_dtype, out), x)
-    return settled(result, call("argmax", input=x, indices=staged_per_row(result))[0])
+    return copy_back(result, call("argmax", input=x, indices=row_buffer(result, 1))[0])
 
 
 def _select(
@@ -77,8 +75,10 @@ def _select(
     given_values, given_indices = out or (None, None)
     values = output(op, given_values, shape, dtype, x)
     indices = output(op, given_indices, shape, index_type(index_dtype, given_indices), x)
-    written = call(op, input=x, values=staged(values), indices=staged(indices), **options)
-    return settled(values, written[0]), settled(indices, written[1])
+    written = call_without_gradient(
+        op, op, input=x, values=row_buffer(values), indices=row_buffer(indices), **options
+    )
+    return copy_back(values, written[0]), copy_back(indices, written[1])
 
 
 def topk(
@@ -99,16 +99,16 @@ def softmax_topk(
     logits: Tensor,
     k: int,
     *,
-    temperature: Tensor | float | None = None,
+    temperature: Setting | None = None,
     log: bool = False,
     index_dtype: torch.dtype | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's `k` best FP32 probabilities, under a softmax of the whole row, and their indices.
 
-    `temperature` is a number, or an FP32 tensor with one per row, `[...]` or `[..., 1]`. Zero or below is
-    greedy: the best column has probability 1. With `log`, the logarithms of the probabilities are returned.
-    Indices are int64 unless `index_dtype` or `out` is int32.
+    `temperature` is a number, or a list or FP32 tensor with one per row, `[...]` or `[..., 1]`. Zero or
+    below is greedy: the best column has probability 1. With `log`, the logarithms of the probabilities are
+    returned. Indices are int64 unless `index_dtype` or `out` is int32.
     """
     op = "softmax_topk"
     temperatures = per_row(op, "temperature", temperature, torch.float32, logits)
@@ -142,14 +142,14 @@ def log_softmax_rows(
     """`log_softmax` below autograd."""
     x = as_kernel_rows("log_softmax", logits)
     result = output("log_softmax", out, logits.shape, dtype, x)
-    return settled(result, call("log_softmax", input=x, out=staged(result), open_shape=open_shape)[0])
+    return copy_back(result, call("log_softmax", input=x, out=row_buffer(result), open_shape=open_shape)[0])
 
 
 def softmax_rows(logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool) -> Tensor:
     """The softmax of each row, below autograd. Its values have the bits of `softmax_topk`'s."""
     x = as_kernel_rows("softmax", logits)
     result = output("softmax", out, logits.shape, dtype, x)
-    return settled(result, call("softmax", input=x, out=staged(result), open_shape=open_shape)[0])
+    return copy_back(result, call("softmax", input=x, out=row_buffer(result), open_shape=open_shape)[0])
 
 
 def mean_rows(x: Tensor, dtype: torch.dtype, open_shape: bool) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._fp8 import bmm_fp8
+from .._bridge import call
+from .._fp8 import SCALE_LAYOUTS
 from . import dispatch
 from .products import is_open_layer
 from .results import FLOATS, returned
@@ -54,8 +55,16 @@ def _scaled_mm(
     if bias is not None:
         bias = bias.reshape(-1)
     wide = dtype if dtype in FLOATS else torch.float32
-    result = bmm_fp8(
-        a, b, a_scale, weight_scale, wide, bias=bias, b_scale_layout="kn", open_shape=is_open_layer(*b.shape)
+    (result,) = call(
+        "gemm",
+        a=a,
+        b=b,
+        out=((len(a), b.shape[1]), wide, a.device),
+        bias=bias,
+        a_scale=a_scale,
+        b_scale=weight_scale,
+        b_scale_layout=SCALE_LAYOUTS["kn"],
+        open_shape=is_open_layer(*b.shape),
     )
     if wide != dtype:  # an FP8 result saturates
         largest = torch.finfo(dtype).max
