@@ -12,7 +12,7 @@ permissions:
 
 env:
   KMINT_SOURCE: .
-  # What `kmint warm` takes, such as: --model models/llama/config.json --tp 8 --target h100
+  # What `kmint warm` takes, such as: --model models/llama/config.json --tp 8 --target "h100, a100"
   KMINT_INPUTS: cache/demo.json --target h100
 
 jobs:
@@ -26,9 +26,8 @@ jobs:
           persist-credentials: false
 
       - name: Bake a pack, and check it
-        run: |
-          read -ra inputs <<<"$KMINT_INPUTS"
-          "$KMINT_SOURCE/scripts/cache-hit" kmint-pack "${inputs[@]}"
+        # xargs splits the inputs at spaces, but not inside quotes, and expands nothing.
+        run: xargs "$KMINT_SOURCE/scripts/cache-hit" kmint-pack <<<"$KMINT_INPUTS"
 
       - name: Keep the pack and the JUnit report
         if: ${{ !cancelled() }}

@@ -8,17 +8,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-bool km_path_absolute(const char *path, char *absolute, size_t size) {
+void km_path_absolute(const char *path, char *absolute, size_t size) {
     const char *home = secure_getenv("HOME");
     char working[PATH_MAX];
-    int length = -1;
-    if (path[0] == '/')
-        length = snprintf(absolute, size, "%s", path);
-    else if (path[0] == '~' && (!path[1] || path[1] == '/') && home && home[0] == '/')
-        length = snprintf(absolute, size, "%s%s", home, path + 1);
-    else if (getcwd(working, sizeof working))
-        length = snprintf(absolute, size, "%s/%s", working, path);
-    return length >= 0 && (size_t)length < size;
+    if (path[0] == '~' && (!path[1] || path[1] == '/') && home && home[0] == '/')
+        snprintf(absolute, size, "%s%s", home, path + 1);
+    else if (path[0] != '/' && getcwd(working, sizeof working))
+        snprintf(absolute, size, "%s/%s", working, path);
+    else
+        snprintf(absolute, size, "%s", path);
 }
 
 int km_file_check_own(const char *path, km_file_kind is_own) {

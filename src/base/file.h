@@ -5,8 +5,9 @@
 #include <stddef.h>
 
 /* Makes `path` absolute, so that a later chdir does not lose it. A leading ~ that no shell expanded, as in a
- * Dockerfile's ENV, means the home folder. Symbolic links are kept. False if the result does not fit. */
-bool km_path_absolute(const char *path, char *absolute, size_t size);
+ * Dockerfile's ENV, means the home folder. Symbolic links are kept. A result that does not fit is cut short.
+ */
+void km_path_absolute(const char *path, char *absolute, size_t size);
 
 enum { KM_FILE_HEAD_BYTES = 128 };
 

@@ -1,4 +1,4 @@
-/* Log lines, sent to a callback or to standard error. */
+/* Log lines, sent to a callback or to standard error, with control characters replaced. */
 #pragma once
 
 #include <kmint.h>

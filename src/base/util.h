@@ -1,4 +1,4 @@
-/* Integer helpers and the clock. */
+/* Integer helpers and clocks. */
 #pragma once
 
 #include <stdint.h>
@@ -32,4 +32,11 @@ static inline double km_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* Microseconds since 1970. */
+static inline int64_t km_wall_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
 }

@@ -132,10 +132,11 @@ static kmint_status refuse_model_id(const char *word, bool slash_needed) {
                          (slash ? slash[1] && !strchr(slash + 1, '/') : !slash_needed);
     if (!like_id || access(word, F_OK) == 0)
         return KMINT_OK;
-    return km_fail(KMINT_ERROR_INVALID,
-                   "%s: %s. If that is a model's id, kmint needs the path of its config.json, and downloads "
-                   "nothing: run `hf download %s config.json --local-dir DIR`, and pass --model DIR",
-                   word, strerror(errno), word);
+    return km_fail(
+        KMINT_ERROR_INVALID,
+        "%s: %s. If that is a model's id, kmint needs the path of its config.json, and downloads "
+        "nothing: run `hf download %s --include '*config.json' --local-dir DIR`, and pass --model DIR",
+        word, strerror(errno), word);
 }
 
 static kmint_status refuse_model_ids(const km_command *command, const km_args *args) {
@@ -146,7 +147,7 @@ static kmint_status refuse_model_ids(const km_command *command, const km_args *a
     return KMINT_OK;
 }
 
-static kmint_status read_option(int index, char *value, km_args *args) {
+static kmint_status read_shared_option(int index, char *value, km_args *args) {
     switch (index) {
     case MODEL: return add_path(index, value, &args->models);
     case TP: return read_count(index, value, MOST_RANKS, &args->model.tp);
@@ -164,10 +165,18 @@ static kmint_status read_option(int index, char *value, km_args *args) {
                            value);
         break;
     case JSON: args->json = true; break;
-    case HELP: break;
-    default: args->own[index - SHARED_COUNT] = value ? value : "";
+    default: break;
     }
     return KMINT_OK;
+}
+
+/* `code` is what getopt_long returned for `word`. */
+static kmint_status refuse_option(const km_command *command, int code, const char *word) {
+    if (code == ':')
+        return km_fail(KMINT_ERROR_INVALID, "%s needs a value", word);
+    const char letter[] = {'-', (char)optopt, '\0'};
+    return km_fail(KMINT_ERROR_INVALID, "there is no option %s; `kmint %s --help` lists them",
+                   optopt && optopt < FIRST_CODE ? letter : word, command->name);
 }
 
 static kmint_status read_options(const km_command *command, int argc, char **argv, km_args *args,
@@ -186,19 +195,18 @@ static kmint_status read_options(const km_command *command, int argc, char **arg
             index_of_letter[(unsigned char)option->letter] = i;
         }
     }
+    kmint_status status = KMINT_OK;
     for (int code; (code = getopt_long(argc, argv, letters, longs, NULL)) != -1;) {
-        if (code == ':')
-            return km_fail(KMINT_ERROR_INVALID, "%s needs a value", argv[optind - 1]);
-        if (code == '?') {
-            const char letter[] = {'-', (char)optopt, '\0'};
-            return km_fail(KMINT_ERROR_INVALID, "there is no option %s; `kmint %s --help` lists them",
-                           optopt && optopt < FIRST_CODE ? letter : argv[optind - 1], command->name);
-        }
+        const bool known = code != ':' && code != '?';
         const int index = code < FIRST_CODE ? index_of_letter[code] : code - FIRST_CODE;
-        given[index] = true;
-        KM_TRY(read_option(index, optarg, args));
+        given[index] |= known;
+        if (known && index >= SHARED_COUNT)
+            args->own[index - SHARED_COUNT] = optarg ? optarg : "";
+        else if (status == KMINT_OK) /* the first fault is the one to report */
+            status = known ? read_shared_option(index, optarg, args)
+                           : refuse_option(command, code, argv[optind - 1]);
     }
-    return KMINT_OK;
+    return status;
 }
 
 kmint_status km_args_parse(const km_command *command, int argc, char **argv, km_args *args,

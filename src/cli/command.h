@@ -4,8 +4,6 @@
 #include "backend/arch.h"
 #include "model/model.h"
 
-enum { KM_EXIT_OK = 0, KM_EXIT_FAILED = 1, KM_EXIT_USAGE = 2 };
-
 enum { KM_MAX_OWN_OPTIONS = 6, KM_MAX_REPEATS = 256 };
 
 /* The groups of shared options. */
@@ -58,16 +56,16 @@ typedef struct km_command {
     unsigned takes; /* every command takes --json and --help */
     km_cache_role cache_role;
     km_option own[KM_MAX_OWN_OPTIONS + 1]; /* a NULL name ends them */
-    int (*run)(const km_args *args);       /* returns the exit status */
+    /* Optional. It runs first, even if the command line is then refused. */
+    void (*prepare)(const km_args *args);
+    /* KMINT_ERROR_INVALID and KMINT_ERROR_UNSUPPORTED give exit status 2, and any other failure 1. */
+    kmint_status (*run)(const km_args *args);
 } km_command;
 
 extern const km_command km_command_warm, km_command_check, km_command_plan, km_command_pack, km_command_ls,
     km_command_show, km_command_stats, km_command_verify, km_command_prune, km_command_doctor;
 
-/* `argv` starts at the command's name. `wants_help` is set if --help was among the options. */
+/* `argv` starts at the command's name. `wants_help` is set if --help was among the options. After a
+ * fault, `args` still has the command's own options. */
 kmint_status km_args_parse(const km_command *command, int argc, char **argv, km_args *args, bool *wants_help);
 void km_command_print_help(const km_command *command);
-
-/* Prints the message of a failure and gives the exit status: 2 for KMINT_ERROR_INVALID and
- * KMINT_ERROR_UNSUPPORTED, 1 for any other failure, and 0, silently, for KMINT_OK. */
-int km_exit_status(kmint_status status);

@@ -1,7 +1,9 @@
 #include "cli/job.h"
 
 #include "base/error.h"
+#include "base/util.h"
 #include "cli/output.h"
+#include "jit/packs.h"
 #include "manifest/manifest.h"
 
 #include <stdlib.h>
@@ -93,6 +95,19 @@ void km_job_print_size(const km_job *job, km_buffer *text) {
     km_buffer_printf(text, "%zu kernel%s for ", job->list.count, km_plural(job->list.count));
     for (size_t i = 0; i < job->target_count; i++)
         km_buffer_printf(text, "%s%s", i ? ", " : "", job->targets[i]->name);
+}
+
+void km_describe_oldest_drivers(const km_code_versions *versions, km_buffer *text, json_object *report) {
+    static const char *const platforms[] = {[KM_NVIDIA] = "cuda", [KM_AMD] = "rocm"};
+    json_object *oldest = km_put_object(report, "oldest_driver");
+    for (km_vendor vendor = 0; vendor < KM_COUNT(platforms); vendor++) {
+        const int version = versions->newest[vendor];
+        if (version == 0)
+            continue;
+        km_buffer_printf(text, "%s%s", json_object_object_length(oldest) ? ", and " : "; the code needs ",
+                         km_oldest_driver(vendor, version).text);
+        km_put_count(oldest, platforms[vendor], (uint64_t)version / 1000);
+    }
 }
 
 void km_job_describe(const km_job *job, json_object *report) {

@@ -1,8 +1,7 @@
-/* What warm, check and pack share: from inputs and targets to distinct kernels, and compiling them. */
+/* What warm, check and pack share: from inputs and targets to distinct kernels. */
 #pragma once
 
 #include "cli/command.h"
-#include "cli/spool.h"
 #include "manifest/kernels.h"
 
 #include <json.h>
@@ -10,7 +9,7 @@
 typedef struct km_job {
     const km_arch *targets[KM_MAX_REPEATS]; /* those asked for, or else the GPU present */
     size_t target_count;
-    int driver_version;     /* if the target is the GPU present; else 0 */
+    int driver_version;     /* if no target was named, that of the GPU's driver; else 0 */
     km_workload *workloads; /* one for each manifest */
     size_t workload_count;
     km_workload models[2]; /* with OCP and with fnuz FP8; each is read if a target needs it */
@@ -33,19 +32,14 @@ void km_print_notes(const km_buffer *notes);
 /* "96 kernels for sm_90a, gfx942" */
 void km_job_print_size(const km_job *job, km_buffer *text);
 
+/* By vendor, the version of the newest compiler behind the code that serves a job; 0 where it has none. */
+typedef struct km_code_versions {
+    int newest[KM_AMD + 1];
+} km_code_versions;
+
+/* Appends "; the code needs driver 580 (CUDA 13) or newer", and the like for AMD, and sets "oldest_driver" in
+ * a --json report. */
+void km_describe_oldest_drivers(const km_code_versions *versions, km_buffer *text, json_object *report);
+
 /* Sets "targets", "kernels" and "notes" in a --json report. */
 void km_job_describe(const km_job *job, json_object *report);
-
-typedef struct km_warm_counts {
-    size_t compiled;
-    size_t hits;
-    size_t failed;   /* the rest were not reached */
-    size_t unshared; /* stored here, but not on the remote */
-    double seconds;
-} km_warm_counts;
-
-/* Brings every kernel into the writable cache of `options` and onto the remote, in `jobs` processes, showing
- * progress and each failure on standard error. It fails unless all are stored in both or, if there is a
- * `spool`, in that, under their indices in the list. It forks: hold no cache open across it. */
-kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_spool *spool,
-                         km_warm_counts *counts);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static void append_attribute(km_buffer *xml, const char *name, const char *value) {
     km_buffer printable = {0};
@@ -17,6 +18,7 @@ static void append_attribute(km_buffer *xml, const char *name, const char *value
             km_buffer_append(xml, at, 1);
     }
     km_buffer_printf(xml, "\"");
+    xml->failed |= printable.failed;
     km_buffer_free(&printable);
 }
 
@@ -70,6 +72,17 @@ kmint_status km_junit_write(const km_junit *junit, const char *path) {
     if (fclose(file) != 0 || written < 0)
         return km_fail(KMINT_ERROR_CACHE, "cannot write %s: %s", path, strerror(errno));
     return KMINT_OK;
+}
+
+void km_junit_invalidate(const char *path) {
+    struct stat file;
+    if (stat(path, &file) != 0 || !S_ISREG(file.st_mode) || file.st_size == 0 ||
+        km_file_check_own(path, is_report) != 0)
+        return;
+    km_junit junit = {0};
+    km_junit_case(&junit, "kmint", "check", "unfinished", "kmint check did not finish; its output says why");
+    km_junit_write(&junit, path);
+    km_junit_free(&junit);
 }
 
 void km_junit_free(km_junit *junit) {

@@ -6,6 +6,8 @@
 #include <errno.h>
 #include <string.h>
 
+enum { EXIT_OK = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
 static const km_command *const commands[] = {
     &km_command_warm,
     &km_command_check,
@@ -30,45 +32,46 @@ static void print_usage(FILE *stream) {
             "Exit status: 0 success; 1 a miss, damage or failed work; 2 bad usage or bad input.\n");
 }
 
-int km_exit_status(kmint_status status) {
+static int exit_status(kmint_status status) {
     if (status == KMINT_OK)
-        return KM_EXIT_OK;
+        return EXIT_OK;
     km_print_line(stderr, "kmint: %s", kmint_last_error());
-    return status == KMINT_ERROR_INVALID || status == KMINT_ERROR_UNSUPPORTED ? KM_EXIT_USAGE
-                                                                              : KM_EXIT_FAILED;
+    return status == KMINT_ERROR_INVALID || status == KMINT_ERROR_UNSUPPORTED ? EXIT_USAGE : EXIT_FAILED;
 }
 
-static int run_command(const km_command *command, int argc, char **argv) {
+static kmint_status run_command(const km_command *command, int argc, char **argv) {
     km_args args;
     bool wants_help = false;
     const kmint_status status = km_args_parse(command, argc, argv, &args, &wants_help);
-    if (status != KMINT_OK)
-        return km_exit_status(km_fail(status, "%s: %s", command->name, kmint_last_error()));
-    if (wants_help) {
+    if (status == KMINT_OK && wants_help) {
         km_command_print_help(command);
-        return KM_EXIT_OK;
+        return KMINT_OK;
     }
-    const int refusal = km_exit_status(km_refuse_network_cache(command->cache_role, &args));
-    return refusal ? refusal : command->run(&args);
+    if (command->prepare)
+        command->prepare(&args);
+    if (status != KMINT_OK)
+        return km_fail(status, "%s: %s", command->name, kmint_last_error());
+    KM_TRY(km_refuse_network_cache(command->cache_role, &args));
+    return command->run(&args);
 }
 
 static int run(int argc, char **argv) {
     if (argc < 2) {
         print_usage(stderr);
-        return KM_EXIT_USAGE;
+        return EXIT_USAGE;
     }
     if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0) {
         print_usage(stdout);
-        return KM_EXIT_OK;
+        return EXIT_OK;
     }
     if (strcmp(argv[1], "--version") == 0) {
         printf("kmint %s\n", kmint_version());
-        return KM_EXIT_OK;
+        return EXIT_OK;
     }
     for (const km_command *const *command = commands; *command; command++)
         if (strcmp(argv[1], (*command)->name) == 0)
-            return run_command(*command, argc - 1, argv + 1);
-    return km_exit_status(
+            return exit_status(run_command(*command, argc - 1, argv + 1));
+    return exit_status(
         km_fail(KMINT_ERROR_INVALID, "there is no command \"%s\"; `kmint --help` lists them", argv[1]));
 }
 
@@ -77,7 +80,7 @@ int main(int argc, char **argv) {
     /* A manifest or report that was cut short must not pass for a whole one. */
     if (fflush(stdout) != 0 || ferror(stdout)) {
         fprintf(stderr, "kmint: cannot write to standard output: %s\n", strerror(errno));
-        return KM_EXIT_FAILED;
+        return EXIT_FAILED;
     }
     return status;
 }

@@ -8,6 +8,8 @@
 typedef struct km_inventory {
     struct km_stored *rows;
     size_t count;
+    km_buffer index;    /* of the rows, by each thing that a miss can have in common with one */
+    size_t comparisons; /* made so far in searches for the nearest entry */
     bool read;
     bool packs_only; /* leave the cache out */
 } km_inventory;
@@ -21,7 +23,7 @@ typedef struct km_miss {
 
 /* The caller frees `detail`. */
 km_miss km_explain_miss(km_inventory *inventory, km_jit *jit, const km_listed_kernel *kernel,
-                        const km_unit *unit, const km_probe *probe);
+                        const km_request *request, const km_probe *probe);
 
 /* Amends the explanation of a kernel that the packs lack but the cache has. */
 void km_note_cached_copy(km_miss *miss);

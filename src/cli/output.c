@@ -7,31 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The length of the character at `text`, or 0 if it is broken UTF-8, a control or one that XML forbids. */
-static size_t printable_length(const unsigned char *text) {
-    if (text[0] < 0x80)
-        return (text[0] >= ' ' && text[0] != 0x7F) || text[0] == '\t' || text[0] == '\n';
-    if (text[0] < 0xC2 || text[0] > 0xF4)
-        return 0;
-    const size_t length = 2U + (text[0] >= 0xE0) + (text[0] >= 0xF0);
-    uint32_t code = text[0] & (0x7FU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((text[i] & 0xC0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3FU);
-    }
-    static const uint32_t least[] = {[2] = 0xA0, [3] = 0x800, [4] = 0x10000};
-    const bool reserved = (code >= 0xD800 && code <= 0xDFFF) || code == 0xFFFE || code == 0xFFFF;
-    return code >= least[length] && code <= 0x10FFFF && !reserved ? length : 0;
-}
-
-void km_append_printable(km_buffer *out, const char *text) {
-    while (*text) {
-        text += text[0] == '\r' && text[1] == '\n';
-        const size_t length = printable_length((const unsigned char *)text);
-        km_buffer_append(out, length ? text : "\xEF\xBF\xBD", length ? length : 3);
-        text += length ? length : 1;
-    }
+/* json-c aborts on a container that it could not allocate, and a report with a part missing would mislead. */
+static void require_memory(bool allocated) {
+    if (allocated)
+        return;
+    fputs("kmint: out of memory\n", stderr);
+    exit(EXIT_FAILURE);
 }
 
 void km_print_line(FILE *stream, const char *format, ...) {
@@ -40,27 +21,41 @@ void km_print_line(FILE *stream, const char *format, ...) {
     char *text = NULL;
     const int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    if (length < 0)
-        return;
+    require_memory(length >= 0);
     km_buffer line = {0};
     km_append_printable(&line, text);
+    require_memory(!line.failed);
     fprintf(stream, "%s\n", km_buffer_text(&line));
     km_buffer_free(&line);
     free(text);
 }
 
+json_object *km_new_report(void) {
+    json_object *report = json_object_new_object();
+    require_memory(report != NULL);
+    return report;
+}
+
+static void put_nullable(json_object *object, const char *name, json_object *value) {
+    require_memory(
+        (name ? json_object_object_add(object, name, value) : json_object_array_add(object, value)) == 0);
+}
+
 static json_object *put(json_object *object, const char *name, json_object *value) {
-    if (name)
-        json_object_object_add(object, name, value);
-    else
-        json_object_array_add(object, value);
+    require_memory(value != NULL);
+    put_nullable(object, name, value);
     return value;
 }
 
 void km_put_text(json_object *object, const char *name, const char *text) {
+    if (!text) {
+        put_nullable(object, name, NULL);
+        return;
+    }
     km_buffer printable = {0};
-    km_append_printable(&printable, text ? text : "");
-    put(object, name, text ? json_object_new_string(km_buffer_text(&printable)) : NULL);
+    km_append_printable(&printable, text);
+    require_memory(!printable.failed);
+    put(object, name, json_object_new_string(km_buffer_text(&printable)));
     km_buffer_free(&printable);
 }
 
@@ -100,8 +95,11 @@ json_object *km_put_array(json_object *object, const char *name) {
 }
 
 void km_print_report(json_object *report) {
-    puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED |
-                                                    JSON_C_TO_STRING_NOSLASHESCAPE));
+    errno = 0;
+    const char *text = json_object_to_json_string_ext(
+        report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+    require_memory(text && errno != ENOMEM); /* json-c leaves out what it had no room for */
+    puts(text);
     json_object_put(report);
 }
 

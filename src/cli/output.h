@@ -1,13 +1,16 @@
-/* Reports on standard output. Text from files and users is made safe for its format here. */
+/* Reports on standard output. Text from files and users is made safe for its format here. If memory
+ * runs out, these functions end the program with exit status 1. */
 #pragma once
 
-#include "base/buffer.h"
 #include "base/file.h"
+#include "base/printable.h"
 
 #include <json.h>
 #include <stdio.h>
 
-/* Each sets a member of `object`, which comes from json_object_new_object, or appends to it if it is an
+json_object *km_new_report(void);
+
+/* Each sets a member of `object`, or appends to it if it is an
  * array and `name` is NULL. */
 void km_put_text(json_object *object, const char *name, const char *text); /* NULL gives null */
 void km_put_count(json_object *object, const char *name, uint64_t count);
@@ -21,9 +24,6 @@ json_object *km_put_array(json_object *object, const char *name);
 
 /* Prints the report and frees it. */
 void km_print_report(json_object *report);
-
-/* Appends `text`, with U+FFFD in place of broken UTF-8 and of control characters but tab and newline. */
-void km_append_printable(km_buffer *out, const char *text);
 
 /* Prints the text as km_append_printable leaves it, and a newline. */
 __attribute__((format(printf, 2, 3))) void km_print_line(FILE *stream, const char *format, ...);

@@ -26,9 +26,17 @@ kmint_status km_refuse_network_cache(km_cache_role role, const km_args *args) {
         settings.cache, folder.path);
 }
 
-kmint_status km_require_typed_cache(const km_args *args, const km_store *cache) {
-    if (args->options.cache && access(km_store_name(cache), F_OK) != 0)
-        return km_fail(KMINT_ERROR_INVALID, "--cache %s: %s", args->options.cache, strerror(errno));
+kmint_status km_require_named_cache(const km_args *args, const km_store *cache) {
+    if (km_store_folder(cache)->named && access(km_store_name(cache), F_OK) != 0)
+        return km_fail(KMINT_ERROR_INVALID, "%s %s: %s", args->options.cache ? "--cache" : "KMINT_CACHE",
+                       args->options.cache ? args->options.cache : km_store_name(cache), strerror(errno));
+    return KMINT_OK;
+}
+
+kmint_status km_require_named_packs(const km_settings *settings) {
+    if (settings->packs[0] && !settings->packs[strspn(settings->packs, ":")])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "KMINT_PACKS is \"%s\", which names no pack; name one, or unset it", settings->packs);
     return KMINT_OK;
 }
 
@@ -52,6 +60,8 @@ static kmint_status open_tiers(const km_args *args, size_t first_pack, km_settin
         km_buffer_printf(&packs, "%s:", args->operands[i]);
     if (packs.data)
         settings->packs = packs.data;
+    else
+        KM_TRY(km_require_named_packs(settings));
     settings->remote = "";
     settings->mode = KM_STORE_INSPECT;
     const kmint_status status = packs.failed ? km_out_of_memory() : km_jit_open_with(settings, jit);
@@ -59,17 +69,10 @@ static kmint_status open_tiers(const km_args *args, size_t first_pack, km_settin
     return status;
 }
 
-int km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
+kmint_status km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
     km_settings settings;
     km_jit *jit = NULL;
-    kmint_status status = open_tiers(args, first_pack, &settings, &jit);
-    if (status == KMINT_OK)
-        status = km_require_typed_cache(args, jit->cache);
-    if (status != KMINT_OK) {
-        km_jit_close(jit);
-        return km_exit_status(status);
-    }
-
+    KM_TRY(open_tiers(args, first_pack, &settings, &jit));
     km_places places = {calloc(jit->pack_count + 1, sizeof(km_store *)), 0, NULL, settings.cache_bytes};
     if (places.stores) {
         for (size_t i = 0; i < jit->pack_count; i++)
@@ -77,10 +80,15 @@ int km_inspect(const km_args *args, size_t first_pack, km_places_work work) {
         if (args->operand_count <= first_pack || args->options.cache)
             places.stores[places.count++] = places.cache = jit->cache;
     }
-    status = places.stores ? work(args, &places) : km_out_of_memory();
+    kmint_status status = places.stores ? KMINT_OK : km_out_of_memory();
+    /* A folder in KMINT_CACHE is made by the first call, and a monitor may look before that. */
+    if (status == KMINT_OK && args->options.cache)
+        status = km_require_named_cache(args, jit->cache);
+    if (status == KMINT_OK)
+        status = work(args, &places);
     free(places.stores);
     km_jit_close(jit);
-    return km_exit_status(status);
+    return status;
 }
 
 void km_put_row(json_object *object, const km_row *row, const km_store *store) {

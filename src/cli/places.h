@@ -15,14 +15,17 @@ typedef struct km_places {
 typedef kmint_status (*km_places_work)(const km_args *args, const km_places *places);
 
 /* Runs `work` on the packs that the operands name from `first_pack` on, and on the cache if --cache is given.
- * With no pack named, it runs on the packs and the cache that a call would use. Returns the exit status. */
-int km_inspect(const km_args *args, size_t first_pack, km_places_work work);
+ * With no pack named, it runs on the packs and the cache that a call would use. */
+kmint_status km_inspect(const km_args *args, size_t first_pack, km_places_work work);
 
 /* Fails if the cache is on a network file system, and this role may not use the node's in its place. */
 kmint_status km_refuse_network_cache(km_cache_role role, const km_args *args);
 
-/* Fails if --cache names no folder. The environment's cache may simply not have been used yet. */
-kmint_status km_require_typed_cache(const km_args *args, const km_store *cache);
+/* Fails if --cache or KMINT_CACHE names a folder that does not exist. */
+kmint_status km_require_named_cache(const km_args *args, const km_store *cache);
+
+/* Fails if KMINT_PACKS holds only colons, as "$A:$B" does when neither is set. */
+kmint_status km_require_named_packs(const km_settings *settings);
 
 /* A cache that does not exist yet is empty, which is no failure. */
 static inline kmint_status km_outcome_status(km_outcome outcome) {

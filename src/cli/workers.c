@@ -1,11 +1,12 @@
 /* Warms a job's kernels in worker processes: hipRTC serialises threads, and a compiler that crashes then
  * stops only its own worker. Workers take the next kernel from a shared counter, and each stores its own
  * results, so whatever was finished survives an interruption. */
+#include "cli/workers.h"
+
 #include "base/error.h"
 #include "base/util.h"
-#include "cli/job.h"
 #include "cli/output.h"
-#include "jit/probe.h"
+#include "jit/tiers.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -23,7 +24,6 @@ typedef struct outcome {
     size_t kernel;
     kmint_status status;
     km_origin origin;
-    bool shared; /* the remote has it, or there is none */
     double seconds;
     char message[8192];
 } outcome;
@@ -58,8 +58,8 @@ static kmint_status warm_one(const warming *all, outcome *result) {
     km_buffer sealed = {0};
     km_record record;
     kmint_status status = km_jit_fetch_record(all->jit, &request, &sealed, &record, &result->origin);
-    if (status == KMINT_OK)
-        result->shared = result->origin == KM_FROM_REMOTE || km_jit_share(all->jit, &record);
+    if (status == KMINT_OK && result->origin != KM_FROM_REMOTE)
+        km_jit_share(all->jit, &record);
     if (status == KMINT_OK && all->spool)
         status = km_spool_put(all->spool, result->kernel, &sealed);
     km_buffer_free(&sealed);
@@ -112,7 +112,6 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
         draw_bar(counts, list->count);
     while (recv(socket, &result, sizeof result, 0) == sizeof result) {
         const km_listed_kernel *kernel = &list->kernels[result.kernel];
-        counts->unshared += result.status == KMINT_OK && !result.shared;
         if (result.status != KMINT_OK) {
             counts->failed++;
             if (!stopped)
@@ -173,50 +172,66 @@ static kmint_status run_interruptibly(const warming *all, int jobs, km_warm_coun
     return status;
 }
 
-/* In a full cache, one worker's write can evict what another has just found. */
-static kmint_status confirm_stored(const km_kernel_list *list, kmint_options options) {
-    options.packs = "";
-    km_jit *jit = NULL;
-    KM_TRY(km_jit_open_frozen(&options, &jit));
-    kmint_status status = KMINT_OK;
-    for (size_t i = 0; i < list->count && status == KMINT_OK; i++) {
-        km_unit unit;
-        km_request request;
-        status = km_listed_kernel_request(&list->kernels[i], &unit, &request);
-        if (status == KMINT_OK && km_jit_probe(jit, &request).outcome == KM_ABSENT)
-            status = km_fail(KMINT_ERROR_CACHE,
-                             "%s was evicted while the others were warmed; raise KMINT_CACHE_SIZE",
-                             request.problem);
-        km_unit_free(&unit);
-    }
-    km_jit_close(jit);
-    return status;
+/* Fails unless the cache has the kernel, and counts it if the remote does not. */
+static kmint_status confirm_kernel(const warming *all, const km_listed_kernel *kernel,
+                                   km_warm_counts *counts) {
+    km_unit unit;
+    km_request request;
+    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
+    request.driver_version = all->job->driver_version;
+    km_query query;
+    km_jit_query(&request, &query, &(const km_compiler_info *){NULL});
+    km_unit_free(&unit);
+
+    km_jit *jit = all->jit;
+    km_buffer sealed = {0};
+    km_record record;
+    const bool cached = km_jit_report(jit, km_store_find(jit->cache, &query, &sealed, &record)) == KM_DONE;
+    if (cached && jit->remote)
+        counts->unshared +=
+            km_jit_report(jit, km_remote_find(jit->remote, &query, &sealed, &record)) != KM_DONE;
+    km_buffer_free(&sealed);
+    if (!cached)
+        return km_fail(KMINT_ERROR_CACHE,
+                       "%s left the cache while the others were warmed; raise KMINT_CACHE_SIZE, or see what "
+                       "else prunes or deletes %s",
+                       kernel->problem_text, km_store_name(jit->cache));
+    return KMINT_OK;
+}
+
+/* What a worker stored may be gone by the end: a full cache or remote evicts, and either may be cleared. */
+static kmint_status confirm_stored(const warming *all, km_warm_counts *counts) {
+    const km_kernel_list *list = &all->job->list;
+    for (size_t i = 0; i < list->count; i++)
+        KM_TRY(confirm_kernel(all, &list->kernels[i], counts));
+    if (counts->unshared)
+        return km_fail(
+            KMINT_ERROR_CACHE,
+            "%zu of %zu kernels are not on the remote, though the cache has them all; run this again "
+            "when the remote takes writes and has room, or with KMINT_REMOTE unset to warm this node alone",
+            counts->unshared, list->count);
+    return KMINT_OK;
+}
+
+static kmint_status warm_all(const warming *all, int jobs, km_warm_counts *counts) {
+    const size_t total = all->job->list.count;
+    km_jit_prepare_to_warm(all->jit); /* before the fork, or every worker would read the whole cache */
+    KM_TRY(run_interruptibly(all, (int)km_min(jobs, (int64_t)total), counts));
+    const size_t stored = counts->compiled + counts->hits;
+    if (stored < total)
+        return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
+                       interrupted ? "interrupted: " : "", stored, total);
+    return all->spool ? KMINT_OK : confirm_stored(all, counts);
 }
 
 kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_spool *spool,
                          km_warm_counts *counts) {
     *counts = (km_warm_counts){0};
     const double start = km_now();
-    const size_t total = job->list.count;
     warming all = {.job = job, .spool = spool};
     KM_TRY(km_jit_open(options, &all.jit));
-    const kmint_status status = run_interruptibly(&all, (int)km_min(jobs, (int64_t)total), counts);
+    const kmint_status status = warm_all(&all, jobs, counts);
     km_jit_close(all.jit);
     counts->seconds = km_now() - start;
-    KM_TRY(status);
-    const size_t stored = counts->compiled + counts->hits;
-    if (stored < total)
-        return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
-                       interrupted ? "interrupted: " : "", stored, total);
-    if (spool)
-        return KMINT_OK;
-    if (counts->compiled && counts->hits)
-        KM_TRY(confirm_stored(&job->list, *options));
-    if (counts->unshared)
-        return km_fail(
-            KMINT_ERROR_CACHE,
-            "%zu of %zu kernels did not reach the remote, though the cache has them all; run this "
-            "again when the remote takes writes, or with KMINT_REMOTE unset to warm this node alone",
-            counts->unshared, total);
-    return KMINT_OK;
+    return status;
 }

@@ -127,8 +127,7 @@ static kmint_status fill_cache(km_fetch_job *job) {
     return status;
 }
 
-/* Damage found halfway would set aside the kernels stored until then, so warming looks for it first. */
-static void prepare_to_warm(km_jit *jit) {
+void km_jit_prepare_to_warm(km_jit *jit) {
     if (!jit->cache_examined && km_store_heal(jit->cache) == KM_DAMAGED)
         km_jit_report(jit, KM_DAMAGED);
     jit->cache_examined = true;
@@ -140,7 +139,8 @@ static bool served_by_packs(km_fetch_job *job) {
     if (in_packs(job))
         return true;
     if (request->is_current)
-        km_jit_review_packs(job->jit, request->unit->arch, request->is_current, note_fault, job);
+        km_jit_review_packs(job->jit, request->unit->arch, request->driver_version, request->is_current,
+                            note_fault, job);
     return false;
 }
 
@@ -153,7 +153,7 @@ static kmint_status run(km_fetch_job *job) {
                             .refused = job->refused,
                             .refused_count = job->refused_count};
     if (is_warming(request))
-        prepare_to_warm(jit);
+        km_jit_prepare_to_warm(jit);
     else if (served_by_packs(job))
         return KMINT_OK;
 

@@ -41,6 +41,10 @@ typedef kmint_status (*km_code_loader)(const void *code, size_t size, void *user
 /* Fetches code and loads it. Stored code that the driver refuses is a miss: the search goes on without it. */
 kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader load, void *user);
 
+/* Reads the whole cache and sets it aside if it is damaged, since damage found halfway through warming would
+ * lose the kernels stored until then. Only the first call does so, which the first warming fetch makes. */
+void km_jit_prepare_to_warm(km_jit *jit);
+
 /* Sends a warmed record to the remote, as a call does by itself with what it compiles. False, with the cause
  * logged, if there is a remote and it does not have the record afterwards. */
 bool km_jit_share(km_jit *jit, const km_record *record);

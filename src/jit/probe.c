@@ -7,32 +7,14 @@
 #include <string.h>
 #include <xxhash.h>
 
-kmint_status km_jit_open_frozen(const kmint_options *options, km_jit **jit) {
-    km_settings settings;
-    KM_TRY(km_settings_read(options, &settings));
-    settings.mode = KM_STORE_FROZEN;
-    return km_jit_open_with(&settings, jit);
-}
-
-const char *km_jit_cache_name(const km_jit *jit) {
-    return km_store_name(jit->cache);
-}
-
-const char *km_jit_pack_name(const km_jit *jit, size_t index) {
-    return index < jit->pack_count ? km_store_name(jit->packs[index]) : NULL;
-}
-
-const char *km_jit_remote_name(const km_jit *jit) {
-    return jit->remote ? km_remote_name(jit->remote) : NULL;
-}
-
 km_probe km_jit_probe_packs(km_jit *jit, const km_request *request) {
     km_buffer sealed = {0};
-    km_record record;
+    km_record record = {0};
     const km_query query = {.key = request->key, .driver_version = request->driver_version};
     const km_outcome outcome = km_jit_find_in_packs(jit, &query, &sealed, &record);
     km_buffer_free(&sealed);
-    return (km_probe){.outcome = outcome, .origin = KM_FROM_PACK};
+    return (km_probe){
+        .outcome = outcome, .origin = KM_FROM_PACK, .compiler_version = record.compiler_version};
 }
 
 km_probe km_jit_probe(km_jit *jit, const km_request *request) {
@@ -40,7 +22,7 @@ km_probe km_jit_probe(km_jit *jit, const km_request *request) {
     if (in_packs.outcome == KM_DONE)
         return in_packs;
     km_buffer sealed = {0};
-    km_record record;
+    km_record record = {0};
     km_query query;
     const km_compiler_info *compiler;
     km_jit_query(request, &query, &compiler);
@@ -48,7 +30,8 @@ km_probe km_jit_probe(km_jit *jit, const km_request *request) {
     km_buffer_free(&sealed);
     return (km_probe){.outcome = outcome == KM_DONE ? outcome : km_worse(in_packs.outcome, outcome),
                       .origin = KM_FROM_CACHE,
-                      .compiler = query.compiler};
+                      .compiler = query.compiler,
+                      .compiler_version = record.compiler_version};
 }
 
 static uint64_t hash_text(const char *text) {

@@ -1,25 +1,15 @@
-/* What a fetch would find, without compiling, counting, asking the remote, or touching any file. */
+/* What a fetch would find, without compiling, counting, asking the remote, or, in a jit whose mode is
+ * KM_STORE_FROZEN, touching any file. */
 #pragma once
 
 #include "jit/jit.h"
 #include "store/store.h"
 
-/* As km_jit_open, for the functions below alone. Close it with km_jit_close. */
-kmint_status km_jit_open_frozen(const kmint_options *options, km_jit **jit);
-
-/* The writable cache's folder; "" if there is none. */
-const char *km_jit_cache_name(const km_jit *jit);
-
-/* Each pack's path in turn, then NULL. */
-const char *km_jit_pack_name(const km_jit *jit, size_t index);
-
-/* "host:port", or NULL. */
-const char *km_jit_remote_name(const km_jit *jit);
-
 typedef struct km_probe {
     km_outcome outcome;   /* KM_DONE for a hit, whose checksum held; else why it would miss */
     km_origin origin;     /* of a hit: a pack or the cache */
     const char *compiler; /* the build that the cache was asked for; NULL for any, or after a hit in a pack */
+    int compiler_version; /* of a hit's code */
 } km_probe;
 
 /* Reads the request's unit, key and driver version. Each distinct fault is logged once, as a warning. */

@@ -149,13 +149,17 @@ kmint_status km_json_parse(const char *name, const char *text, km_repeated_names
     if (!tokener)
         return km_out_of_memory();
     const size_t size = strlen(text);
+    errno = 0;
     json_object *value = json_tokener_parse_ex(tokener, text, (int)size + 1);
+    const bool out_of_memory = errno == ENOMEM; /* json-c reports that as a fault in the text */
     const enum json_tokener_error error = json_tokener_get_error(tokener);
     const char *end = text + km_min((int64_t)json_tokener_get_parse_end(tokener), (int64_t)size);
     json_tokener_free(tokener);
 
     kmint_status status = KMINT_OK;
-    if (error != json_tokener_success)
+    if (out_of_memory && (error != json_tokener_success || *end))
+        status = km_out_of_memory();
+    else if (error != json_tokener_success)
         status = refuse_syntax(name, text, end, json_tokener_error_desc(error));
     else if (*end)
         status = refuse_syntax(name, text, end, "more text follows the first value");

@@ -149,7 +149,6 @@ static kmint_status read_root(json_object *root, const char *name, const char *f
 }
 
 kmint_status km_manifest_read(const char *path, km_workload *workload) {
-
     json_object *root = NULL;
     KM_TRY(km_json_read(path, KM_REFUSE_REPEATS, &root));
     const char *slash = strrchr(path, '/');

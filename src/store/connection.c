@@ -13,6 +13,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -41,6 +42,19 @@ bool km_is_store_file(const char *head) {
     return application == APPLICATION_ID || (application == 0 && being_created);
 }
 
+const km_folder *km_store_folder(const km_store *store) {
+    return &store->folder;
+}
+
+const char *km_store_name(const km_store *store) {
+    return store->is_pack ? store->path : store->folder.path;
+}
+
+void km_store_drop_pending(km_store *store) {
+    km_buffer_free(&store->uses);
+    memset(store->counts, 0, sizeof store->counts);
+}
+
 void km_store_disconnect(km_store *store) {
     sqlite3_close(store->db);
     store->db = NULL;
@@ -65,6 +79,18 @@ static bool is_same_file(const km_store *store) {
         return false;
     /* SQLite does not look for changes to a pack, and cp writes over one in place. */
     return !store->is_pack || memcmp(&now.st_ctim, &then->st_ctim, sizeof now.st_ctim) == 0;
+}
+
+int km_sql_check_path(const char *path, const char *suffix) {
+    /* SQLite's Unix VFS takes paths of 512 bytes, and keeps room to append "-journal". */
+    const size_t limit = 512 - strlen("-journal") - strlen(suffix);
+    char full[PATH_MAX];
+    if (!realpath(path, full))
+        km_path_absolute(path, full, sizeof full);
+    const size_t length = strlen(full);
+    if (length > limit)
+        return km_sql_refuse("its full path has %zu bytes, and the limit is %zu", length, limit);
+    return SQLITE_OK;
 }
 
 /* A URI, because only that can say `immutable`: no locks and no journal, so any file system will do. */
@@ -96,7 +122,7 @@ static int check_format(sqlite3 *db) {
 }
 
 static int create_tables(km_store *store) {
-    chmod(store->path, S_IRUSR | S_IWUSR);
+    chmod(store->path, km_folder_file_mode(store->folder.path));
     KM_SQL_TRY(km_sql_exec(store->db, "PRAGMA synchronous = OFF;" KM_LAYOUT_PRAGMAS "BEGIN IMMEDIATE"));
     const int format = check_format(store->db); /* another process may have been quicker */
     KM_SQL_TRY(format == NO_FILE ? km_sql_exec(store->db, km_schema) : format);
@@ -158,8 +184,8 @@ static int connect_or_create(km_store *store, bool create) {
 static int connect_cache(km_store *store, bool create) {
     const km_folder *folder = &store->folder;
     if (!folder->path[0])
-        return km_sql_refuse("%s", folder->named ? "its folder's path is too long"
-                                                 : "HOME is not set; name a folder with KMINT_CACHE");
+        return km_sql_refuse("HOME is not set; name a folder with KMINT_CACHE");
+    KM_SQL_TRY(km_sql_check_path(folder->path, "/" KM_STORE_FILE));
     if (create && km_folder_create(folder) != KMINT_OK)
         return KM_SQL_REFUSED;
     struct stat status;
@@ -191,7 +217,10 @@ static int connect_store(km_store *store, bool create) {
     if (store->db)
         km_buffer_free(&store->uses); /* they name rows of the file that is gone */
     km_store_disconnect(store);
-    return store->is_pack ? connect_file(store, false) : connect_cache(store, create);
+    if (!store->is_pack)
+        return connect_cache(store, create);
+    KM_SQL_TRY(km_sql_check_path(store->path, ""));
+    return connect_file(store, false);
 }
 
 static bool is_damage(const km_store *store, int result) {
@@ -253,7 +282,7 @@ static km_outcome explain(km_store *store, int result) {
         return KM_ABSENT;
     if (!damaged) {
         describe_fault(store, result);
-        km_set_error("cannot use the %s%s%s: %s", store->is_pack ? "pack" : "cache",
+        km_set_error("cannot use the %s%s%.600s: %s", store->is_pack ? "pack" : "cache",
                      km_store_name(store)[0] ? " " : "", km_store_name(store), kmint_last_error());
         return KM_UNAVAILABLE;
     }
@@ -263,21 +292,22 @@ static km_outcome explain(km_store *store, int result) {
     return KM_DAMAGED;
 }
 
-static int transact(km_store *store, km_sql_work work, void *user) {
+static int transact(km_store *store, const char *ending, km_sql_work work, void *user) {
     /* A transaction that reads first can fail at once when it comes to write, whatever the time-out. */
     KM_SQL_TRY(km_sql_exec(store->db, "BEGIN IMMEDIATE"));
     KM_SQL_TRY(work(store, user));
-    KM_SQL_TRY(km_sql_exec(store->db, "COMMIT"));
+    KM_SQL_TRY(km_sql_exec(store->db, ending));
     km_store_drop_pending(store);
     return SQLITE_OK;
 }
 
 km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work work, void *user) {
     store->busy_until = 0;
-    const bool writes = access == KM_UPDATE || access == KM_CREATE;
+    const bool writes = access != KM_READ && access != KM_OPEN;
     int result = connect_store(store, access == KM_OPEN || access == KM_CREATE);
     if (result == SQLITE_OK)
-        result = writes ? transact(store, work, user) : work(store, user);
+        result = writes ? transact(store, access == KM_ROLL_BACK ? "ROLLBACK" : "COMMIT", work, user)
+                        : work(store, user);
     /* A stopped writer may still let reads through, so only a successful write ends the short waits. */
     if (result == SQLITE_OK && writes)
         store->stalled = false;

@@ -1,4 +1,5 @@
-/* What the files of src/store share: a store's insides, and the one way to run SQL on it. */
+/* What the files of src/store share: a store's state, and the one way to run SQL on it. Each file below
+ * uses only those that follow it. */
 #pragma once
 
 #include "base/error.h"
@@ -41,22 +42,37 @@ typedef int (*km_sql_work)(km_store *store, void *user);
 
 typedef enum km_access {
     KM_READ,
-    KM_OPEN,   /* a read, once the cache has been created */
-    KM_UPDATE, /* a transaction, if the cache exists */
-    KM_CREATE  /* a transaction */
+    KM_OPEN,      /* a read, once the cache has been created */
+    KM_UPDATE,    /* a transaction, if the cache exists */
+    KM_ROLL_BACK, /* the same, but it is undone in the end */
+    KM_CREATE     /* a transaction */
 } km_access;
 
-/* Connects and runs `work`, with every other thread's store work held off. */
+/* ---- store.c ---- */
+
+/* Connects and runs `work` while holding the process's store mutex. */
 km_outcome km_store_run(km_store *store, km_access access, km_sql_work work, void *user);
 
-/* For a caller that holds the others off already: */
-km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work work, void *user);
+/* ---- counts.c. The caller holds the mutex. ---- */
+
+int km_sql_add_count(sqlite3 *db, km_counter counter, int64_t amount);
+int km_sql_write_uses(sqlite3 *db, const km_use *uses, size_t count);
+
+/* A km_sql_work that writes the store's `uses` and `counts`. */
+int km_sql_write_pending(km_store *store, void *user);
 void km_store_flush_locked(km_store *store);
+
+/* A km_sql_work that fills a km_store_totals from the database. */
+int km_sql_total(km_store *store, void *user);
+
+/* ---- connection.c. The caller of the first three holds the mutex. ---- */
+
+km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work work, void *user);
 void km_store_disconnect(km_store *store);
 void km_store_drop_pending(km_store *store);
 
-/* Microseconds since 1970. */
-int64_t km_wall_clock(void);
+/* Refuses a path that, with its links resolved, is too long for SQLite once `suffix` is appended. */
+int km_sql_check_path(const char *path, const char *suffix);
 
 /* A km_file_kind: a cache's database or a pack, of any release, even a damaged one. */
 bool km_is_store_file(const char *head);

@@ -53,20 +53,20 @@ static const char *absolute_variable(const char *name) {
     return value && value[0] == '/' ? value : NULL;
 }
 
+/* A path that is cut short here is still far too long for SQLite, and is refused for that. */
 static void join(km_folder *folder, const char *parent, const char *name) {
-    if (snprintf(folder->path, sizeof folder->path, "%s/%s", parent, name) >= (int)sizeof folder->path)
-        folder->path[0] = '\0';
+    snprintf(folder->path, sizeof folder->path, "%.4000s/%.30s", parent, name);
 }
 
 void km_folder_locate(const char *named, km_folder *folder) {
     *folder = (km_folder){.named = named != NULL};
     const char *caches = absolute_variable("XDG_CACHE_HOME");
     const char *home = absolute_variable("HOME");
-    if (named && !km_path_absolute(named, folder->path, sizeof folder->path))
-        folder->path[0] = '\0';
-    else if (!named && caches)
+    if (named)
+        km_path_absolute(named, folder->path, sizeof folder->path);
+    else if (caches)
         join(folder, caches, "kmint");
-    else if (!named && home)
+    else if (home)
         join(folder, home, ".cache/kmint");
     folder->on_network = is_on_network(folder->path);
 }
@@ -81,15 +81,36 @@ void km_folder_divert(km_folder *folder) {
     folder->diverted = true;
 }
 
+static bool is_own_group(gid_t group) {
+    return group == getegid() || group_member(group);
+}
+
+/* Whether a group of this process may write the folder, and what is made in it will belong to that group. */
+static bool is_given_to_group(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && (status.st_mode & S_IWGRP) && is_own_group(status.st_gid) &&
+           ((status.st_mode & S_ISGID) || (status.st_gid == getegid() && !(status.st_mode & S_IWOTH)));
+}
+
+mode_t km_folder_file_mode(const char *path) {
+    return is_given_to_group(path) ? 0660 : 0600;
+}
+
 kmint_status km_folder_create(const km_folder *folder) {
-    char parent[KM_FOLDER_BYTES];
+    char path[KM_FOLDER_BYTES] = "/";
     const size_t length = strlen(folder->path);
     for (size_t end = 1; end <= length; end++) {
         if (end < length && folder->path[end] != '/')
             continue;
-        snprintf(parent, sizeof parent, "%.*s", (int)end, folder->path);
-        if (access(parent, F_OK) != 0 && mkdir(parent, S_IRWXU) != 0 && errno != EEXIST)
-            return km_fail(KMINT_ERROR_CACHE, "cannot create %s: %s", parent, strerror(errno));
+        const bool shared = folder->named && !folder->diverted && is_given_to_group(path);
+        snprintf(path, sizeof path, "%.*s", (int)end, folder->path);
+        if (access(path, F_OK) == 0)
+            continue;
+        const bool made = mkdir(path, S_IRWXU) == 0;
+        if (!made && errno != EEXIST)
+            return km_fail(KMINT_ERROR_CACHE, "cannot create %s: %s", path, strerror(errno));
+        if (made && shared)
+            chmod(path, S_ISGID | S_IRWXU | S_IRWXG);
     }
     return KMINT_OK;
 }
@@ -103,7 +124,7 @@ kmint_status km_folder_trust(const km_folder *folder, const char *path, const st
                        path);
 
     const bool group_writes = status->st_mode & S_IWGRP;
-    const bool own_group = status->st_gid == getegid() || group_member(status->st_gid);
+    const bool own_group = is_own_group(status->st_gid);
     /* A folder given to a group may have any owner: OpenShift runs an image under another user than the one
      * that built it. The temporary folder may not, as another member could have made it first. */
     const bool shared = group_writes && own_group && !folder->diverted;

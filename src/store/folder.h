@@ -22,8 +22,12 @@ void km_folder_locate(const char *named, km_folder *folder);
 /* Moves a folder that is on a network file system to the node's temporary folder. */
 void km_folder_divert(km_folder *folder);
 
-/* Creates the folder and its parents, private to this user. */
+/* Creates the folder and its parents. They are private to this user, except that a named folder inside one
+ * that is given to a group, such as a volume of mode 2770, is that group's too. */
 kmint_status km_folder_create(const km_folder *folder);
+
+/* The mode for a new file in the folder at `path`: 660 if the folder is given to a group, else 600. */
+mode_t km_folder_file_mode(const char *path);
 
 /* Fails if someone other than this user, this user's groups or root could have put code in `path`, the folder
  * or a file in it. With `any_owner`, it fails only if everyone could. */

@@ -6,6 +6,7 @@
 #include "store/lock.h"
 
 #include "base/util.h"
+#include "store/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -44,10 +45,13 @@ static void drop_file(km_lock *lock) {
 }
 
 /* False if someone else holds the byte. */
-static bool try_acquire(const char *path, km_lock *lock) {
+static bool try_acquire(const char *folder, km_lock *lock) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/" KM_LOCK_FILE, folder);
     struct stat status;
     int file = -1;
-    if (stat(path, &status) == 0) {
+    const bool exists = stat(path, &status) == 0;
+    if (exists) {
         for (const km_lock *other = held; other; other = other->next) {
             if (other->device != status.st_dev || other->inode != status.st_ino)
                 continue;
@@ -59,6 +63,8 @@ static bool try_acquire(const char *path, km_lock *lock) {
     lock->file = file >= 0 ? file : open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR);
     if (lock->file < 0)
         return true;
+    if (!exists)
+        fchmod(lock->file, km_folder_file_mode(folder));
     if (fstat(lock->file, &status) != 0 || set_byte(lock, F_WRLCK) != 0) {
         const bool taken = errno == EAGAIN || errno == EACCES;
         drop_file(lock);
@@ -72,8 +78,6 @@ static bool try_acquire(const char *path, km_lock *lock) {
 }
 
 bool km_lock_acquire(const char *folder, km_key key, double seconds, km_lock *lock) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/" KM_LOCK_FILE, folder);
     uint64_t bits;
     memcpy(&bits, key.bytes, sizeof bits);
     *lock = (km_lock){.byte = (off_t)(bits >> 2), .file = -1};
@@ -81,7 +85,7 @@ bool km_lock_acquire(const char *folder, km_key key, double seconds, km_lock *lo
     /* A waiting fcntl could be given a deadline only with a signal, which a library cannot claim. */
     for (const double deadline = km_now() + seconds;; usleep(POLL_MICROSECONDS)) {
         pthread_mutex_lock(&mutex);
-        const bool acquired = try_acquire(path, lock);
+        const bool acquired = try_acquire(folder, lock);
         pthread_mutex_unlock(&mutex);
         if (acquired || km_now() >= deadline)
             return acquired;

@@ -8,12 +8,32 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <libgen.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 static kmint_status refuse(const char *path, const char *reason) {
     return km_fail(KMINT_ERROR_INVALID, "cannot write the pack %s: %s", path, reason);
+}
+
+#define DRAFT_SUFFIX ".XXXXXX"
+
+static int count_cache_rows(km_store *store, void *rows) {
+    return km_sql_integer(store->db,
+                          "SELECT (SELECT count(*) FROM uses) + (SELECT count(*) FROM seen) + "
+                          "(SELECT count(*) FROM counters)",
+                          0, rows);
+}
+
+/* A cache's database has the header of a pack, but rows in tables that a pack leaves empty. */
+static bool is_cache(const char *path) {
+    int64_t rows = 0;
+    km_store *store = km_store_open_pack(path);
+    if (store)
+        km_store_run(store, KM_READ, count_cache_rows, &rows);
+    km_store_close(store);
+    return rows > 0;
 }
 
 /* Sets `target` to the file that is to be replaced. A symbolic link is the user's, so it is followed. */
@@ -23,6 +43,8 @@ static kmint_status resolve_output(const char *path, char target[PATH_MAX]) {
         snprintf(target, PATH_MAX, "%s", path);
     else if (!realpath(path, target) || stat(target, &status) != 0 || !S_ISREG(status.st_mode))
         return refuse(path, "it exists and is not a regular file");
+    if (km_sql_check_path(target, DRAFT_SUFFIX) != SQLITE_OK)
+        return refuse(path, kmint_last_error());
 
     char copy[PATH_MAX];
     const char *name = basename(memcpy(copy, target, sizeof copy));
@@ -32,6 +54,8 @@ static kmint_status resolve_output(const char *path, char target[PATH_MAX]) {
     if (error != 0)
         return refuse(path, error == EEXIST ? "that file exists and is not a pack, so it is not overwritten"
                                             : strerror(error));
+    if (is_cache(target))
+        return refuse(path, "that file is a cache's database, not a pack, so it is not overwritten");
     const char *folder = dirname(copy);
     if (access(folder, W_OK | X_OK) != 0)
         return km_fail(KMINT_ERROR_INVALID, "cannot write in %s: %s", folder, strerror(errno));
@@ -78,7 +102,11 @@ static bool system_call(bool succeeded) {
 kmint_status km_pack_write(const char *path, size_t count, km_pack_source source, void *user) {
     char target[PATH_MAX] = "", draft[PATH_MAX + 8];
     KM_TRY(resolve_output(path, target));
-    snprintf(draft, sizeof draft, "%s.XXXXXX", target);
+    snprintf(draft, sizeof draft, "%s" DRAFT_SUFFIX, target);
+    /* A signal such as SIGTERM takes effect once the draft has been renamed or removed. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
     const int file = mkostemp(draft, O_CLOEXEC);
     /* Mode 644 whatever the umask: the user who bakes a pack is seldom the one who serves from it. */
     const bool written =
@@ -88,6 +116,7 @@ kmint_status km_pack_write(const char *path, size_t count, km_pack_source source
         close(file);
     if (file >= 0 && !written)
         unlink(draft);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return written ? KMINT_OK
                    : km_fail(KMINT_ERROR_CACHE, "cannot write the pack %s: %s", path, kmint_last_error());
 }

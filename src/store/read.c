@@ -2,6 +2,7 @@
 #include "store/connection.h"
 
 #include "base/error.h"
+#include "base/util.h"
 
 #include <string.h>
 
@@ -164,24 +165,9 @@ km_outcome km_store_check_structure(km_store *store) {
     return km_store_run(store, KM_READ, check_structure, NULL);
 }
 
-static int total(km_store *store, void *user) {
-    km_store_totals *totals = user;
-    KM_SQL_TRY(km_sql_integer(store->db, "SELECT count(*) FROM kernels", 0, &totals->kernels));
-    KM_SQL_TRY(km_sql_integer(store->db, "SELECT count(*) FROM seen", 0, &totals->seen));
-    KM_SQL_TRY(km_sql_size(store->db, &totals->bytes));
-    sqlite3_stmt *rows;
-    KM_SQL_TRY(sqlite3_prepare_v2(store->db, "SELECT name, value FROM counters", -1, &rows, NULL));
-    int step;
-    while ((step = sqlite3_step(rows)) == SQLITE_ROW)
-        for (km_counter counter = 0; counter < KM_COUNTER_COUNT; counter++)
-            if (strcmp(km_sql_text(rows, 0), km_counter_name(counter)) == 0)
-                totals->counters[counter] = sqlite3_column_int64(rows, 1);
-    return km_sql_finish(rows, step);
-}
-
 km_outcome km_store_total(km_store *store, km_store_totals *totals) {
     *totals = (km_store_totals){0};
-    const km_outcome outcome = km_store_run(store, KM_READ, total, totals);
+    const km_outcome outcome = km_store_run(store, KM_READ, km_sql_total, totals);
     if (!store->is_pack)
         totals->counters[KM_STORE_FAILURES] += km_failures_read(&store->folder);
     return outcome;

@@ -5,11 +5,10 @@
 #include "store/connection.h"
 
 #include "base/file.h"
+#include "base/util.h"
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static km_store *stores;
@@ -20,11 +19,6 @@ static void lock_stores(void) {
 
 static void unlock_stores(void) {
     pthread_mutex_unlock(&mutex);
-}
-
-void km_store_drop_pending(km_store *store) {
-    km_buffer_free(&store->uses);
-    memset(store->counts, 0, sizeof store->counts);
 }
 
 static void before_fork(void) {
@@ -51,12 +45,6 @@ __attribute__((destructor)) static void flush_at_exit(void) {
     for (km_store *store = stores; store; store = store->next)
         km_store_flush_locked(store);
     unlock_stores();
-}
-
-int64_t km_wall_clock(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
 }
 
 static km_store *enlist(km_store *store) {
@@ -88,9 +76,7 @@ km_store *km_store_open_pack(const char *path) {
         return NULL;
     store->is_pack = true;
     store->options.mode = KM_STORE_FROZEN;
-    /* A path that is too long stays as it was typed, for the message when it fails to open. */
-    if (!km_path_absolute(path, store->path, sizeof store->path))
-        snprintf(store->path, sizeof store->path, "%s", path);
+    km_path_absolute(path, store->path, sizeof store->path);
     return enlist(store);
 }
 
@@ -107,14 +93,6 @@ void km_store_close(km_store *store) {
     unlock_stores();
     km_store_drop_pending(store);
     free(store);
-}
-
-const km_folder *km_store_folder(const km_store *store) {
-    return &store->folder;
-}
-
-const char *km_store_name(const km_store *store) {
-    return store->is_pack ? store->path : store->folder.path;
 }
 
 km_outcome km_store_run(km_store *store, km_access access, km_sql_work work, void *user) {
@@ -135,23 +113,4 @@ void km_store_count(km_store *store, km_counter counter, int64_t amount) {
     if (!(counter == KM_STORE_FAILURES && store->disk_failed && km_failures_add(&store->folder, amount)))
         store->counts[counter] += amount;
     unlock_stores();
-}
-
-const char *km_counter_name(km_counter counter) {
-    /* Stored in the cache, so they never change. */
-    static const char *const names[KM_COUNTER_COUNT] = {
-        [KM_PACK_HITS] = "pack_hits",
-        [KM_CACHE_HITS] = "cache_hits",
-        [KM_REMOTE_HITS] = "remote_hits",
-        [KM_MISSES_ABSENT] = "misses_absent",
-        [KM_MISSES_COMPILER] = "misses_compiler",
-        [KM_MISSES_DAMAGED] = "misses_damaged",
-        [KM_MISSES_UNAVAILABLE] = "misses_unavailable",
-        [KM_COMPILED] = "compiled",
-        [KM_STORE_FAILURES] = "store_failures",
-        [KM_COMPILE_MICROSECONDS] = "compile_microseconds",
-        [KM_EVICTED] = "evicted",
-        [KM_FALLBACKS] = "fallbacks",
-    };
-    return names[counter];
 }

@@ -120,11 +120,12 @@ typedef struct km_pruning {
     double keep_seconds; /* since the last use */
     bool forget_seen;
     bool zero_counters;
+    bool dry_run; /* do the same work, and roll it back */
 } km_pruning;
 
-/* Also removes damaged rows, and a database that was set aside. Close the store afterwards: on a full disk it
- * is left without a journal. */
-km_outcome km_store_prune(km_store *store, const km_pruning *pruning);
+/* Also removes damaged rows, and a database that was set aside. `left` gets the totals that remain. Close the
+ * store afterwards: on a full disk it is left without a journal. */
+km_outcome km_store_prune(km_store *store, const km_pruning *pruning, km_store_totals *left);
 
 /* ---- Writing a pack ---- */
 

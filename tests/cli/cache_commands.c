@@ -115,7 +115,10 @@ Test(cache_commands, a_failed_pack_keeps_the_old_one) {
 Test(cache_commands, looking_into_no_cache_creates_none) {
     cr_assert_eq(kernels_left(), 0);
     cr_assert_eq(km_report_count(succeeds("kmint stats --json"), "/hits"), 0);
-    succeeds("kmint verify && kmint prune --all && test ! -e cache");
+    km_assert_contains(km_exited(km_shell("kmint verify"), 2)->err, "KMINT_CACHE /");
+    km_assert_contains(km_exited(km_shell("kmint prune --all"), 2)->err, "/cache: No such");
+    succeeds("unset KMINT_CACHE; export XDG_CACHE_HOME=$PWD; kmint verify && kmint prune --all && test -z "
+             "\"$(ls)\"");
     km_assert_contains(km_exited(km_shell("kmint ls absent.pack"), 2)->err, "No such file");
     km_assert_contains(km_exited(km_shell("kmint ls ."), 2)->err, "--cache");
     km_assert_contains(km_exited(km_shell("kmint verify --cache typo"), 2)->err, "--cache typo: No such");
@@ -181,6 +184,48 @@ Test(cache_commands, prune_goes_by_age_or_size) {
     succeeds("kmint prune --all --zero-stats");
     cr_assert_eq(kernels_left(), 0);
     cr_assert_eq(km_report_count(succeeds("kmint stats --json"), "/compiled"), 0);
+}
+
+Test(cache_commands, a_dry_run_of_prune_predicts_it_and_changes_nothing) {
+    warm_tiny(6);
+    edit("cache/kernels.db", "UPDATE kernels SET code = zeroblob(9) WHERE id = 6");
+    succeeds("cp cache/kernels.db cache/kernels.damaged");
+#define FILES "stat -c '%%n %%y' cache cache/*; cksum cache/*"
+    const char *before = succeeds(FILES)->out;
+    km_assert_contains(succeeds("kmint prune -n --all --seen --zero-stats")->out, "would remove 6 kernels");
+    const km_run *dry = succeeds("kmint prune --dry-run --max-size 76K --json");
+    cr_assert_str_eq(succeeds(FILES)->out, before);
+    const km_run *real = succeeds("kmint prune --max-size 76K --json");
+    cr_assert(km_report_count(real, "/removed") > 1 && km_report_count(real, "/kernels") > 0, "%s",
+              real->out);
+    cr_assert_eq(km_report_count(dry, "/removed"), km_report_count(real, "/removed"));
+    cr_assert_eq(km_report_count(dry, "/freed_bytes"), km_report_count(real, "/freed_bytes"));
+
+    before = succeeds("truncate -s 20000 cache/kernels.db; " FILES)->out;
+    km_assert_contains(succeeds("kmint prune --dry-run")->out, "is damaged");
+    cr_assert_str_eq(succeeds(FILES)->out, before);
+}
+
+Test(cache_commands, a_path_that_is_too_long_names_the_limit) {
+    km_write_tiny_manifest("m.json", 1);
+#define PATH_OF "p=$(pwd -P)/$(printf '%%0200d/%%0200d/%%0200d' 0 0 0); p=$(echo $p | cut -c -%d); "
+    succeeds(PATH_OF "kmint warm m.json --target h100 --cache $p", 493);
+    km_assert_contains(km_exited(km_shell(PATH_OF "kmint warm m.json --target h100 --cache $p", 494), 1)->err,
+                       "494 bytes, and the limit is 493");
+    km_assert_contains(km_exited(km_shell(PATH_OF "kmint doctor --cache $p", 494), 1)->out,
+                       "the limit is 493");
+    km_assert_contains(km_exited(km_shell(PATH_OF "kmint pack m.json --target h100 -o $p", 498), 2)->err,
+                       "the limit is 497");
+    succeeds(PATH_OF "kmint pack m.json --target h100 -o $p && cp $p a.pack", 497);
+    km_assert_contains(km_exited(km_shell(PATH_OF "cp a.pack $p && kmint ls $p", 505), 1)->err,
+                       "the limit is 504");
+}
+
+Test(cache_commands, a_warning_holds_no_control_characters) {
+    km_write_tiny_manifest("m.json", 1);
+    const km_run *run = succeeds("KMINT_PACKS='\033[2J.pack' kmint warm m.json --target h100");
+    km_assert_contains(run->err, "\xEF\xBF\xBD[2J.pack");
+    cr_assert_null(strchr(run->err, '\033'));
 }
 
 Test(cache_commands, warm_fails_when_the_cap_cannot_hold_its_kernels) {

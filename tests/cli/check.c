@@ -137,3 +137,33 @@ Test(cli_check, keeps_users_text_as_text_in_its_reports) {
         km_exited(km_shell("kmint check one.json --target h100 --junit absent/report.xml"), 2)->err,
         "absent/report.xml");
 }
+
+Test(cli_check, a_run_that_fails_early_leaves_no_green_report) {
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("kmint warm m.json --target h100");
+    for (const char *const *bad =
+             (const char *[]){"absent.json --target h100", "m.json --target h101", "--typo", NULL};
+         *bad; bad++) {
+        succeeds(CHECK " --junit report.xml && grep 'failures=\"0\"' report.xml");
+        km_exited(km_shell("kmint check %s --junit report.xml", *bad), 2);
+        km_assert_contains(succeeds("cat report.xml")->out, "did not finish");
+    }
+}
+
+Test(cli_check, says_so_when_memory_runs_out) {
+    if (km_shell("ulimit -v 60000; kmint --version")->status != 0)
+        cr_skip_test("a sanitizer needs more address space than this leaves");
+    succeeds("seq -f '{\"op\": \"argmax\", \"columns\": %%g},' 1000 4000 | (echo '{\"problems\": ['; cat; "
+             "echo ']}') >m.json");
+    int failures = 0;
+    for (int kib = 6000; kib < 60000; kib += 2000) {
+        if (km_shell("ulimit -v %d; kmint --version", kib)->status != 0)
+            continue;
+        const km_run *run = km_exited(km_shell("ulimit -v %d; " CHECK, kib), 1);
+        if (run->json)
+            break;
+        km_assert_contains(run->err, "out of memory");
+        failures++;
+    }
+    cr_assert_gt(failures, 0);
+}

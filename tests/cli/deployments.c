@@ -50,8 +50,9 @@ Test(cli_deployments, a_full_disk_is_reported_and_pack_and_prune_work_on_it) {
 }
 
 Test(cli_deployments, a_disk_that_was_full_from_the_start_is_reported_too) {
-    run_on_small_disk("fill; kmint pack two.json --target h100 -o a.pack\n"
-                      "fails kmint doctor; kmint stats --json >full.json; kmint prune --all\n");
+    run_on_small_disk(
+        "fill; kmint pack two.json --target h100 -o a.pack\n"
+        "fails kmint doctor; kmint stats --json >full.json; kmint prune -n; kmint prune --all\n");
     cr_assert_eq(km_report_count(succeeds("cat full.json"), "/store_failures"), 2);
 }
 

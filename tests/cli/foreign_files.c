@@ -30,7 +30,8 @@ Test(cli_foreign_files, each_output_replaces_only_its_own_kind) {
     km_write_file("model.safetensors", "weights");
     km_write_file("pom.xml", "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<project/>\n");
     make_foreign_database("notes.db", "DELETE");
-    succeeds("cp /bin/true program && ln -s k.cu link && kmint warm m.json --target h100");
+    succeeds("cp /bin/true program && ln -s k.cu link && kmint warm m.json --target h100 && cp "
+             "cache/kernels.db backup");
     char show[64];
     snprintf(show, sizeof show, "show %s -o", first_key());
     const char *const writers[][2] = {{"pack m.json --target h100 -o", "k.pack"},
@@ -41,11 +42,11 @@ Test(cli_foreign_files, each_output_replaces_only_its_own_kind) {
             "w='%s'; kmint $w %s && kmint $w %s && : >empty && kmint $w empty && cmp empty %s && rm empty",
             writers[i][0], writers[i][1], writers[i][1], writers[i][1]);
 
-#define STATE "cksum k.* m.json model.safetensors pom.xml notes.db program cache/kernels.db; ls -F"
+#define STATE "cksum k.* m.json model.safetensors pom.xml notes.db program backup cache/kernels.db; ls -F"
     const char *before = succeeds(STATE)->out;
     const char *const files[] = {
-        "k.cu", "m.json", "model.safetensors", "pom.xml", "notes.db",        "program",
-        "link", "k.pack", "k.cubin",           "k.xml",   "cache/kernels.db"};
+        "k.cu", "m.json", "model.safetensors", "pom.xml", "notes.db",         "program",
+        "link", "k.pack", "k.cubin",           "k.xml",   "cache/kernels.db", "backup"};
     for (size_t i = 0; i < KM_COUNT(writers); i++)
         for (size_t j = 0; j < KM_COUNT(files); j++)
             if (strcmp(files[j], writers[i][1]) != 0)

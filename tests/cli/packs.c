@@ -8,8 +8,11 @@
 #include "support/program.h"
 #include "support/test.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 TestSuite(cli_packs, .init = km_enter_scratch, .fini = km_leave_scratch);
 
@@ -119,7 +122,7 @@ Test(cli_packs, a_tilde_in_the_list_means_home) {
 }
 
 /* Stores `bytes` of made-up code in the cache for each of a manifest's kernels. */
-static void fill_cache(const char *manifest, size_t bytes) {
+static void fill_cache(const char *manifest, size_t bytes, int compiler_version) {
     km_workload workload = {0};
     km_kernel_list list = {0};
     km_settings settings;
@@ -128,14 +131,80 @@ static void fill_cache(const char *manifest, size_t bytes) {
     km_store *cache = km_settings_open_cache(&settings);
     void *code = calloc(bytes, 1);
     for (size_t i = 0; i < list.count; i++) {
-        const km_record record = {
-            list.kernels[i].key, 0, 0, "made up", "sm_90a", "", "", "", "", "", code, bytes};
+        const km_record record = {list.kernels[i].key,
+                                  compiler_version,
+                                  0,
+                                  "made up",
+                                  "sm_90a",
+                                  "",
+                                  list.kernels[i].problem_text,
+                                  "",
+                                  "",
+                                  "",
+                                  code,
+                                  bytes};
         cr_assert_eq(km_store_put(cache, &record, false), KM_DONE);
     }
     free(code);
     km_store_close(cache);
     km_kernel_list_free(&list);
     km_workload_free(&workload);
+}
+
+#define OLD_DRIVER "KM_FAKE_CUDA_VERSION=12040 LD_LIBRARY_PATH=" KM_FAKE_CUDA_DIR " "
+
+Test(cli_packs, one_that_is_too_new_for_the_driver_fails_check_and_doctor) {
+    km_write_tiny_manifest("m.json", 2);
+    setenv("KMINT_COMPILE", "never", 1);
+    fill_cache("m.json", 8, 12080);
+    km_assert_contains(succeeds("KMINT_NVRTC=/absent kmint pack m.json --target h100 -o 12.pack")->out,
+                       "needs driver 525 (CUDA 12)");
+    fill_cache("m.json", 8, 13000);
+    const km_run *run = succeeds("KMINT_NVRTC=/absent kmint pack m.json --target h100 -o 13.pack --json");
+    cr_assert_eq(km_report_count(run, "/oldest_driver/cuda"), 13);
+    km_assert_contains(succeeds("KMINT_PACKS=13.pack " CHECK)->out, "needs driver 580 (CUDA 13)");
+
+    run = km_exited(km_shell(OLD_DRIVER "KMINT_PACKS=13.pack " CHECK " --json"), 1);
+    cr_assert_str_eq(km_report_text(run, "/missing/1/reason"), "driver too old");
+    km_assert_contains(km_exited(km_shell(OLD_DRIVER "KMINT_PACKS=13.pack kmint doctor"), 1)->out,
+                       "13.pack need driver 580 (CUDA 13) or newer, and this driver is for version 12.4");
+
+    /* A fleet with both drivers lists both packs. */
+    setenv("KMINT_PACKS", "13.pack:12.pack", 1);
+    cr_assert_eq(km_report_count(succeeds(CHECK " --json"), "/oldest_driver/cuda"), 12);
+    succeeds(OLD_DRIVER CHECK " && " OLD_DRIVER "kmint doctor");
+}
+
+Test(cli_packs, a_list_that_names_none_is_refused) {
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("kmint pack m.json --target h100 -o a.pack && KMINT_PACKS=:a.pack: " CHECK);
+    km_assert_contains(km_exited(km_shell("KMINT_PACKS=: " CHECK), 2)->err, "names no pack");
+    km_assert_contains(km_exited(km_shell("KMINT_PACKS=:: kmint verify"), 2)->err, "names no pack");
+    km_assert_contains(km_exited(km_shell("KMINT_PACKS=: " DOCTOR), 1)->out, "names no pack");
+}
+
+Test(cli_packs, doctor_needs_a_usable_kernel_where_none_can_be_compiled) {
+    km_write_tiny_manifest("m.json", 1);
+    setenv("KMINT_COMPILE", "never", 1);
+    fill_cache("m.json", 8, 12000);
+    km_assert_contains(km_exited(km_shell(DOCTOR), 1)->out, "no stored kernel can be used here");
+    succeeds("KMINT_COMPILE=on-miss kmint warm m.json --target a100");
+    km_exited(km_shell(DOCTOR), 1);
+    succeeds("KMINT_COMPILE=on-miss kmint warm m.json --target h100 && " DOCTOR);
+}
+
+Test(cli_packs, thousands_of_misses_each_get_their_reason) {
+#define ARGMAXES(first, last)                                                                                \
+    "seq -f '{\"op\": \"argmax\", \"columns\": %%g},' " #first " " #last                                     \
+    " | (echo '{\"problems\": ['; cat; echo ']}')"
+    succeeds(ARGMAXES(1000, 2199) " >stored.json; " ARGMAXES(1000, 3399) " >m.json");
+    fill_cache("stored.json", 8, 0);
+    const km_run *run = km_exited(km_shell("kmint check m.json --target h200,a100 --json"), 1);
+    cr_assert_eq(km_report_count(run, "/misses"), 4800);
+    cr_assert_str_eq(km_report_text(run, "/missing/1199/reason"), "compiler changed");
+    cr_assert_eq(km_report_count(run, "/missing/1200/nearest/columns"), 2199);
+    cr_assert_str_eq(km_report_text(run, "/missing/3599/reason"), "target changed");
+    cr_assert_str_eq(km_report_text(run, "/missing/4799/message"), "never warmed"); /* with no search */
 }
 
 static long peak_kib_of_baking(const char *manifest) {
@@ -153,10 +222,28 @@ Test(cli_packs, baking_holds_one_kernel_at_a_time_in_memory) {
     enum { KERNELS = 128, KIB_EACH = 256 };
     km_write_tiny_manifest("one.json", 1);
     km_write_tiny_manifest("m.json", KERNELS);
-    fill_cache("m.json", KIB_EACH << 10);
+    fill_cache("m.json", KIB_EACH << 10, 0);
     const long for_one = peak_kib_of_baking("one.json"), for_all = peak_kib_of_baking("m.json");
     cr_assert_lt(for_all - for_one, KERNELS * KIB_EACH / 2, "%ld KiB, and %ld for one", for_all, for_one);
     cr_assert_eq(km_report_count(succeeds("kmint verify a.pack --json"), "/kernels"), KERNELS);
+}
+
+static kmint_status terminate(size_t index, km_record *record, void *user) {
+    (void)user;
+    *record = (km_record){{{(uint8_t)index}}, 0, 0, "", "", "", "", "", "", "", "code", 4};
+    raise(SIGTERM);
+    return KMINT_OK;
+}
+
+Test(cli_packs, a_signal_leaves_no_draft_behind) {
+    const pid_t child = fork();
+    if (child == 0) {
+        signal(SIGTERM, SIG_DFL);
+        _exit((int)km_pack_write("a.pack", 2, terminate, NULL));
+    }
+    int ending = 0;
+    cr_assert(waitpid(child, &ending, 0) == child && WIFSIGNALED(ending));
+    cr_assert_str_eq(succeeds("kmint verify a.pack >&2 && ls")->out, "a.pack\n");
 }
 
 Test(cli_packs, a_pack_may_be_larger_than_the_caches_cap) {

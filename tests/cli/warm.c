@@ -87,6 +87,22 @@ Test(cli_warm, keeps_what_it_finished_when_interrupted) {
                  compiled);
 }
 
+Test(cli_warm, fails_when_the_cache_is_cleared_under_it) {
+    km_write_tiny_manifest("m.json", 3);
+    for (const char *const *clear = (const char *[]){"kmint prune --all", "mv cache gone", NULL}; *clear;
+         clear++) {
+        /* A full pipe holds the parent back, so that it cannot confirm anything before the cache is cleared.
+         */
+        const km_run *run = km_shell("rm -rf cache progress; mkfifo progress; exec 3<>progress\n"
+                                     "dd if=/dev/zero of=progress oflag=nonblock 2>/dev/null\n"
+                                     "kmint warm m.json --target h100 -j 1 2>progress 3<&- &\n"
+                                     "until kmint ls | grep -q '^3 kernels'; do sleep 0.05; done\n"
+                                     "%s; exec 4<progress 3<&-; tr -d '\\0' <&4 >&2; wait $!",
+                                     *clear);
+        km_assert_contains(km_exited(run, 1)->err, "left the cache while the others were warmed");
+    }
+}
+
 Test(cli_warm, goes_on_after_a_failed_compile_and_points_at_the_users_line) {
     km_write_tiny_manifest("good.json", 2);
     km_write_file("broken.cu", "extern \"C\" __global__ void broken() {\n    undeclared = 1;\n}\n");
@@ -133,7 +149,7 @@ Test(cli_warm, refuses_bad_usage_and_input_before_any_work) {
         {"warm m.json --target 'h100, h101'", "unknown target \"h101\""},
         {"warm m.json --target ', '", "it must name a target"},
         {"warm --model meta-llama/Llama-3.1-8B --target h100",
-         "hf download meta-llama/Llama-3.1-8B config.json"},
+         "hf download meta-llama/Llama-3.1-8B --include '*config.json'"},
         {"plan --model gpt2", "needs the path of its config.json"},
         {"check Qwen/Qwen3-8B --target h100", "pass --model DIR"},
         {"warm m.json --target", "--target needs a value"},
@@ -249,4 +265,17 @@ Test(cli_warm, doctor_tells_faults_from_a_missing_gpu) {
     km_assert_contains(
         km_exited(km_shell("KMINT_NVRTC=/absent.so KMINT_HIPRTC=/absent.so kmint doctor"), 1)->out,
         "no compiler is installed");
+}
+
+Test(cli_warm, doctor_reports_a_named_compiler_that_is_missing_or_does_not_work) {
+    km_write_tiny_manifest("m.json", 1);
+    succeeds("kmint warm m.json --target h100");
+    km_assert_contains(
+        km_report_text(km_exited(km_shell("KMINT_NVRTC=/typo kmint doctor --json"), 1), "/problems/0"),
+        "/typo");
+    const char *real = km_report_text(succeeds("kmint doctor --json"), "/compilers/NVRTC/path");
+    succeeds("cp /bin/true libnvrtc.so.13 && touch libnvrtc-builtins.so.13.0");
+    succeeds(FAKE_GPU "KMINT_NVRTC='%s' kmint doctor", real);
+    km_assert_contains(km_exited(km_shell(FAKE_GPU "KMINT_NVRTC=$PWD/libnvrtc.so.13 kmint doctor"), 1)->out,
+                       "1 problem");
 }

@@ -1,6 +1,8 @@
 /* Where the cache goes, which folders are trusted, and the settings. */
 #include "unit/cache_support.h"
 
+#include "store/lock.h"
+
 #include <grp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -134,6 +136,30 @@ Test(cache_folder, one_that_a_group_of_the_process_may_write_is_used) {
         km_jit_close(jit);
         cr_assert_eq(setresuid(0, 0, 0), 0);
     }
+}
+
+Test(cache_folder, every_member_of_a_volumes_group_shares_the_cache_in_it) {
+    enum { GROUP = 2000, FIRST_USER = 1001 };
+    if (geteuid() != 0)
+        cr_skip_test("only root can take on other users and groups");
+    umask(077);
+    cr_assert(chown(km_test_folder(), 0, GROUP) == 0 && chmod(km_test_folder(), 02770) == 0 &&
+              setgroups(1, &(gid_t){GROUP}) == 0);
+    const char *folders[] = {".", "new/folder"};
+    for (int i = 0; i < 4; i++) {
+        const uid_t user = FIRST_USER + (uid_t)i % 2;
+        cr_assert(setegid(user) == 0 && setresuid(user, user, 0) == 0);
+        km_jit *jit = km_jit_of(km_cache_settings(folders[i / 2]));
+        const km_record record = km_made_up_record(i % 2, 100);
+        cr_assert_eq(km_store_put(jit->cache, &record, false), KM_DONE, "case %d: %s", i, kmint_last_error());
+        cr_assert_eq(km_find_made_up(jit->cache, 0), KM_DONE);
+        km_lock lock;
+        cr_assert(km_lock_acquire(km_store_name(jit->cache), record.key, 0, &lock) && lock.file >= 0);
+        km_lock_release(&lock);
+        km_jit_close(jit);
+        cr_assert_eq(setresuid(0, 0, 0), 0);
+    }
+    cr_assert(mode_of("new/folder") == 0770 && mode_of("new/folder/kernels.db") == 0660);
 }
 
 Test(cache_folder, a_temporary_folder_that_another_member_of_the_group_made_is_not_used) {

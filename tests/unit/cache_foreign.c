@@ -62,7 +62,7 @@ Test(cache_foreign, a_newer_format_is_left_untouched) {
     KM_ASSERT_FROM(km_warm_tiny(jit, 0), KM_FROM_COMPILER);
     km_assert_one_warning("a later release wrote it"); /* of the same file, read as a pack */
     KM_ASSERT_FROM(km_fetch_tiny(jit, 0), KM_FROM_CACHE);
-    cr_assert_eq(km_store_prune(jit->cache, &(km_pruning){0}), KM_DONE);
+    cr_assert_eq(km_store_prune(jit->cache, &(km_pruning){0}, &(km_store_totals){0}), KM_DONE);
     km_jit_close(jit);
     cr_assert(km_file_holds(database.text, &newer));
     km_buffer_free(&newer);

@@ -221,7 +221,7 @@ Test(cache_remote, warm_fails_unless_every_kernel_is_on_it, .init = km_enter_scr
     const km_run *run = warm_as("writer:mistyped", 1);
     km_assert_contains(run->err, "WRONGPASS");
     cr_assert(km_report_count(run, "/compiled") == 3 && km_report_count(run, "/not_on_remote") == 3);
-    km_assert_contains(warm_as("reader:lamp", 1)->err, "3 of 3 kernels did not reach the remote");
+    km_assert_contains(warm_as("reader:lamp", 1)->err, "3 of 3 kernels are not on the remote");
 
     /* What the node already had is sent too, and then a reader has nothing left to send. */
     cr_assert_eq(km_report_count(warm_as("writer:pen", 0), "/compiled"), 0);
@@ -233,6 +233,24 @@ Test(cache_remote, warm_fails_unless_every_kernel_is_on_it, .init = km_enter_scr
     km_assert_contains(warm_as("writer:pen", 1)->err, "Connection refused");
     succeeds("KMINT_REMOTE=redis://127.0.0.1:%d kmint pack m.json --target h100 -o a.pack", port);
     close(silent);
+}
+
+Test(cache_remote, warm_fails_when_it_has_evicted_what_it_took, .init = km_enter_scratch,
+     .fini = km_leave_scratch) {
+    start_server();
+    tell_server("ACL SETUSER writer on >pen ~kmint:* +hvals +hset");
+    km_write_tiny_manifest("m.json", 3);
+    /* A full pipe holds the parent back until the server has dropped all three. */
+    const km_run *run =
+        km_shell("mkfifo progress; exec 3<>progress; dd if=/dev/zero of=progress oflag=nonblock 2>/dev/null\n"
+                 "KMINT_REMOTE=redis://writer:pen@127.0.0.1:%d kmint warm m.json --target h100 --json "
+                 "2>progress 3<&- &\n"
+                 "redis() { REDISCLI_AUTH='%s' redis-cli -h 127.0.0.1 -p %d \"$@\"; }\n"
+                 "until [ \"$(redis DBSIZE)\" = 3 ]; do sleep 0.05; done; redis FLUSHALL >&2\n"
+                 "exec 4<progress 3<&-; tr -d '\\0' <&4 >&2; wait $!",
+                 port, PASSWORD, port);
+    km_assert_contains(km_exited(run, 1)->err, "3 of 3 kernels are not on the remote");
+    stop_server();
 }
 
 Test(cache_remote, a_dead_server_costs_one_line) {

@@ -1,14 +1,13 @@
 /* kmint doctor: what kmint finds on this machine, and what would keep it from working. Changes nothing. */
 #include "base/error.h"
 #include "base/util.h"
-#include "cli/command.h"
-#include "cli/output.h"
+#include "cli/places.h"
 #include "jit/packs.h"
-#include "jit/tiers.h"
 #include "manifest/stored.h"
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,7 +17,7 @@ typedef struct findings {
     json_object *problems;
     const km_compiler_info *compilers[KM_AMD + 1]; /* by vendor; NULL if not installed */
     const km_arch *arch;                           /* of the GPU; NULL if there is none */
-    int64_t stored_kernels;
+    int driver_version;
 } findings;
 
 #define say(f, label, format, ...) km_buffer_printf(&(f)->text, "%-9s " format "\n", label, __VA_ARGS__)
@@ -29,6 +28,7 @@ static void note_problem(findings *f) {
 }
 
 static void examine_compilers(findings *f) {
+    static const char *const variables[] = {[KM_NVIDIA] = "KMINT_NVRTC", [KM_AMD] = "KMINT_HIPRTC"};
     json_object *all = km_put_object(f->json, "compilers");
     for (km_vendor vendor = 0; vendor < KM_COUNT(f->compilers); vendor++) {
         const km_compiler *compiler = km_compiler_for(vendor);
@@ -44,6 +44,9 @@ static void examine_compilers(findings *f) {
         } else {
             km_put_text(json, "reason", kmint_last_error());
             say(f, compiler->name, "%s", kmint_last_error());
+            const char *path = getenv(variables[vendor]);
+            if (path && path[0])
+                note_problem(f);
         }
     }
 }
@@ -60,6 +63,7 @@ static void examine_gpu(findings *f) {
         return;
     }
     f->arch = device.arch;
+    f->driver_version = device.driver_version;
     char version[32];
     snprintf(version, sizeof version, "%d.%d", device.driver_version / 1000,
              device.driver_version % 1000 / 10);
@@ -69,19 +73,12 @@ static void examine_gpu(findings *f) {
     km_put_text(json, "driver", version);
     say(f, "GPU", "%s (%s, %d multiprocessors), %s driver %s", device.name, device.arch->name, device.sms,
         driver->name, version);
-    const km_compiler_info *compiler = f->compilers[device.arch->vendor];
-    if (compiler && !km_driver_loads(device.driver_version, compiler->version)) {
-        km_set_error("driver %s cannot load what %s compiles; update it, or use an older compiler", version,
-                     compiler->build);
-        note_problem(f);
-    }
 }
 
 /* Returns how reading the store went. */
 static km_outcome examine_store(findings *f, const char *label, km_store *store, json_object *json) {
     km_store_totals totals = {0};
     const km_outcome outcome = km_store_total(store, &totals);
-    f->stored_kernels += totals.kernels;
     km_put_text(json, "path", km_store_name(store));
     km_put_count(json, "kernels", (uint64_t)totals.kernels);
     km_put_count(json, "bytes", (uint64_t)totals.bytes);
@@ -122,7 +119,7 @@ static void examine_packs(findings *f, km_jit *jit) {
     json_object *packs = km_put_array(f->json, "packs");
     for (size_t i = 0; i < jit->pack_count; i++)
         examine_store(f, "pack", jit->packs[i], km_put_object(packs, NULL));
-    km_jit_review_packs(jit, f->arch, km_record_is_current, note_pack_problem, f);
+    km_jit_review_packs(jit, f->arch, f->driver_version, km_record_is_current, note_pack_problem, f);
 }
 
 static void examine_remote(findings *f, km_remote *remote) {
@@ -138,6 +135,59 @@ static void examine_remote(findings *f, km_remote *remote) {
     km_buffer_free(&sealed);
 }
 
+/* A compiler is found by its files. Only a compile shows that it loads, and knows this GPU. */
+static void try_compiler(findings *f) {
+    const km_compiler_info *compiler = f->compilers[f->arch->vendor];
+    if (!km_driver_loads(f->driver_version, compiler->version)) {
+        km_set_error(
+            "this driver cannot load what %s compiles, which needs %s; update it, or use an older compiler",
+            compiler->build, km_oldest_driver(f->arch->vendor, compiler->version).text);
+        note_problem(f);
+        return;
+    }
+    const kmint_kernel_source source = {sizeof source, "trial",
+                                        .text = "extern \"C\" __global__ void trial() {}"};
+    km_unit unit = {0};
+    km_buffer code = {0}, log = {0};
+    if (km_unit_from_source(&source, f->arch, &unit) != KMINT_OK ||
+        km_compiler_for(f->arch->vendor)->compile(&unit, &code, &log) != KMINT_OK)
+        note_problem(f);
+    km_unit_free(&unit);
+    km_buffer_free(&code);
+    km_buffer_free(&log);
+}
+
+typedef struct usable_search {
+    const findings *findings;
+    bool in_pack;
+    bool found;
+} usable_search;
+
+/* As a call would: a pack's code from any compiler that the driver loads, but the cache's only from the
+ * installed one, if that suits the driver. */
+static void look_for_usable(const km_row *row, void *user) {
+    usable_search *search = user;
+    const findings *f = search->findings;
+    const km_arch *arch;
+    if (search->found || !row->intact || km_arch_find(row->record.target, &arch) != KMINT_OK ||
+        (f->arch && arch != f->arch))
+        return;
+    const km_compiler_info *compiler = f->compilers[arch->vendor];
+    km_query query = {.key = row->record.key, .driver_version = f->driver_version};
+    if (!search->in_pack && compiler && km_driver_loads(f->driver_version, compiler->version))
+        query.compiler = compiler->build;
+    search->found = km_query_judge(&query, &row->record) == KM_DONE && km_record_is_current(&row->record);
+}
+
+static bool has_usable_kernel(const findings *f, const km_jit *jit) {
+    usable_search search = {.findings = f};
+    for (size_t i = 0; i <= jit->pack_count && !search.found; i++) {
+        search.in_pack = i < jit->pack_count;
+        km_store_each(search.in_pack ? jit->packs[i] : jit->cache, "", look_for_usable, &search);
+    }
+    return search.found;
+}
+
 static kmint_status examine(findings *f, const km_settings *settings, km_jit *jit) {
     km_put_text(f->json, "version", kmint_version());
     km_put_count(f->json, "numerics_version", (uint64_t)kmint_numerics_version());
@@ -145,6 +195,8 @@ static kmint_status examine(findings *f, const km_settings *settings, km_jit *ji
     examine_compilers(f);
     examine_gpu(f);
     examine_cache(f, settings, jit->cache);
+    if (km_require_named_packs(settings) != KMINT_OK)
+        note_problem(f);
     examine_packs(f, jit);
     examine_remote(f, jit->remote);
     km_put_flag(f->json, "may_compile", settings->may_compile);
@@ -152,17 +204,21 @@ static kmint_status examine(findings *f, const km_settings *settings, km_jit *ji
 
     const bool has_compiler =
         f->arch ? f->compilers[f->arch->vendor] != NULL : f->compilers[KM_NVIDIA] || f->compilers[KM_AMD];
-    if (!(settings->may_compile && has_compiler) && f->stored_kernels == 0 && !jit->remote) {
-        km_set_error("no kernel is stored, and %s", !settings->may_compile ? "KMINT_COMPILE forbids compiling"
-                                                    : f->arch ? "no compiler is installed for this GPU"
-                                                              : "no compiler is installed");
+    const bool compiles = settings->may_compile && has_compiler;
+    if (compiles && f->arch)
+        try_compiler(f);
+    if (!compiles && !jit->remote && !has_usable_kernel(f, jit)) {
+        km_set_error("no stored kernel can be used here, and %s",
+                     !settings->may_compile ? "KMINT_COMPILE forbids compiling"
+                     : f->arch              ? "no compiler is installed for this GPU"
+                                            : "no compiler is installed");
         note_problem(f);
     }
     return km_buffer_status(&f->text);
 }
 
-static int run(const km_args *args) {
-    findings f = {.json = json_object_new_object()};
+static kmint_status run(const km_args *args) {
+    findings f = {.json = km_new_report()};
     f.problems = km_put_array(f.json, "problems");
     km_jit *jit = NULL;
     km_settings settings;
@@ -182,7 +238,9 @@ static int run(const km_args *args) {
     km_jit_close(jit);
     json_object_put(f.json);
     km_buffer_free(&f.text);
-    return status == KMINT_OK && problems > 0 ? KM_EXIT_FAILED : km_exit_status(status);
+    return status == KMINT_OK && problems > 0
+               ? km_fail(KMINT_ERROR_CACHE, "doctor found %zu problem%s", problems, km_plural(problems))
+               : status;
 }
 
 const km_command km_command_doctor = {

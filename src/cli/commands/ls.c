@@ -26,7 +26,7 @@ static void list_row(const km_row *row, void *user) {
 }
 
 static kmint_status list_places(const km_args *args, const km_places *places) {
-    json_object *report = args->json ? json_object_new_object() : NULL;
+    json_object *report = args->json ? km_new_report() : NULL;
     json_object *entries = report ? km_put_array(report, "entries") : NULL;
     size_t total = 0;
     for (size_t i = 0; i < places->count; i++) {
@@ -47,7 +47,7 @@ static kmint_status list_places(const km_args *args, const km_places *places) {
     return KMINT_OK;
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     return km_inspect(args, 0, list_places);
 }
 

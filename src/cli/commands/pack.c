@@ -1,8 +1,8 @@
 /* kmint pack: seals a workload's kernels into one file, and warms the cache on the way if it can. */
-#include "cli/job.h"
-#include "cli/places.h"
-
 #include "base/error.h"
+#include "base/util.h"
+#include "cli/places.h"
+#include "cli/workers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +31,7 @@ typedef struct baking {
     const km_kernel_list *list;
     km_spool *spool;
     km_buffer sealed;
+    km_code_versions versions;
 } baking;
 
 static kmint_status read_record(size_t index, km_record *record, void *user) {
@@ -38,26 +39,32 @@ static kmint_status read_record(size_t index, km_record *record, void *user) {
     KM_TRY(km_spool_get(batch->spool, index, &batch->sealed, record));
     /* The cache names whichever problem first needed this code, which depends on its history. */
     record->problem = batch->list->kernels[index].problem_text;
+    int *newest = &batch->versions.newest[batch->list->kernels[index].arch->vendor];
+    *newest = (int)km_max(*newest, record->compiler_version);
     return KMINT_OK;
 }
 
-static void report(const km_args *args, const km_job *job, const km_warm_counts *counts) {
+static void report(const km_args *args, const km_job *job, const km_warm_counts *counts,
+                   const km_code_versions *versions) {
     const char *path = args->own[OPTION_OUTPUT];
     struct stat file;
     const uint64_t bytes = stat(path, &file) == 0 ? (uint64_t)file.st_size : 0;
-    if (!args->json) {
-        km_print_line(stdout, "%s: %zu kernel%s for %zu target%s, %s (%zu compiled)", path, job->list.count,
-                      km_plural(job->list.count), job->target_count, km_plural(job->target_count),
-                      km_format_bytes(bytes).text, counts->compiled);
-        return;
-    }
-    json_object *object = json_object_new_object();
-    km_put_text(object, "pack", path);
-    km_job_describe(job, object);
-    km_put_count(object, "compiled", counts->compiled);
-    km_put_count(object, "hits", counts->hits);
-    km_put_count(object, "bytes", bytes);
-    km_print_report(object);
+    json_object *json = km_new_report();
+    km_put_text(json, "pack", path);
+    km_job_describe(job, json);
+    km_put_count(json, "compiled", counts->compiled);
+    km_put_count(json, "hits", counts->hits);
+    km_put_count(json, "bytes", bytes);
+    km_buffer text = {0};
+    km_job_print_size(job, &text);
+    km_buffer_printf(&text, ", %s (%zu compiled)", km_format_bytes(bytes).text, counts->compiled);
+    km_describe_oldest_drivers(versions, &text, json);
+    if (args->json)
+        km_print_report(json_object_get(json));
+    else
+        km_print_line(stdout, "%s: %s", path, km_buffer_text(&text));
+    json_object_put(json);
+    km_buffer_free(&text);
 }
 
 static kmint_status pack(const km_args *args, km_job *job) {
@@ -73,20 +80,18 @@ static kmint_status pack(const km_args *args, km_job *job) {
     km_spool_close(batch.spool);
     km_buffer_free(&batch.sealed);
     if (status == KMINT_OK)
-        report(args, job, &counts);
+        report(args, job, &counts, &batch.versions);
     return status;
 }
 
-static int run(const km_args *args) {
-    kmint_status status = check_output(args->own[OPTION_OUTPUT]);
-    if (status != KMINT_OK)
-        return km_exit_status(status);
+static kmint_status run(const km_args *args) {
+    KM_TRY(check_output(args->own[OPTION_OUTPUT]));
     km_job job;
-    status = km_job_open(args, &job);
+    kmint_status status = km_job_open(args, &job);
     if (status == KMINT_OK)
         status = pack(args, &job);
     km_job_free(&job);
-    return km_exit_status(status);
+    return status;
 }
 
 const km_command km_command_pack = {

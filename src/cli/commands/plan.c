@@ -61,7 +61,7 @@ static kmint_status gather(const km_args *args, km_workload *workload, km_buffer
     return KMINT_OK;
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     km_workload workload = {0};
     km_buffer notes = {0};
     km_buffer manifest = {0};
@@ -76,7 +76,7 @@ static int run(const km_args *args) {
     km_buffer_free(&manifest);
     km_buffer_free(&notes);
     km_workload_free(&workload);
-    return km_exit_status(status);
+    return status;
 }
 
 const km_command km_command_plan = {

@@ -85,7 +85,7 @@ static void put_recipe(json_object *recipe, const char *source) {
 
 static void print_json(const choice *chosen) {
     const km_record *record = &chosen->row.record;
-    json_object *report = json_object_new_object();
+    json_object *report = km_new_report();
     km_put_row(report, &chosen->row, chosen->store);
     put_recipe(km_put_object(report, "recipe"), record->source);
     km_put_text(report, "options", record->options);
@@ -100,7 +100,7 @@ static void print_json(const choice *chosen) {
 
 static void print_text(const choice *chosen, bool with_headers) {
     const km_record *record = &chosen->row.record;
-    json_object *recipe = json_object_new_object();
+    json_object *recipe = km_new_report();
     put_recipe(recipe, record->source);
     km_print_line(
         stdout,
@@ -154,7 +154,7 @@ static kmint_status show(const km_args *args, const km_places *places) {
     return status;
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     return km_inspect(args, 1, show);
 }
 

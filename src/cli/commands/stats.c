@@ -20,7 +20,7 @@ static double compile_seconds_of(const int64_t *counts) {
 }
 
 static void print_json(const km_places *places, const km_store_totals *totals, bool full) {
-    json_object *report = json_object_new_object();
+    json_object *report = km_new_report();
     km_put_text(report, "cache", km_store_name(places->cache));
     km_put_count(report, "kernels", (uint64_t)totals->kernels);
     km_put_count(report, "seen", (uint64_t)totals->seen);
@@ -73,7 +73,7 @@ static kmint_status report_totals(const km_args *args, const km_places *places) 
     return KMINT_OK;
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     return km_inspect(args, 0, report_totals);
 }
 

@@ -43,7 +43,9 @@ static void audit_store(audit *found) {
 }
 
 static kmint_status verify(const km_args *args, const km_places *places) {
-    json_object *report = args->json ? json_object_new_object() : NULL;
+    if (places->cache)
+        KM_TRY(km_require_named_cache(args, places->cache));
+    json_object *report = args->json ? km_new_report() : NULL;
     json_object *faults = report ? km_put_array(report, "faults") : NULL;
     size_t kernels = 0, fault_count = 0;
     for (size_t i = 0; i < places->count; i++) {
@@ -68,7 +70,7 @@ static kmint_status verify(const km_args *args, const km_places *places) {
                    fault_count, km_plural(fault_count));
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     return km_inspect(args, 0, verify);
 }
 

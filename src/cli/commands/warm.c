@@ -1,10 +1,10 @@
 /* kmint warm: compiles what the cache lacks. */
-#include "cli/job.h"
 #include "cli/output.h"
+#include "cli/workers.h"
 
 static void report(const km_args *args, const km_job *job, const km_warm_counts *counts) {
     if (args->json) {
-        json_object *json = json_object_new_object();
+        json_object *json = km_new_report();
         km_job_describe(job, json);
         km_put_count(json, "compiled", counts->compiled);
         km_put_count(json, "hits", counts->hits);
@@ -25,17 +25,17 @@ static void report(const km_args *args, const km_job *job, const km_warm_counts 
     km_buffer_free(&size);
 }
 
-static int run(const km_args *args) {
+static kmint_status run(const km_args *args) {
     km_job job;
-    int exit_status = km_exit_status(km_job_open(args, &job));
-    if (exit_status == KM_EXIT_OK) {
+    kmint_status status = km_job_open(args, &job);
+    if (status == KMINT_OK) {
         km_warm_counts counts;
-        exit_status = km_exit_status(km_job_warm(&job, &args->options, args->jobs, NULL, &counts));
-        if (exit_status != KM_EXIT_USAGE)
+        status = km_job_warm(&job, &args->options, args->jobs, NULL, &counts);
+        if (status != KMINT_ERROR_INVALID && status != KMINT_ERROR_UNSUPPORTED)
             report(args, &job, &counts);
     }
     km_job_free(&job);
-    return exit_status;
+    return status;
 }
 
 const km_command km_command_warm = {

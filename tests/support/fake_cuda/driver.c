@@ -154,7 +154,8 @@ int cuInit(unsigned flags) {
 }
 
 int cuDriverGetVersion(int *version) {
-    *version = state->version;
+    const char *chosen = getenv("KM_FAKE_CUDA_VERSION");
+    *version = chosen ? (int)strtol(chosen, NULL, 10) : state->version;
     return 0;
 }
 

@@ -1,7 +1,7 @@
 /* The settings and records of the fake NVIDIA driver, which checks and notes each request but runs nothing.
  *
  * A test's own process gets it from km_fake_cuda_install. Another program gets it, with the default settings,
- * from LD_LIBRARY_PATH=KM_FAKE_CUDA_DIR. */
+ * from LD_LIBRARY_PATH=KM_FAKE_CUDA_DIR; KM_FAKE_CUDA_VERSION=12040 gives it another version. */
 #pragma once
 
 #include <dlfcn.h>
