@@ -7,7 +7,6 @@ SiLU-mul. Those two are kmint's own. In every contender, a plain kernel that cop
 for attention. The weights are random, and take 15 GB.
 """
 
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,6 @@ import kmint
 LAYERS, HIDDEN, QKV, INTERMEDIATE, VOCABULARY = 32, 4096, 6144, 14336, 128256
 BATCHES = (1, 16, 64)
 EPSILON = 1e-5
-REPLAYS = 21
 
 Linear = Callable[[Tensor, Tensor], Tensor]
 
@@ -59,16 +57,6 @@ class Model:
         return linear(x, self.lm_head)
 
 
-def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # keeps the GPU busy while the host queues the timed one
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
 def rows(model: Model) -> Iterator[dict[str, object]]:
     for batch in BATCHES:
         x = random(batch, HIDDEN)
@@ -78,14 +66,10 @@ def rows(model: Model) -> Iterator[dict[str, object]]:
             model.step(x, *CONTENDERS[name])
             with torch.cuda.graph(graph):
                 logits[name] = model.step(x, *CONTENDERS[name])
-        times: dict[str, list[float]] = {name: [] for name in graphs}
-        for replay in range(REPLAYS):
-            for name in list(graphs)[:: -1 if replay % 2 else 1]:
-                times[name].append(milliseconds(graphs[name]))
+        median = {name: time / 1e3 for name, time in harness.measure_graphs(graphs).items()}
         assert torch.equal(logits["kmint"], logits["kmint_unfused"])
         # BF16's rounding compounds over the layers, so this only guards against timing a wrong answer.
         assert (logits["kmint"] - logits["cublas"]).norm() < 0.1 * logits["cublas"].norm()
-        median = {name: statistics.median(replays) for name, replays in times.items()}
         yield {
             "batch": batch,
             **{f"{name}_ms": f"{value:.3f}" for name, value in median.items()},

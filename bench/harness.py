@@ -1,9 +1,10 @@
-"""How the Python benchmarks time a kernel: as a CUDA graph, beside its peers, with its operand not in L2."""
+"""How the Python benchmarks time their work. A kernel is a CUDA graph, whose operand is not in L2."""
 
 import csv
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -93,7 +94,9 @@ class _Entrant:
         self.graph.capture_end()
 
 
-_STREAM = torch.cuda.Stream()
+@functools.cache
+def _own_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def measure(
@@ -101,7 +104,7 @@ def measure(
     operand: torch.Tensor,
     *,
     after_plain: bool = False,
-    stream: torch.cuda.Stream = _STREAM,
+    stream: torch.cuda.Stream | None = None,
 ) -> dict[str, float]:
     """As `measure_walks`. Each contender has its own copies, so it cannot find what a rival left in L2."""
     walks = {
@@ -112,26 +115,40 @@ def measure(
 
 
 def measure_walks(
-    walks: Mapping[str, Walk], *, after_plain: bool = False, stream: torch.cuda.Stream = _STREAM
+    walks: Mapping[str, Walk], *, after_plain: bool = False, stream: torch.cuda.Stream | None = None
 ) -> dict[str, float]:
     """Each contender's microseconds per call: the median of interleaved replays.
 
     With `after_plain`, a tiny ordinary kernel precedes every call, and its time counts.
     """
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        entrants = [(name, _Entrant(walk, after_plain)) for name, walk in walks.items()]
-        for _, entrant in entrants:
-            entrant.graph.replay()  # uploads the graph, and lets the host get ahead of the GPU
-        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in walks}
-        for replay in range(REPLAYS):
-            # A contender inherits the clock speed that the one before it left, so the order changes.
-            for name, entrant in entrants[:: -1 if replay % 2 else 1]:
-                events[name].append(_timed(entrant.graph.replay))
-        return {
-            name: statistics.median(_microseconds(*pair) for pair in events[name]) / entrant.calls
-            for name, entrant in entrants
-        }
+    with torch.cuda.stream(stream or _own_stream()):
+        entrants = {name: _Entrant(walk, after_plain) for name, walk in walks.items()}
+        times = measure_graphs({name: entrant.graph for name, entrant in entrants.items()})
+    return {name: times[name] / entrant.calls for name, entrant in entrants.items()}
+
+
+def measure_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph]) -> dict[str, float]:
+    """Each graph's microseconds: the median of interleaved replays."""
+    for graph in graphs.values():
+        graph.replay()  # uploads the graph, and lets the host get ahead of the GPU
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
+    for replay in range(REPLAYS):
+        # A contender inherits the clock speed that the one before it left, so the order changes.
+        for name in list(graphs)[:: -1 if replay % 2 else 1]:
+            events[name].append(_timed(graphs[name].replay))
+    return {name: statistics.median(_microseconds(*pair) for pair in events[name]) for name in graphs}
+
+
+def host_microseconds(work: Callable[[], object], calls: int = 1, *, until_done: bool = False) -> float:
+    """The host's time per call, from an idle GPU. With `until_done`, that includes waiting for the GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    if until_done:
+        torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / calls
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, object]]) -> None:

@@ -9,7 +9,6 @@ is 1 if a goal is missed.
 
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -73,11 +72,7 @@ def cases() -> Iterator[tuple[str, Work, float]]:
 
 def milliseconds(work: Work, invariant: bool) -> float:
     with kmint.batch_invariant(invariant):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
+        return harness.host_microseconds(work, until_done=True) / 1e3
 
 
 def measure(name: str, work: Work, goal: float) -> dict[str, object]:

@@ -7,7 +7,6 @@ The problems are tiny and no round fills the launch queue, so the GPU never hold
 
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,14 +43,6 @@ def contenders() -> dict[str, Callable[[], object]]:
     }
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) / CALLS * 1e6
-
-
 def main() -> None:
     calls = contenders()
     plain = calls["torch.mm"]
@@ -63,9 +54,11 @@ def main() -> None:
     times: dict[str, list[float]] = {}
     for _ in range(ROUNDS):
         for name, call in calls.items():
-            times.setdefault(name, []).append(microseconds(call))
+            times.setdefault(name, []).append(harness.host_microseconds(call, CALLS))
         with kmint.batch_invariant():
-            times.setdefault("torch.mm (batch-invariant mode)", []).append(microseconds(plain))
+            times.setdefault("torch.mm (batch-invariant mode)", []).append(
+                harness.host_microseconds(plain, CALLS)
+            )
     rows = ({"call": name, "us": f"{statistics.median(rounds):.2f}"} for name, rounds in times.items())
     harness.write_csv(Path(sys.argv[1] if len(sys.argv) > 1 else "python_host_time.csv"), rows)
 

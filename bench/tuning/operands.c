@@ -67,7 +67,7 @@ sweep_operands sweep_allocate(const km_gemm_shape *s) {
         .args = {.size = sizeof made.args,
                  .a = random_matrices(s->a, 1, a_batch, a_rows, s->k),
                  .b = kmint_transposed(random_matrices(s->b, b_copies, s->batch, s->n, s->k)),
-                 .out = random_matrices(s->out, 1, a_batch, s->m, s->n / km_gemm_parts(s)),
+                 .out = random_matrices(s->out, 1, a_batch, s->m, s->n / km_gemm_branches(s)),
                  .activation = (kmint_activation)s->activation},
         .offsets = s->grouped ? random_offsets(s->batch, s->m) : NULL,
         .a_index = s->gather ? random_index(s->m, a_rows) : NULL,
@@ -105,20 +105,22 @@ static kmint_tensor only_matrix(kmint_tensor batch) {
 void sweep_describe(const sweep_operands *operands, int copy, km_call *call) {
     if (!operands->shape.grouped) {
         const kmint_gemm_args args = sweep_dense_args(operands, copy);
-        BENCH_KMINT(km_gemm_describe(&args, call));
+        BENCH_KMINT(km_op_gemm.describe(&args, call));
         return;
     }
     const kmint_gemm_args *dense = &operands->args;
     const int64_t experts = operands->shape.batch;
-    const km_moe_matmul_args args = {
-        .product = {.a = only_matrix(dense->a),
-                    .b = dense->b,
-                    .out = only_matrix(dense->out),
-                    .offsets = kmint_vector(operands->offsets + copy * experts, KMINT_I32, experts),
-                    .a_scale = dense->a_scale,
-                    .b_scale = dense->b_scale,
-                    .activation = dense->activation},
+    const km_product args = {
+        .op = "sweep",
+        .gemm = {.a = only_matrix(dense->a),
+                 .b = dense->b,
+                 .out = only_matrix(dense->out),
+                 .a_scale = dense->a_scale,
+                 .b_scale = dense->b_scale,
+                 .activation = dense->activation},
+        .grouped = true,
+        .offsets = kmint_vector(operands->offsets + copy * experts, KMINT_I32, experts),
         .a_index = operands->a_index,
     };
-    BENCH_KMINT(km_grouped_describe("sweep", &args, call));
+    BENCH_KMINT(km_gemm_describe(&args, call));
 }

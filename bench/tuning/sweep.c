@@ -90,8 +90,8 @@ static void read_case(sweep_case *c, const char *text) {
     snprintf(c->kind, sizeof c->kind, "%.*s", (int)strcspn(text, " "), text);
     c->shape = tuning_shape(&text);
     c->first = trial_count;
-    const km_problem problem = (c->shape.grouped ? km_grouped_problem : km_gemm_problem)(&c->shape);
-    const km_gemm_shape bucket = (c->shape.grouped ? km_grouped_shape_of : km_gemm_shape_of)(&problem);
+    const km_problem problem = km_gemm_problem(&c->shape);
+    const km_gemm_shape bucket = km_gemm_shape_of(&problem);
     add_trial(c, km_tiling_choose(&bucket, arch));
     const int limit = (int)tuning_number(&text);
     if (limit > 0 && !c->shape.grouped)

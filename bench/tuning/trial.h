@@ -9,7 +9,7 @@
 
 #define TUNING_SHAPE_COLUMNS "kind,batch,m,n,k"
 #define TUNING_TILING_COLUMNS                                                                                \
-    "swap,p,q,cluster,most_q,consumers,k_blocks,stages,subtile_q,buffers,held,partials,prefetch"
+    "swap,p,q,cluster,most_q,consumers,k_blocks,stages,subtile_q,buffers,deferred,partials,prefetch"
 enum { TUNING_TILING_FIELDS = sizeof(km_tiling) / sizeof(int) };
 
 /* Reads the next number after any commas and spaces, or 0 at the end. */

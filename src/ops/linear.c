@@ -61,21 +61,18 @@ static const km_scalar scalars[] = {
     {0},
 };
 
-static kmint_dtype codes_dtype(kmint_dtype weight) {
-    return km_dtype_is_fnuz(weight) ? KMINT_E4M3FNUZ : KMINT_E4M3;
-}
-
 /* ---- Entries ---- */
 
 static km_problem quantizer_of(const km_problem *entry) {
     const int32_t *field = entry->field;
     const int32_t dynamic = field[SCALES] == KM_SCALES_BLOCK ? KM_SCALE_PER_BLOCK : KM_SCALE_PER_ROW;
-    return (km_problem){KM_OP_QUANTIZE_FP8,
-                        {[KM_QUANTIZE_COLUMNS] = field[K],
-                         [KM_QUANTIZE_DTYPE] = field[DTYPE],
-                         [KM_QUANTIZE_OUT_DTYPE] = (int32_t)codes_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
-                         [KM_QUANTIZE_SCALES] = field[STATIC_SCALE] ? KM_SCALE_STATIC : dynamic,
-                         [KM_QUANTIZE_OPEN_SHAPE] = field[OPEN_SHAPE]}};
+    return (km_problem){
+        KM_OP_QUANTIZE_FP8,
+        {[KM_QUANTIZE_COLUMNS] = field[K],
+         [KM_QUANTIZE_DTYPE] = field[DTYPE],
+         [KM_QUANTIZE_OUT_DTYPE] = (int32_t)km_gemm_quantized_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
+         [KM_QUANTIZE_SCALES] = field[STATIC_SCALE] ? KM_SCALE_STATIC : dynamic,
+         [KM_QUANTIZE_OPEN_SHAPE] = field[OPEN_SHAPE]}};
 }
 
 static km_problem product_of(const km_problem *entry) {
@@ -83,7 +80,7 @@ static km_problem product_of(const km_problem *entry) {
     return (km_problem){KM_OP_BMM_FP8,
                         {[KM_GEMM_N] = field[N],
                          [KM_GEMM_K] = field[K],
-                         [KM_GEMM_DTYPE] = (int32_t)codes_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
+                         [KM_GEMM_DTYPE] = (int32_t)km_gemm_quantized_dtype((kmint_dtype)field[WEIGHT_DTYPE]),
                          [KM_GEMM_B_DTYPE] = field[WEIGHT_DTYPE],
                          [KM_GEMM_OUT_DTYPE] = field[OUT_DTYPE] ? field[OUT_DTYPE] : field[DTYPE],
                          [KM_GEMM_B_LAYOUT] = field[WEIGHT_LAYOUT],
@@ -153,35 +150,21 @@ static kmint_status check_shapes(const kmint_linear_args *args) {
     return KMINT_OK;
 }
 
-/* How many scales each row of the input needs, to go with the weight's. */
-static kmint_status count_groups(const kmint_linear_args *args, int64_t *groups) {
-    const kmint_tensor *scale = &args->weight_scale;
-    const int64_t n = args->weight.shape[0];
-    const int64_t n_blocks = km_ceil_div(n, KM_FP8_BLOCK),
-                  k_blocks = km_ceil_div(args->weight.shape[1], KM_FP8_BLOCK);
-    const int64_t rows = scale->rank > 0 ? scale->shape[0] : 1;
-    *groups = scale->rank == 2 ? scale->shape[1] : 1;
-    if ((*groups == 1 && (rows == 1 || rows == n)) ||
-        (scale->rank == 2 && rows == n_blocks && *groups == k_blocks))
-        return KMINT_OK;
-    return km_fail(KMINT_ERROR_INVALID,
-                   "linear: weight is %s but weight_scale is %s; it must be [] or [1] per tensor, [%" PRId64
-                   "] or [%" PRId64 ", 1] per row, or [%" PRId64 ", %" PRId64 "] per block",
-                   km_shape_text(&args->weight).text, km_shape_text(scale).text, n, n, n_blocks, k_blocks);
-}
-
 static kmint_status compose(const void *arguments, km_sequence *sequence) {
     const kmint_linear_args *args = arguments;
-    int64_t groups = 1;
+    km_scales scales;
     KM_TRY(km_check_operands("linear", operands, args));
     KM_TRY(check_shapes(args));
-    KM_TRY(count_groups(args, &groups));
+    KM_TRY(km_read_weight_scales("linear", "weight_scale", &args->weight_scale, &args->weight, &scales));
     const int64_t m = args->input.shape[0], k = args->input.shape[1];
+    const int64_t groups =
+        scales.outer ? 1 : km_ceil_div(k, KM_FP8_BLOCK); /* of scales in a row of the input */
     const bool static_scale = km_tensor_given(&args->input_scale);
 
     kmint_quantize_args quantize = {.size = sizeof quantize,
                                     .input = args->input,
-                                    .out = km_sequence_matrix(sequence, codes_dtype(args->weight.dtype), m,
+                                    .out = km_sequence_matrix(sequence,
+                                                              km_gemm_quantized_dtype(args->weight.dtype), m,
                                                               km_round_up(k, ROW_ALIGNMENT)),
                                     .static_scale = args->input_scale,
                                     .ue8m0 = args->ue8m0};

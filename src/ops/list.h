@@ -19,7 +19,7 @@
     SEQUENCE(MOE, moe, kmint_moe_args)                                                                       \
     PART(MOE_SORT, moe_sort, km_sort_params)                                                                 \
     PART(MOE_SORT_AND_QUANTIZE, moe_sort_and_quantize, km_sort_and_quantize_args)                            \
-    PART(MOE_MATMUL, moe_matmul, km_moe_matmul_args)                                                         \
+    PART(MOE_MATMUL, moe_matmul, km_product)                                                                 \
     PART(MOE_COMBINE, moe_combine, km_combine_args)                                                          \
     SEQUENCE(LINEAR, linear, kmint_linear_args)                                                              \
     SINGLE(RMS_NORM, rms_norm, kmint_rms_norm_args)                                                          \

@@ -62,7 +62,7 @@ KM_DEVICE Span span_at(const km_sort_params &p, bool packed, u32 first) {
 }
 
 // Calls visit(first choice, span) for this thread's spans, of which `span` is the first. The next one's loads
-// are in flight meanwhile.
+// are in flight during a visit.
 template <typename Visit>
 KM_DEVICE void for_each_span(const km_sort_params &p, bool packed, Span span, Visit visit) {
     const u32 choices = p.tokens * p.k, step = p.threads * SPAN;

@@ -17,7 +17,7 @@ KM_DEVICE float combine_scales(float a_scale, float b_scale) {
 // FP8: `partial` is the matrix unit's sum over at most one KM_FP8_BLOCK of K, started from zero. Only block
 // scaling uses `scale`.
 KM_DEVICE float add_partial(float sum, float partial, float scale) {
-    return SCALING == KM_SCALING_BLOCK ? fma_rn(partial, scale, sum) : add_rn(sum, partial);
+    return BLOCK_SCALED ? fma_rn(partial, scale, sum) : add_rn(sum, partial);
 }
 
 // An element of the product, before it is rounded to the output's type. Only outer scaling uses `scale`.
@@ -25,5 +25,5 @@ KM_DEVICE float add_partial(float sum, float partial, float scale) {
 // The bias is added even when it is absent: that turns -0 into +0, so the sign of a zero cannot depend on
 // how far a tile pads K.
 KM_DEVICE float finish(float sum, float scale, float bias) {
-    return add_rn(SCALING == KM_SCALING_OUTER ? mul_rn(sum, scale) : sum, bias);
+    return add_rn(OUTER_SCALED ? mul_rn(sum, scale) : sum, bias);
 }

@@ -1,11 +1,13 @@
 /* The argument of every GEMM kernel. Both the host and the templates include this file. */
 #pragma once
 
+#include "primitives/divisor.h"
+
 /* FP8 products are added into FP32 after every so many of K. It is also the side of a scale's block. */
 enum { KM_FP8_BLOCK = 128 };
 
-/* Block scaling needs more than one block of K. With one, the scales multiply the finished sum, as outer ones
- * do. */
+/* Outer scales, one for each row of an operand, multiply the finished sum. Block scales multiply each FP8
+ * partial sum; if K has only one block, they are treated as outer ones. */
 enum { KM_SCALING_NONE, KM_SCALING_OUTER, KM_SCALING_BLOCK };
 
 /* Strides count elements, and are 0 along a dimension that is shared or has size 1. */
@@ -15,11 +17,6 @@ typedef struct km_gemm_view {
     long long row_stride;
     long long column_stride;
 } km_gemm_view;
-
-/* For x under 2^31, x / value is x * multiplier >> shift. A GPU's own division takes a hundred cycles. */
-typedef struct km_divisor {
-    unsigned value, multiplier, shift;
-} km_divisor;
 
 /* An entry of the grouped schedule's table, which has one more than MAX_GROUPS. */
 typedef struct km_group_start {
@@ -58,6 +55,6 @@ typedef struct km_gemm_params {
     long long bias_batch_stride;
     const int *a_index; /* [M], where a is gathered */
     int groups_have_offsets;
-    int groups_are_ready; /* group_rows was complete before the previous kernel released this one */
+    int groups_are_ready; /* group_rows may be read without waiting for the previous kernel */
     int even_tiles; /* a group's rows are shared evenly among its tiles, and do not fill the first ones */
 } __attribute__((aligned(64))) km_gemm_params;

@@ -1,12 +1,9 @@
 // The constants that every GEMM kernel has, and how it addresses its operands.
 #pragma once
 
-#include "gemm/params.h"
+#include "gemm/formats/formats.cuh"
 
-KM_CONSTANT(A_DTYPE);    // a kmint_dtype
-KM_CONSTANT(B_DTYPE);    // differs from a's only among the FP8 types
 KM_CONSTANT(OUT_DTYPE);  // what the epilogue's results are rounded to
-KM_CONSTANT(SCALING);    // KM_SCALING_*
 KM_CONSTANT(SHAPE_N);    // the rows of b, or 0 where they come at run time
 KM_CONSTANT(SHAPE_K);    // likewise
 KM_CONSTANT(A_K_MAJOR);  // K is a's contiguous dimension

@@ -32,7 +32,7 @@ static int occurrences(const char *text, const char *word) {
 static void assert_compiles(variant v) {
     const kmint_dtype a = v.a ? v.a : KMINT_BF16;
     const bool fp8 = km_dtype_is_fp8(a);
-    const km_problem problem = (v.grouped ? km_grouped_problem : km_gemm_problem)(&(km_gemm_shape){
+    const km_problem problem = km_gemm_problem(&(km_gemm_shape){
         .batch = v.batch,
         .m = v.m,
         .n = v.n,
@@ -46,6 +46,7 @@ static void assert_compiles(variant v) {
         .open = v.open,
         .unaligned = v.unaligned,
         .activation = v.gate,
+        .grouped = v.grouped,
         .gather = v.gather,
     });
     const km_arch *arch = NULL;

@@ -11,8 +11,8 @@
 static void expect_same_rows_at_every_m(product layer) {
     rig_start();
     const rig whole = rig_run(layer);
-    for (int64_t first = 1; first <= layer.m; first = km_gemm_m_bucket(first, false) + 1) {
-        const int64_t last = km_min(km_gemm_m_bucket(first, false), layer.m);
+    for (int64_t first = 1; first <= layer.m; first = km_gemm_m_bucket(&(km_gemm_shape){0}, first) + 1) {
+        const int64_t last = km_min(km_gemm_m_bucket(&(km_gemm_shape){0}, first), layer.m);
         product window = layer;
         for (int edge = 0; edge < 2; edge++) {
             window.m = edge ? last : first;

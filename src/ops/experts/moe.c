@@ -51,14 +51,14 @@ static km_problem product_entry(const int32_t *field, bool first) {
     return (km_problem){
         first ? KM_OP_MOE_MATMUL : KM_OP_GROUPED_MATMUL,
         {
-            [KM_GROUPED_EXPERTS] = field[KM_MOE_EXPERTS],
-            [KM_GROUPED_N] = first ? 2 * field[KM_MOE_INTERMEDIATE] : field[KM_MOE_HIDDEN],
-            [KM_GROUPED_K] = field[first ? KM_MOE_HIDDEN : KM_MOE_INTERMEDIATE],
-            [KM_GROUPED_DTYPE] = fp8 ? (int32_t)km_moe_code_dtype(fp8) : field[KM_MOE_DTYPE],
-            [KM_GROUPED_B_DTYPE] = (int32_t)fp8,
-            [KM_GROUPED_OUT_DTYPE] = field[KM_MOE_DTYPE],
-            [KM_GROUPED_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK ? KM_SCALES_BLOCK : 0,
-            [KM_GROUPED_ACTIVATION] = first ? KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION] : 0,
+            [KM_GEMM_BATCH] = field[KM_MOE_EXPERTS],
+            [KM_GEMM_N] = first ? 2 * field[KM_MOE_INTERMEDIATE] : field[KM_MOE_HIDDEN],
+            [KM_GEMM_K] = field[first ? KM_MOE_HIDDEN : KM_MOE_INTERMEDIATE],
+            [KM_GEMM_DTYPE] = fp8 ? (int32_t)km_gemm_quantized_dtype(fp8) : field[KM_MOE_DTYPE],
+            [KM_GEMM_B_DTYPE] = (int32_t)fp8,
+            [KM_GEMM_OUT_DTYPE] = field[KM_MOE_DTYPE],
+            [KM_GEMM_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK ? KM_SCALES_BLOCK : 0,
+            [KM_GEMM_ACTIVATION] = first ? KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION] : 0,
         }};
 }
 
@@ -97,9 +97,9 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     for (int first = 1; first >= 0; first--) {
         const km_problem product = product_entry(field, first);
         km_problem quantize = {KM_OP_QUANTIZE_FP8,
-                               {[KM_QUANTIZE_COLUMNS] = product.field[KM_GROUPED_K],
+                               {[KM_QUANTIZE_COLUMNS] = product.field[KM_GEMM_K],
                                 [KM_QUANTIZE_DTYPE] = field[KM_MOE_DTYPE],
-                                [KM_QUANTIZE_OUT_DTYPE] = product.field[KM_GROUPED_DTYPE],
+                                [KM_QUANTIZE_OUT_DTYPE] = product.field[KM_GEMM_DTYPE],
                                 [KM_QUANTIZE_SCALES] = scale_kinds[field[KM_MOE_SCALES]]}};
         if (field[KM_MOE_WEIGHT_DTYPE])
             KM_TRY(km_expand_part(quantize, visit, user));
@@ -111,6 +111,12 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     return km_expand_part((km_problem){KM_OP_MOE_COMBINE, {field[KM_MOE_DTYPE]}}, visit, user);
 }
 
+static kmint_status compose(const void *args, km_sequence *sequence) {
+    KM_TRY(km_check_operands("moe", operands, args));
+    KM_TRY(km_moe_compose(args, sequence));
+    return complete(&sequence->entry);
+}
+
 const km_op km_op_moe = {.name = "moe",
                          .fields = fields,
                          .operands = operands,
@@ -118,4 +124,4 @@ const km_op km_op_moe = {.name = "moe",
                          .complete = complete,
                          .expand = expand,
                          .entry_of = km_entry_as_is,
-                         .compose = km_moe_compose};
+                         .compose = compose};

@@ -41,6 +41,10 @@ static kmint_status check_shapes(const kmint_moe_args *args) {
     if (args->down.dtype != args->gate_up.dtype)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "moe: gate_up is %s but down is %s; the dtypes must match",
                        km_dtype_name(args->gate_up.dtype), km_dtype_name(args->down.dtype));
+    if (args->down.dtype != args->x.dtype && !km_dtype_is_fp8(args->down.dtype))
+        return km_fail(KMINT_ERROR_UNSUPPORTED,
+                       "moe: the weights are %s but x is %s; they must be the same or FP8",
+                       km_dtype_name(args->down.dtype), km_dtype_name(args->x.dtype));
     if (!same_shape(&args->x, &args->out) || args->out.dtype != args->x.dtype)
         return km_fail(KMINT_ERROR_INVALID, "moe: x is %s in %s but out is %s in %s; they must match",
                        km_shape_text(&args->x).text, km_dtype_name(args->x.dtype),
@@ -67,8 +71,8 @@ static kmint_status read_scales(layer *l) {
         return km_fail(KMINT_ERROR_INVALID, "moe: ue8m0 is set but the weights are %s; only FP8 has scales",
                        km_dtype_name(args->down.dtype));
     if (!l->fp8)
-        return KMINT_OK; /* the entry and the products refuse any scale that is given */
-    km_weight_scales first, second;
+        return KMINT_OK; /* the products refuse any scale that is given */
+    km_scales first, second;
     KM_TRY(km_read_weight_scales("moe", "gate_up_scale", &args->gate_up_scale, &args->gate_up, &first));
     KM_TRY(km_read_weight_scales("moe", "down_scale", &args->down_scale, &args->down, &second));
     l->block_scales = !first.outer || !second.outer;
@@ -108,12 +112,13 @@ static kmint_status add_sort(layer *l) {
 }
 
 /* Replaces the product's `a` by its FP8 codes and scales. */
-static kmint_status add_quantizer(const layer *l, bool first, kmint_grouped_matmul_args *product) {
+static kmint_status add_quantizer(const layer *l, bool first, kmint_gemm_args *product) {
     const int64_t rows = product->a.shape[0], columns = product->a.shape[1];
     const int64_t blocks = l->block_scales ? km_ceil_div(columns, KM_FP8_BLOCK) : 1;
     kmint_quantize_args quantize = {.size = sizeof quantize,
                                     .input = product->a,
-                                    .out = scratch(l, km_moe_code_dtype(product->b.dtype), rows, columns),
+                                    .out =
+                                        scratch(l, km_gemm_quantized_dtype(product->b.dtype), rows, columns),
                                     .ue8m0 = l->args->ue8m0};
     /* A warp loads the scales of neighbouring rows together, except in the first product, whose rows are
      * gathered. */
@@ -134,33 +139,29 @@ static kmint_status add_quantizer(const layer *l, bool first, kmint_grouped_matm
 /* Multiplies `rows` by the first weight or by the second, and replaces them by the result. */
 static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) {
     const kmint_moe_args *args = l->args;
-    km_moe_matmul_args step = {
-        .product =
-            {
-                .a = *rows,
-                .b = kmint_transposed(first ? args->gate_up : args->down),
-                .out = scratch(l, args->x.dtype, l->rows, first ? l->intermediate : l->hidden),
-                .offsets = kmint_vector(l->sort.offsets, KMINT_I32, l->experts),
-                .bias = first ? args->gate_up_bias : args->down_bias,
-                .b_scale = first ? args->gate_up_scale : args->down_scale,
-                .expected_rows = km_ceil_div(l->rows * l->experts, km_max(args->all_experts, l->experts)),
-                .activation = !first             ? KMINT_ACTIVATION_NONE
-                              : args->activation ? args->activation
-                                                 : KMINT_ACTIVATION_SILU,
-            },
+    const kmint_activation gate = args->activation ? args->activation : KMINT_ACTIVATION_SILU;
+    km_product step = {
+        .op = "moe",
+        .gemm = {.a = *rows,
+                 .b = kmint_transposed(first ? args->gate_up : args->down),
+                 .out = scratch(l, args->x.dtype, l->rows, first ? l->intermediate : l->hidden),
+                 .bias = first ? args->gate_up_bias : args->down_bias,
+                 .b_scale = first ? args->gate_up_scale : args->down_scale,
+                 .activation = first ? gate : KMINT_ACTIVATION_NONE},
+        .grouped = true,
+        .offsets = kmint_vector(l->sort.offsets, KMINT_I32, l->experts),
+        .expected_rows = km_ceil_div(l->rows * l->experts, km_max(args->all_experts, l->experts)),
         .a_index = first ? l->sort.token_of_row : NULL,
         .k_major_only = true,
         .offsets_are_ready = !first,
     };
     if (l->fp8)
-        KM_TRY(add_quantizer(l, first, &step.product));
-    *rows = step.product.out;
+        KM_TRY(add_quantizer(l, first, &step.gemm));
+    *rows = step.gemm.out;
     return km_sequence_add(l->sequence, KM_OP_MOE_MATMUL, &step);
 }
 
-kmint_status km_moe_compose(const void *arguments, km_sequence *sequence) {
-    const kmint_moe_args *args = arguments;
-    KM_TRY(km_check_operands("moe", km_op_moe.operands, args));
+kmint_status km_moe_compose(const kmint_moe_args *args, km_sequence *sequence) {
     KM_TRY(check_shapes(args));
     layer l = {.args = args,
                .sequence = sequence,
@@ -181,7 +182,6 @@ kmint_status km_moe_compose(const void *arguments, km_sequence *sequence) {
                                                       : l.block_scales ? KM_SCALES_BLOCK
                                                                        : KM_SCALES_TENSOR,
                                     [KM_MOE_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH}};
-    KM_TRY(km_op_moe.complete(&sequence->entry));
     if (l.rows == 0)
         return KMINT_OK;
 

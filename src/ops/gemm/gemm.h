@@ -1,11 +1,13 @@
-/* What the parts of the GEMM op share. bmm_fp8 is the same op under another name, with FP8 dtypes. */
+/* A matrix product, dense or grouped: its call, its problem and its recipe. Four ops share all of this. gemm
+ * and grouped_matmul are public; bmm_fp8 names gemm's FP8 problems, and moe_matmul those with gathered rows.
+ */
 #pragma once
 
 #include "gemm/params.h"
 #include "ops/op.h"
 
 enum {
-    KM_GEMM_BATCH, /* zero for 1 */
+    KM_GEMM_BATCH, /* zero for 1; in a grouped problem, the experts, up to the next power of two */
     KM_GEMM_N,     /* in an open-shape problem, a bucket */
     KM_GEMM_K,
     KM_GEMM_DTYPE,
@@ -35,6 +37,19 @@ enum { KM_GEMM_BAND_ROWS = 2048 };
 /* The most groups that the grouped schedule's table holds. */
 enum { KM_GEMM_MAX_GROUPS = 1024 };
 
+/* A call. A dense one sets only the first two members. */
+typedef struct km_product {
+    const char *op;       /* the name in messages */
+    kmint_gemm_args gemm; /* with groups, its tensors have the shapes of kmint_grouped_matmul_args */
+    bool grouped;
+    kmint_tensor offsets, counts;
+    int64_t expected_rows;
+    /* For `moe`, whose offsets come from its sort: */
+    const int32_t *a_index; /* optional: for each row of out, its row of a and of a's scales */
+    bool k_major_only;      /* any other b takes the unaligned kernel, which an entry of moe covers */
+    bool offsets_are_ready; /* see groups_are_ready in km_gemm_params */
+} km_product;
+
 /* A problem with its defaults spelt out. */
 typedef struct km_gemm_shape {
     int64_t batch, m, n, k; /* buckets, except N and K of a closed shape; K is 0 in an open one */
@@ -53,42 +68,64 @@ typedef struct km_gemm_shape {
     bool gather; /* an index picks the rows of a */
 } km_gemm_shape;
 
-/* How many rows of b go into a column of the output. */
-static inline int km_gemm_parts(const km_gemm_shape *shape) {
+/* How many rows of b go into a column of the output. A gate has two branches, gate and up. */
+static inline int km_gemm_branches(const km_gemm_shape *shape) {
     return shape->activation ? 2 : 1;
 }
 
 /* A GEMM recipe's state starts with the function that packs its launches. */
 typedef void (*km_gemm_packer)(const km_recipe *recipe, int sms, km_call *call);
 
-extern const km_op km_op_gemm;
-extern const km_op km_op_bmm_fp8;
-
 static inline km_gemm_params *km_gemm_params_of(km_call *call) {
     return (km_gemm_params *)call->params;
 }
 
-/* problem.c */
+/* ---- problem.c ---- */
 
 /* The names of choices in manifests. */
-extern const char *const km_gemm_b_layouts[], *const km_gemm_scalings[], *const km_gemm_activations[];
+extern const char *const km_gemm_scalings[], *const km_gemm_activations[];
 
 /* `n` counts b's rows, and `scaling` is a KM_SCALING_*. */
 kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int64_t n, int scaling);
 
-/* False for a gate that only the unaligned kernel can serve. */
-bool km_gemm_can_be_aligned(const km_gemm_shape *shape);
-
 kmint_dtype km_gemm_default_out(kmint_dtype a);
 kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out);
-int64_t km_gemm_m_bucket(int64_t m, bool open);
-km_problem km_gemm_problem(const km_gemm_shape *shape); /* from exact sizes */
+
+/* What an activation is quantised to, for an FP8 weight of this dtype. */
+kmint_dtype km_gemm_quantized_dtype(kmint_dtype weight);
+
+int64_t km_gemm_m_bucket(const km_gemm_shape *shape, int64_t m);
+km_problem km_gemm_problem(const km_gemm_shape *exact);
 km_gemm_shape km_gemm_shape_of(const km_problem *problem);
 
-/* describe.c */
-kmint_status km_gemm_describe(const void *args, km_call *call);
+/* ---- entries.c: the members of km_op that have these names ---- */
 
-/* recipe.c: for the choosers. */
+kmint_status km_gemm_complete(km_problem *entry);
+kmint_status km_gemm_expand(const km_problem *entry, km_problem_visitor visit, void *user);
+km_problem km_gemm_entry_of(const km_problem *problem);
+bool km_gemm_generalize(km_problem *problem);
+
+/* ---- describe.c ---- */
+
+/* For operands that have passed km_check_operands. */
+kmint_status km_gemm_describe(const km_product *product, km_call *call);
+
+/* ---- scales.c ---- */
+
+/* The ways in which a tensor can be read as an operand's scales. A small operand's may fit both. */
+typedef struct km_scales {
+    bool outer, block;
+    km_gemm_view view;
+} km_scales;
+
+/* For a weight of [N, K] or [E, N, K], with scales in the same order. Refuses those that fit neither way. */
+kmint_status km_read_weight_scales(const char *op, const char *name, const kmint_tensor *scale,
+                                   const kmint_tensor *weight, km_scales *scales);
+
+/* Sets the scales of params whose sizes are set, and gives their KM_SCALING_*. */
+kmint_status km_gemm_describe_scales(const km_product *product, km_gemm_params *params, int *scaling);
+
+/* ---- recipe.c ---- */
 
 /* Appends a constant. */
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value);
@@ -107,9 +144,7 @@ void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool
 /* The same for the grouped schedule, where `tiles` is the most that any counts of rows can give. */
 void km_gemm_schedule_grouped(km_gemm_params *params, int tile_m, int tile_n);
 
-/* Chooses between the two below. Every GEMM op's recipe comes from this, and is packed by km_gemm_pack. */
-kmint_status km_gemm_choose(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
-void km_gemm_pack(const km_recipe *recipe, km_capacity capacity, km_call *call);
+/* ---- hopper/recipe.c and portable.c ---- */
 
-kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
-kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
+void km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
+void km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);

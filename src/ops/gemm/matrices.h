@@ -1,4 +1,4 @@
-/* A product's operands as batches of matrices, and which of them TMA and cp.async can address. */
+/* A product's operands as batches of matrices. */
 #pragma once
 
 #include "base/dtype.h"
@@ -47,28 +47,4 @@ static inline bool km_rows_aligned(km_matrices x, int element_bytes) {
 /* For an operand seen as [M or N, K]. */
 static inline bool km_is_k_major(km_matrices x) {
     return x.view.row_stride != 1 || x.view.column_stride <= 1;
-}
-
-static inline bool km_operand_aligned(km_matrices x, int element_bytes) {
-    return x.columns > 0 && km_rows_aligned(km_is_k_major(x) ? x : km_transposed(x), element_bytes);
-}
-
-/* Sets the params' operands and their sizes, but for the batch. `b` is [N, K]. */
-static inline void km_gemm_set_operands(km_gemm_params *params, km_matrices a, km_matrices b, km_matrices out,
-                                        kmint_dtype out_dtype) {
-    params->a = a.view;
-    params->b = b.view;
-    params->out = out.view;
-    params->m = (int)out.rows;
-    params->n = (int)b.rows;
-    params->k = (int)a.columns;
-    params->out_aligned = km_rows_aligned(out, km_dtype_bytes(out_dtype));
-}
-
-/* For a gate's b. TMA interleaves its halves in groups of 8 rows, and counts the batch in those too. */
-static inline bool km_halves_aligned(km_matrices b) {
-    return km_is_k_major(b) && b.rows % 16 == 0 && b.view.row_stride > 0 &&
-           b.view.batch_stride % (8 * b.view.row_stride) == 0 &&
-           b.view.batch_stride / b.view.row_stride * b.batch < INT32_MAX &&
-           b.rows * b.view.row_stride < INT64_C(1) << 38;
 }

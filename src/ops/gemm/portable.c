@@ -80,7 +80,7 @@ static bool copies_async(const km_gemm_shape *shape, const km_arch *arch) {
 }
 
 /* The row length of the sums on their way out. Padding spreads a fragment over the banks. */
-static int staged_pitch(const tiling *t, const km_arch *arch) {
+static int sums_pitch(const tiling *t, const km_arch *arch) {
     const int padded = t->tile_n + 4;
     return t->tile_m * padded * 4 <= arch->shared_bytes ? padded : t->tile_n;
 }
@@ -101,7 +101,7 @@ static int ring_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch
 }
 
 static int shared_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
-    return (int)km_max(ring_bytes(t, shape, arch), (int64_t)t->tile_m * staged_pitch(t, arch) * 4);
+    return (int)km_max(ring_bytes(t, shape, arch), (int64_t)t->tile_m * sums_pitch(t, arch) * 4);
 }
 
 /* What the registers can hold. FP8 has partial sums too, and perhaps scales or widened or gathered operands.
@@ -154,7 +154,8 @@ static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stages > 3)
         t->stages--;
     return shared_bytes(t, shape, arch) <= arch->shared_bytes && sums_per_lane(t, arch) >= 1 &&
-           sums_per_lane(t, arch) <= most_sums(shape, arch) && t->tile_n % (8 * km_gemm_parts(shape)) == 0 &&
+           sums_per_lane(t, arch) <= most_sums(shape, arch) &&
+           t->tile_n % (8 * km_gemm_branches(shape)) == 0 &&
            suits_layout(t->tile_m, shape->a_k_major, shape->a) &&
            suits_layout(t->tile_n, shape->b_k_major, shape->b);
 }
@@ -242,9 +243,9 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
     call->tensor_map_count = 0;
 }
 
-kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
+void km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
     const tiling t = shape->unaligned ? unaligned_tiling : choose_tiling(shape, arch);
-    const int bytes = shape->a == KMINT_F32 ? 4 : km_dtype_is_fp8(shape->a) ? 1 : 2;
+    const int bytes = (int)km_max(km_dtype_bytes(shape->a), 1);
     recipe->template_name = family_of(shape, arch)->template_name;
     recipe->entry = family_of(shape, arch)->entry;
     km_gemm_define_shape(recipe, shape);
@@ -258,12 +259,11 @@ kmint_status km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *
     km_gemm_define(recipe, "LOADER_WARPS", t.loader_warps);
     km_gemm_define(recipe, "ASYNC_COPY", copies_async(shape, arch));
     km_gemm_define(recipe, "TRANSPOSING", transposes(&t, shape, arch));
-    km_gemm_define(recipe, "STAGED_PITCH", staged_pitch(&t, arch));
+    km_gemm_define(recipe, "SUMS_PITCH", sums_pitch(&t, arch));
     recipe->block = (km_block){
         .threads = {(uint32_t)((t.warps_m * t.warps_n + t.loader_warps) * arch->warp), 1, 1},
         .shared_bytes = (uint32_t)km_max(shared_bytes(&t, shape, arch), km_gemm_table_bytes(shape)),
         .dependent_launch = arch->dependent_launch,
     };
     memcpy(recipe->state, &(state){pack, t.tile_m, t.tile_n, shape->grouped}, sizeof(state));
-    return KMINT_OK;
 }

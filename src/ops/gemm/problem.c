@@ -6,14 +6,17 @@
 
 #include <inttypes.h>
 
-enum { LARGEST_BATCH = 128, LARGEST_OPEN_SIZE = 4096 };
+enum { LARGEST_BATCH = 128, LARGEST_OPEN_SIZE = 4096, LARGEST_GROUP_ROWS = 512 };
 
-const char *const km_gemm_b_layouts[] = {"column", "row", NULL};
 const char *const km_gemm_scalings[] = {"tensor", "row", "block", NULL};
 const char *const km_gemm_activations[] = {"none", "silu", "gelu_tanh", NULL};
 
 kmint_dtype km_gemm_default_out(kmint_dtype a) {
     return km_dtype_is_fp8(a) ? KMINT_BF16 : a;
+}
+
+kmint_dtype km_gemm_quantized_dtype(kmint_dtype weight) {
+    return km_dtype_is_fnuz(weight) ? KMINT_E4M3FNUZ : KMINT_E4M3;
 }
 
 kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out) {
@@ -48,18 +51,16 @@ kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int
     return KMINT_OK;
 }
 
-bool km_gemm_can_be_aligned(const km_gemm_shape *shape) {
-    return !shape->activation || (shape->b_k_major && shape->n % 16 == 0);
-}
-
 static int64_t open_bucket(int64_t size) {
     return km_min(km_max(km_ceil_pow2(size), 16), LARGEST_OPEN_SIZE);
 }
 
-/* Buckets are much finer than a layer's kernels are many, because which kernel is best turns on how the last
- * wave of tiles falls. */
-int64_t km_gemm_m_bucket(int64_t m, bool open) {
-    if (open)
+/* A dense layer's buckets are much finer than its kernels are many, because which kernel is best turns on how
+ * the last wave of tiles falls. */
+int64_t km_gemm_m_bucket(const km_gemm_shape *shape, int64_t m) {
+    if (shape->grouped)
+        return km_min(km_ceil_pow2(km_max(m, 8)), km_ceil_pow2(shape->batch) * LARGEST_GROUP_ROWS);
+    if (shape->open)
         return open_bucket(m);
     if (m > KM_GEMM_LARGEST_M / 2)
         return KM_GEMM_LARGEST_M;
@@ -67,31 +68,43 @@ int64_t km_gemm_m_bucket(int64_t m, bool open) {
     return (m + step - 1) & -step;
 }
 
-static int64_t batch_bucket(int64_t batch, bool open) {
-    if (open)
-        return batch == 1 ? 1 : batch <= 16 ? 16 : LARGEST_BATCH;
-    return km_min(km_ceil_pow2(batch), LARGEST_BATCH);
+/* The value of KM_GEMM_BATCH. */
+static int64_t batch_bucket(const km_gemm_shape *shape) {
+    if (shape->grouped)
+        return km_ceil_pow2(shape->batch);
+    if (shape->batch == 1)
+        return 0;
+    if (shape->open)
+        return shape->batch <= 16 ? 16 : LARGEST_BATCH;
+    return km_min(km_ceil_pow2(shape->batch), LARGEST_BATCH);
 }
 
-km_problem km_gemm_problem(const km_gemm_shape *shape) {
-    const bool open = shape->open || shape->k == 0;
-    const int64_t batch = batch_bucket(shape->batch, open);
+static km_op_id op_of(const km_gemm_shape *shape) {
+    if (shape->grouped)
+        return shape->gather ? KM_OP_MOE_MATMUL : KM_OP_GROUPED_MATMUL;
+    return km_dtype_is_fp8(shape->a) ? KM_OP_BMM_FP8 : KM_OP_GEMM;
+}
+
+km_problem km_gemm_problem(const km_gemm_shape *exact) {
+    /* No entry has a K of 0. Such a call is unaligned, and that kernel takes any K. */
+    km_gemm_shape shape = *exact;
+    shape.open |= shape.k == 0 && !shape.grouped;
     return (km_problem){
-        .op = km_dtype_is_fp8(shape->a) ? KM_OP_BMM_FP8 : KM_OP_GEMM,
+        .op = (int32_t)op_of(&shape),
         .field = {
-            [KM_GEMM_BATCH] = batch == 1 ? 0 : (int32_t)batch,
-            [KM_GEMM_N] = (int32_t)(open ? open_bucket(shape->n) : shape->n),
-            [KM_GEMM_K] = open ? 0 : (int32_t)shape->k,
-            [KM_GEMM_DTYPE] = (int32_t)shape->a,
-            [KM_GEMM_B_DTYPE] = shape->b == shape->a ? 0 : (int32_t)shape->b,
-            [KM_GEMM_OUT_DTYPE] = shape->out == km_gemm_default_out(shape->a) ? 0 : (int32_t)shape->out,
-            [KM_GEMM_A_LAYOUT] = !shape->a_k_major,
-            [KM_GEMM_B_LAYOUT] = !shape->b_k_major,
-            [KM_GEMM_SCALES] = shape->scaling == KM_SCALING_BLOCK ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
-            [KM_GEMM_OPEN_SHAPE] = open,
-            [KM_GEMM_ACTIVATION] = shape->activation,
-            [KM_GEMM_M] = shape->unaligned ? 0 : (int32_t)km_gemm_m_bucket(shape->m, open),
-            [KM_GEMM_UNALIGNED] = shape->unaligned,
+            [KM_GEMM_BATCH] = (int32_t)batch_bucket(&shape),
+            [KM_GEMM_N] = (int32_t)(shape.open ? open_bucket(shape.n) : shape.n),
+            [KM_GEMM_K] = shape.open ? 0 : (int32_t)km_max(shape.k, 1),
+            [KM_GEMM_DTYPE] = (int32_t)shape.a,
+            [KM_GEMM_B_DTYPE] = shape.b == shape.a ? 0 : (int32_t)shape.b,
+            [KM_GEMM_OUT_DTYPE] = shape.out == km_gemm_default_out(shape.a) ? 0 : (int32_t)shape.out,
+            [KM_GEMM_A_LAYOUT] = !shape.a_k_major,
+            [KM_GEMM_B_LAYOUT] = !shape.b_k_major,
+            [KM_GEMM_SCALES] = shape.scaling == KM_SCALING_BLOCK ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
+            [KM_GEMM_OPEN_SHAPE] = shape.open,
+            [KM_GEMM_ACTIVATION] = shape.activation,
+            [KM_GEMM_M] = shape.unaligned ? 0 : (int32_t)km_gemm_m_bucket(&shape, shape.m),
+            [KM_GEMM_UNALIGNED] = shape.unaligned,
         }};
 }
 
@@ -113,5 +126,7 @@ km_gemm_shape km_gemm_shape_of(const km_problem *problem) {
         .open = field[KM_GEMM_OPEN_SHAPE],
         .unaligned = field[KM_GEMM_UNALIGNED],
         .activation = field[KM_GEMM_ACTIVATION],
+        .grouped = problem->op == KM_OP_GROUPED_MATMUL || problem->op == KM_OP_MOE_MATMUL,
+        .gather = problem->op == KM_OP_MOE_MATMUL,
     };
 }

@@ -1,11 +1,11 @@
 // An epilogue says what becomes of a finished sum. It offers:
 //
-//   PARTS                   how many sums make one element of the output. b's rows are cut into PARTS
-//                           equal parts, and column n of the output takes row n of each
+//   BRANCHES                   how many sums make one element of the output. A gate has two: b's rows are
+//                           cut into its branches, gate and up, and column n takes row n of each
 //   output(p, at, sums)     the element at a given place, before it is rounded
 //
-// One with much arithmetic defines TWO_STEPS, and also offers `output` in two steps, so that a kernel can put
-// off the second:
+// One with much arithmetic defines TWO_STEPS, and also offers `output` in two steps, so that a kernel can
+// defer the second:
 //
 //   begin_output(p, at, sums)   one word, which is all that the second step needs
 //   end_output(word)            what `output` gives
@@ -33,25 +33,26 @@ struct Sum {
 #endif
 
 KM_DEVICE int out_columns(const km_gemm_params &p) {
-    return u32(size_n(p)) / PARTS;
+    return u32(size_n(p)) / BRANCHES;
 }
 
-// The parts take turns in a tile's columns, 8 at a time. That puts the sums of one output in the same thread,
-// whichever side of wgmma b is on.
+// A tile's columns alternate between the branches, 8 at a time. That puts the sums of one output in the same
+// thread, whichever side of wgmma b is on.
 struct TileColumn {
-    int part;
+    int branch;
     int n; // in the output, from the tile's first column
 
     KM_METHOD constexpr explicit TileColumn(u32 column)
-        : part(column / 8 % PARTS), n(PARTS == 1 ? column : column / (8 * PARTS) * 8 + column % 8) {}
+        : branch(column / 8 % BRANCHES),
+          n(BRANCHES == 1 ? column : column / (8 * BRANCHES) * 8 + column % 8) {}
 
-    static KM_METHOD constexpr int of(int part, u32 n) {
-        return (n / 8 * PARTS + part) * 8 + n % 8;
+    static KM_METHOD constexpr int of(int branch, u32 n) {
+        return (n / 8 * BRANCHES + branch) * 8 + n % 8;
     }
 };
 
 // The row of b behind a column of a tile. Past the edge, it repeats the last.
 KM_DEVICE int b_row(const km_gemm_params &p, const Tile &tile, int column) {
     const TileColumn at(column);
-    return at.part * out_columns(p) + smaller(tile.n + at.n, out_columns(p) - 1);
+    return at.branch * out_columns(p) + smaller(tile.n + at.n, out_columns(p) - 1);
 }

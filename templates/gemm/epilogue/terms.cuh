@@ -5,14 +5,14 @@
 #include "gemm/epilogue/epilogue.cuh"
 
 KM_DEVICE float load_row_scale(const km_gemm_params &p, const Tile &tile, int row) {
-    if constexpr (SCALING != KM_SCALING_OUTER)
+    if constexpr (AFormat::SCALING != KM_SCALING_OUTER)
         return 1.0f;
     const int m = smaller(tile.m + row, tile.rows_end(p) - 1);
     return *address<const float>(p.a_scale, tile.batch, a_row(p, m), 0);
 }
 
 KM_DEVICE float load_column_scale(const km_gemm_params &p, const Tile &tile, int column) {
-    if constexpr (SCALING != KM_SCALING_OUTER)
+    if constexpr (BFormat::SCALING != KM_SCALING_OUTER)
         return 1.0f;
     return *address<const float>(p.b_scale, tile.batch, b_row(p, tile, column) >> p.b_scale_shift, 0);
 }

@@ -14,7 +14,7 @@ KM_CONSTANT(TILE_Q);   // rows of Q; in a flexible kernel, the most
 KM_CONSTANT(FLEXIBLE); // the rows of Q, which are tokens, are chosen at run time
 KM_CONSTANT(CLUSTER);  // blocks whose tiles lie one below the other, and share b by multicast
 
-// The ring. A K block is 128 bytes of K: one swizzled row of shared memory, and four wgmma.
+// The ring. A K block is 128 bytes of a's row: one swizzled row of shared memory, and four wgmma.
 KM_CONSTANT(K_BLOCKS);       // in a stage
 KM_CONSTANT(STAGES);         // for the widest tile
 KM_CONSTANT(MOST_STAGES);    // a flexible kernel cuts the same memory into more stages for a narrower one
@@ -29,11 +29,12 @@ KM_CONSTANT(PARTIALS);           // partial sums of FP8 that a consumer has in f
 KM_CONSTANT(PRODUCER_REGISTERS); // per thread, after setmaxnreg; 0 where no registers need to be handed over
 KM_CONSTANT(CONSUMER_REGISTERS); // likewise
 
-// The store. An epilogue subtile is the part of one wgmma's output that passes through shared memory at once.
-KM_CONSTANT(SUBTILE_Q);       // its extent along Q; 0 to store straight from registers
-KM_CONSTANT(SUBTILE_SWIZZLE); // the bytes in a swizzled row of it, 64 or 128; 0 for none
-KM_CONSTANT(STAGING_BUFFERS); // subtiles that each consumer has room for
-KM_CONSTANT(HELD_SUBTILES);   // further ones that wait in registers until the next tile is under way
+// The store. An epilogue subtile is the piece of one wgmma's output that passes through shared memory at
+// once.
+KM_CONSTANT(SUBTILE_Q);         // its extent along Q; 0 to store straight from registers
+KM_CONSTANT(SUBTILE_SWIZZLE);   // the bytes in a swizzled row of it, 64 or 128; 0 for none
+KM_CONSTANT(STAGING_BUFFERS);   // subtiles that each consumer has room for
+KM_CONSTANT(DEFERRED_SUBTILES); // subtiles that wait in registers until the next tile is under way
 
 // Offsets in shared memory, which begins with the stages. src/ops/gemm/hopper/layout.c lays them out.
 KM_CONSTANT(STAGING_AT);    // [CONSUMERS][STAGING_BUFFERS] subtiles
@@ -50,16 +51,13 @@ KM_CONSTANT(TILE_LIST_AT);  // Tile[LISTED_TILES]: a grouped kernel's first tile
 KM_CONSTANT(LISTED_TILES);  // how many those are
 KM_CONSTANT(SCHEDULE_AT);   // the schedule's table
 
-using Input = element<A_DTYPE>;
 using Output = element<OUT_DTYPE>;
 
-constexpr bool FP8 = sizeof(Input) == 1;
-constexpr bool BLOCK_SCALED = SCALING == KM_SCALING_BLOCK;
 constexpr int TILE_M = SWAP ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAP ? TILE_P : TILE_Q;
-constexpr int BLOCK_K = 128 / sizeof(Input);
+constexpr int BLOCK_K = 128 / AFormat::bytes(1);
 constexpr int TILE_K = K_BLOCKS * BLOCK_K;
 
 static_assert(!FLEXIBLE || (SWAP && !FP8 && A_K_MAJOR && K_BLOCKS == 1 && CLUSTER == 1));
-static_assert(!GROUPED || (CLUSTER == 1 && A_K_MAJOR && !HELD_SUBTILES));
-static_assert(TILE_N % (8 * PARTS) == 0 && (PARTS == 1 || B_K_MAJOR));
+static_assert(!GROUPED || (CLUSTER == 1 && A_K_MAJOR && !DEFERRED_SUBTILES));
+static_assert(TILE_N % (8 * BRANCHES) == 0 && (BRANCHES == 1 || B_K_MAJOR));

@@ -17,15 +17,15 @@
 #include "gemm/hopper/loader/tma.cuh"
 #endif
 
-// A main loop offers multiply(p, tile, place, stage, sums, meanwhile).
-#if SCALING
+// A main loop offers multiply(p, tile, place, stage, sums, on_step).
+#if A_BITS == 8
 #include "gemm/hopper/main_loop/fp8.cuh"
 #else
-#include "gemm/hopper/main_loop/half.cuh"
+#include "gemm/hopper/main_loop/16_bit.cuh"
 #endif
 
 #if SUBTILE_Q
-#include "gemm/hopper/store/staged.cuh"
+#include "gemm/hopper/store/buffered.cuh"
 #else
 #include "gemm/hopper/store/direct.cuh"
 #endif
@@ -53,11 +53,11 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     Store store;
     for_each_tile<true>(p, [&](const Tile &tile) {
         if (is_idle(p, tile, place, 0)) {
-            pass_stages(p, place, stage);
+            skip_stages(p, place, stage);
             return;
         }
         Outputs outputs(p, tile, place);
-        multiply(p, tile, place, stage, sums, [&](int step) { store.catch_up(p, place, step); });
+        multiply(p, tile, place, stage, sums, [&](int step) { store.write_due_subtiles(p, place, step); });
         outputs.prepare(p);
         store.write(p, tile, outputs, sums);
     });

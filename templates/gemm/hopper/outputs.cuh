@@ -4,8 +4,8 @@
 #include "gemm/epilogue/terms.cuh"
 #include "gemm/hopper/fragment.cuh"
 
-// The output has the shape of the sums, but for being PARTS times narrower along b. Where b is P, a thread's
-// two rows of it therefore become one.
+// The output has the shape of the sums, but for being BRANCHES times narrower along b. Where b is P, a
+// thread's two rows of it therefore become one.
 constexpr int OUT_Q = TILE_Q / Q::PER_OUTPUT;
 constexpr int OUT_HALVES = 2 / P::PER_OUTPUT;
 constexpr int OUT_ITEMS = 2 * OUT_HALVES; // per thread and octet
@@ -18,7 +18,6 @@ KM_DEVICE int out_p_row(Place place, int item) {
 // A tile's outer scales and bias are requested before the main loop, which hides their latency. A thread
 // holds those of its own rows of P, and fetches a share of those along Q for its warpgroup.
 struct Outputs {
-    static constexpr bool SCALED = SCALING == KM_SCALING_OUTER;
     static constexpr int SHARE = (TILE_Q + 127) / 128;
     float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2];
     u32 p_bias_bits[MMAS][2], q_bias_bits[SHARE];
@@ -52,14 +51,14 @@ struct Outputs {
                 p_bias[i / 2][i % 2] = bias_of_bits(p, p_bias_bits[i / 2][i % 2]);
             pin(p_bias);
         }
-        if (!SCALED && (P::IS_B || !p.bias))
+        if (!OUTER_SCALED && (P::IS_B || !p.bias))
             return;
         sync_warpgroup(place.consumer); // nobody still reads the last tile's
 #pragma unroll
         for (int i = 0; i < SHARE; i++) {
             const int row = i * 128 + threadIdx.x % 128;
             if (row < TILE_Q) {
-                if constexpr (SCALED)
+                if constexpr (OUTER_SCALED)
                     shared_along_q(Q_SCALES_AT)[row] = q_scale[i];
                 if constexpr (Q::IS_B)
                     shared_along_q(Q_BIAS_AT)[row] = bias_of_bits(p, q_bias_bits[i]);
@@ -75,7 +74,7 @@ struct Outputs {
     KM_METHOD QTerms q_terms(const km_gemm_params &p, int octet) const {
         const int q = octet * 8 + place.q_row();
         QTerms terms = {};
-        if constexpr (SCALED)
+        if constexpr (OUTER_SCALED)
             terms.scale = reinterpret_cast<const float2 &>(shared_along_q(Q_SCALES_AT)[q]);
         if (Q::IS_B && p.bias)
             terms.bias = reinterpret_cast<const float2 &>(shared_along_q(Q_BIAS_AT)[q]);
@@ -84,7 +83,8 @@ struct Outputs {
 
     KM_METHOD Sum sum_at(const Sums &sums, int mma, int octet, int item, const QTerms &q) const {
         return {sums[mma][octet * 4 + item],
-                SCALED ? combine_scales(p_scale[mma][item / 2], item % 2 ? q.scale.y : q.scale.x) : 1.0f,
+                OUTER_SCALED ? combine_scales(p_scale[mma][item / 2], item % 2 ? q.scale.y : q.scale.x)
+                             : 1.0f,
                 P::IS_B    ? p_bias[mma][item / 2]
                 : item % 2 ? q.bias.y
                            : q.bias.x};
@@ -102,10 +102,10 @@ struct Outputs {
         for (int i = 0; i < OUT_ITEMS; i++) {
             const Offset at = from_pq(place.first_p_row(mma) / P::PER_OUTPUT + out_p_row(place, i),
                                       out_octet * 8 + place.q_row() + i % 2);
-            Sum parts[PARTS] = {sum_at(sums, mma, octet, i, first)};
-            if constexpr (PARTS > 1)
-                parts[PARTS - 1] = sum_at(sums, mma, octet + Q::IS_B, i + 2 * P::IS_B, last);
-            out[i] = EPILOGUE(p, {tile.batch, tile.m + at.m, tile.n + at.n}, parts);
+            Sum branches[BRANCHES] = {sum_at(sums, mma, octet, i, first)};
+            if constexpr (BRANCHES > 1)
+                branches[BRANCHES - 1] = sum_at(sums, mma, octet + Q::IS_B, i + 2 * P::IS_B, last);
+            out[i] = EPILOGUE(p, {tile.batch, tile.m + at.m, tile.n + at.n}, branches);
         }
     }
 };

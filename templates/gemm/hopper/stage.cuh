@@ -4,17 +4,19 @@
 #include "gemm/hopper/tiles.cuh"
 #include "primitives/ring.cuh"
 
+constexpr int A_ROW_BYTES = AFormat::bytes(TILE_K), B_STAGE_BYTES = TILE_N * BFormat::bytes(TILE_K);
+
 // One operand's share of a stage: [K block][row][128 bytes] if it is K-major, else [row / 64][k][128 bytes].
-template <bool OF_B> struct Operand {
+template <bool OF_B, typename Stored> struct Operand : Stored {
     static constexpr bool IS_B = OF_B;
     static constexpr int ROWS = IS_B ? TILE_N : TILE_M;
     static constexpr bool K_MAJOR = IS_B ? B_K_MAJOR : A_K_MAJOR;
-    static constexpr int OFFSET = IS_B == bool(SWAP) ? 0 : TILE_P * K_BLOCKS * 128;
+    static constexpr int OFFSET = IS_B == bool(SWAP) ? 0 : SWAP ? B_STAGE_BYTES : TILE_M * A_ROW_BYTES;
     static constexpr int CHUNK_BYTES = TILE_K * 128;
     // How many of its rows go into one row or column of the output.
-    static constexpr int PER_OUTPUT = IS_B ? PARTS : 1;
-    // The tile's rows follow one another in memory: neither a gather nor the epilogue's parts pick them.
-    static constexpr bool EVENLY_SPACED = IS_B ? PARTS == 1 : !GATHER;
+    static constexpr int PER_OUTPUT = IS_B ? BRANCHES : 1;
+    // The tile's rows follow one another in memory: they are neither gathered nor a gate's.
+    static constexpr bool EVENLY_SPACED = IS_B ? BRANCHES == 1 : !GATHER;
     // One TMA box brings all the stage's K blocks.
     static constexpr bool ONE_BOX = WHOLE_K_BLOCKS && K_MAJOR && EVENLY_SPACED;
     static_assert(ROWS % (K_MAJOR ? 8 : 64) == 0 && (K_MAJOR || !FP8));
@@ -36,20 +38,25 @@ template <bool OF_B> struct Operand {
     }
 };
 
-using A = Operand<false>;
-using B = Operand<true>;
-using P = Operand<SWAP>;
-using Q = Operand<!SWAP>;
+using A = Operand<false, AFormat>;
+using B = Operand<true, BFormat>;
+#if SWAP
+using P = B;
+using Q = A;
+#else
+using P = A;
+using Q = B;
+#endif
 
-// A tile has one scale of b for each run of each part. This is the one of a column.
-constexpr int RUNS_PER_PART = TILE_N / PARTS / SCALE_RUN;
+// A tile has one scale of b for each run of each branch. This is the one of a column.
+constexpr int RUNS_PER_BRANCH = TILE_N / BRANCHES / SCALE_RUN;
 KM_DEVICE constexpr int b_scale_index(int column) {
-    return TileColumn(column).part * RUNS_PER_PART + u32(TileColumn(column).n) / SCALE_RUN;
+    return TileColumn(column).branch * RUNS_PER_BRANCH + u32(TileColumn(column).n) / SCALE_RUN;
 }
 
 struct Stage : RingPosition<BARRIERS_AT> {
     KM_METHOD u32 offset(const km_gemm_params &p) const {
-        return index * ((tile_height(p) + TILE_N) * K_BLOCKS * 128);
+        return index * (tile_height(p) * A_ROW_BYTES + B_STAGE_BYTES);
     }
     KM_METHOD u32 data(const km_gemm_params &p) const {
         return shared_address(shared_memory()) + offset(p);

@@ -22,9 +22,9 @@ KM_DEVICE u8 *schedule_table() {
     return shared_memory() + SCHEDULE_AT;
 }
 
-// This block's part of its cluster's index-th tile.
+// This block's share of its cluster's index-th tile.
 KM_DEVICE Tile own_tile(const km_gemm_params &p, u32 index) {
-    Tile tile = tile_at(p, schedule_table(), index, tile_height(p) * CLUSTER, TILE_N / PARTS);
+    Tile tile = tile_at(p, schedule_table(), index, tile_height(p) * CLUSTER, TILE_N / BRANCHES);
     if constexpr (!GROUPED)
         tile.m = min(tile.m + int(cluster_rank()) * tile_height(p), p.last_tile_m);
     return tile;
@@ -57,8 +57,8 @@ template <bool WHOLE_WARP = false, typename Work>
 KM_DEVICE void for_each_tile(const km_gemm_params &p, Work work) {
     u32 index = blockIdx.x / CLUSTER;
 #if MAX_GROUPS
-    const auto agreed = [](int value) { return WHOLE_WARP ? int(shuffle(value, 0)) : value; };
-    const u32 count = agreed(tile_count(p, schedule_table()));
+    const auto warp_uniform = [](int value) { return WHOLE_WARP ? int(shuffle(value, 0)) : value; };
+    const u32 count = warp_uniform(tile_count(p, schedule_table()));
     // Even a block without a tile waits. If no block did, this kernel could end before the previous one, and
     // the next would read unfinished results. moe's later kernels read the sort's results ahead of their own
     // waits, and so rely on the release coming after this wait.
@@ -67,7 +67,8 @@ KM_DEVICE void for_each_tile(const km_gemm_params &p, Work work) {
 #pragma unroll 1
     for (u32 turn = 0; index < count; turn++, index += gridDim.x) {
         const Tile tile = turn < LISTED_TILES ? listed_tiles()[turn] : own_tile(p, index);
-        work(Tile{agreed(tile.batch), agreed(tile.m), agreed(tile.n), agreed(tile.rows)});
+        work(Tile{warp_uniform(tile.batch), warp_uniform(tile.m), warp_uniform(tile.n),
+                  warp_uniform(tile.rows)});
     }
 #else
     // The grid has no more blocks than tiles. The test is always true: it keeps the compiler from leaving the

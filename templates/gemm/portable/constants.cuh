@@ -13,7 +13,7 @@ KM_CONSTANT(WARPS_N);      // and across it
 KM_CONSTANT(LOADER_WARPS); // warps that only copy; 0 where all do both
 KM_CONSTANT(ASYNC_COPY);   // operands are copied with cp.async, and not through registers
 KM_CONSTANT(TRANSPOSING);  // K-major operands of FP32 pass through registers all the same, to be transposed
-KM_CONSTANT(STAGED_PITCH); // the row length of the sums in shared memory, on their way out
+KM_CONSTANT(SUMS_PITCH);   // the row length of the sums in shared memory, on their way out
 
-static_assert(TILE_N % (8 * PARTS) == 0);
+static_assert(TILE_N % (8 * BRANCHES) == 0);
 static_assert(!TRANSPOSING || A_DTYPE == F32);

@@ -21,9 +21,8 @@ constexpr int LOADER_THREADS = LOADER_WARPS ? LOADER_WARPS * KM_WARP : MATH_THRE
 constexpr int WARP_M = TILE_M / WARPS_M;
 constexpr int WARP_N = TILE_N / WARPS_N;
 constexpr int STEPS = TILE_K / STEP_K;
-constexpr bool IS_FP8 = ELEMENT_BYTES == 1;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
-static_assert(!IS_FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
+static_assert(!FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
 
 template <int I> struct Index { static constexpr int VALUE = I; };
 
@@ -52,9 +51,9 @@ struct Copier {
     KM_METHOD Copier(const km_gemm_params &p, const Tile &tile, u32 thread)
         : b(p, tile, thread), a(p, tile, thread) {}
 
-    KM_METHOD void start(int slot, int part = 0, int parts = 1) {
-        b.start(b_stage(slot), part, parts);
-        a.start(a_stage(slot), part, parts);
+    KM_METHOD void start(int slot, int slice = 0, int slices = 1) {
+        b.start(b_stage(slot), slice, slices);
+        a.start(a_stage(slot), slice, slices);
     }
 
     KM_METHOD void finish(int slot) {
@@ -65,7 +64,7 @@ struct Copier {
 #endif
     }
 
-    // Waits for this thread's part of every stage but the newest PENDING.
+    // Waits for this thread's share of every stage but the newest PENDING.
     template <int PENDING> KM_METHOD void wait() {
 #if ASYNC_COPY
         wait_for_copies<PENDING>();
@@ -89,7 +88,7 @@ template <typename Family> struct WarpProduct {
     u32 a[2][DEEP][ACROSS * Family::A_WORDS];
     float sums[DOWN][ACROSS][Family::SUMS] = {};
     float partials[DOWN][ACROSS][Family::SUMS] = {}; // of the current block of FP8
-    float b_scales[DOWN][PARTS] = {};
+    float b_scales[DOWN][BRANCHES] = {};
     float a_scales[ACROSS][Family::SUMS] = {};
 
     KM_METHOD explicit WarpProduct(u32 thread)
@@ -106,13 +105,13 @@ template <typename Family> struct WarpProduct {
         }
     }
 
-    // No fragment's share of one part of b straddles two blocks of scales.
+    // No fragment's share of one branch of b straddles two blocks of scales.
     KM_METHOD void load_block_scales(const km_gemm_params &p, const Tile &tile, int block) {
         const bool inside = block < (size_k(p) + KM_FP8_BLOCK - 1) / KM_FP8_BLOCK;
 #pragma unroll
-        for (int i = 0; i < DOWN * PARTS; i++) {
-            const u32 n = b_row(p, tile, first_n + i / PARTS * Family::N + i % PARTS * 8);
-            b_scales[i / PARTS][i % PARTS] =
+        for (int i = 0; i < DOWN * BRANCHES; i++) {
+            const u32 n = b_row(p, tile, first_n + i / BRANCHES * Family::N + i % BRANCHES * 8);
+            b_scales[i / BRANCHES][i % BRANCHES] =
                 inside ? *address<const float>(p.b_scale, tile.batch, n / KM_FP8_BLOCK, block) : 0.0f;
         }
 #pragma unroll
@@ -142,7 +141,7 @@ template <typename Family> struct WarpProduct {
             const float partial =
                 Family::GAIN == 1 ? partials[i][j][s] : mul_rn(partials[i][j][s], Family::GAIN);
             const float b_scale =
-                TileColumn(Family::sum_n(lane, s)).part ? b_scales[i][PARTS - 1] : b_scales[i][0];
+                TileColumn(Family::sum_n(lane, s)).branch ? b_scales[i][BRANCHES - 1] : b_scales[i][0];
             sums[i][j][s] = add_partial(sums[i][j][s], partial, combine_scales(a_scales[j][s], b_scale));
             partials[i][j][s] = 0.0f;
         });
@@ -152,23 +151,22 @@ template <typename Family> struct WarpProduct {
 #pragma unroll
         for (int d = 0; d < DEEP; d++) {
             const int k = step * STEP_K + d * Family::K;
-            if (SCALING == KM_SCALING_BLOCK && k % KM_FP8_BLOCK == 0)
+            if (BLOCK_SCALED && k % KM_FP8_BLOCK == 0)
                 load_block_scales(p, tile, stage * (TILE_K / KM_FP8_BLOCK) + k / KM_FP8_BLOCK);
 #pragma unroll
             for (int i = 0; i < DOWN; i++)
 #pragma unroll
                 for (int j = 0; j < ACROSS; j++)
-                    Family::multiply(IS_FP8 ? partials[i][j] : sums[i][j],
-                                     &b[step % 2][d][i * Family::B_WORDS],
+                    Family::multiply(FP8 ? partials[i][j] : sums[i][j], &b[step % 2][d][i * Family::B_WORDS],
                                      &a[step % 2][d][j * Family::A_WORDS]);
-            if (IS_FP8 && (k + Family::K) % KM_FP8_BLOCK == 0)
+            if (FP8 && (k + Family::K) % KM_FP8_BLOCK == 0)
                 add_partials();
         }
     }
 
-    KM_METHOD void stage_sums() {
+    KM_METHOD void write_sums() {
         for_each_sum([&](int i, int j, int s) {
-            *staged_sum(first_m + j * Family::M + Family::sum_m(lane, s),
+            *shared_sum(first_m + j * Family::M + Family::sum_m(lane, s),
                         first_n + i * Family::N + Family::sum_n(lane, s)) = sums[i][j][s];
         });
     }
@@ -205,7 +203,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
 
     // The barrier comes before a stage's last step, whose operands are in registers by then. So it both
     // publishes the next stage and frees this one's slot, and the last step hides the reads that follow it.
-    constexpr int PARTS = MULTIPLIES && ASYNC_COPY ? STEPS - 1 : 1;
+    constexpr int SLICES = MULTIPLIES && ASYNC_COPY ? STEPS - 1 : 1;
     const int stages = (size_k(p) + TILE_K - 1) / TILE_K;
     int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
@@ -214,8 +212,8 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
             constexpr int step = decltype(index)::VALUE;
             if constexpr (MULTIPLIES)
                 product.read(slot, step + 1);
-            if (COPIES && step < PARTS)
-                copier.start(free_slot, step, PARTS);
+            if (COPIES && step < SLICES)
+                copier.start(free_slot, step, SLICES);
             if constexpr (MULTIPLIES)
                 product.multiply(p, tile, stage, step);
         });
@@ -237,7 +235,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
         copier.wait<0>();
     sync_jobs();
     if constexpr (MULTIPLIES)
-        product.stage_sums();
+        product.write_sums();
 }
 
 // FP32 is short of shared-memory bandwidth, so a warp whose rows all lie beyond a leaves it to the others.
@@ -256,7 +254,7 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
     }
     if (index >= tile_count(p, shared_memory()))
         return;
-    const Tile tile = tile_at(p, shared_memory(), index, TILE_M, TILE_N / PARTS);
+    const Tile tile = tile_at(p, shared_memory(), index, TILE_M, TILE_N / BRANCHES);
     if constexpr (GROUPED)
         sync_block();
     if constexpr (!LOADER_WARPS)
@@ -268,5 +266,5 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
     else
         walk_k<Family, false, true>(p, tile, threadIdx.x - MATH_THREADS);
     sync_block();
-    store_staged_sums<THREADS>(p, tile);
+    store_shared_sums<THREADS>(p, tile);
 }

@@ -20,7 +20,7 @@ struct Mfma {
     using B = PacketReader<BTile, N>;
     using A = PacketReader<ATile, M>;
     static constexpr bool IS_FNUZ = A_DTYPE == E4M3FNUZ || A_DTYPE == E5M2FNUZ;
-    static constexpr bool WIDENS = IS_FP8 && KM_ARCH != (IS_FNUZ ? 0x942 : 0x950);
+    static constexpr bool WIDENS = FP8 && KM_ARCH != (IS_FNUZ ? 0x942 : 0x950);
 
     KM_DEVICE int sum_n(int lane, int i) {
         return lane / 16 * 4 + i;

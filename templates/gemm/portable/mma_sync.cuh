@@ -7,7 +7,7 @@
 // at a time. Those of b run down the rows first, and those of a along K.
 template <typename Shared, int COUNT, bool DOWN_FIRST> struct Matrices {
     // ldmatrix transposes nothing smaller than a halfword.
-    static constexpr bool GATHERED = IS_FP8 && !Shared::K_MAJOR;
+    static constexpr bool GATHERED = FP8 && !Shared::K_MAJOR;
 
     KM_DEVICE int row_of(int matrix) {
         return (DOWN_FIRST ? matrix % 2 : matrix / 2) * 8;
@@ -44,7 +44,7 @@ struct MmaSync {
     using A = Matrices<ATile, WARP_M % 16 ? 2 : 4, false>;
     static constexpr int N = 16, M = 8, K = 2 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 2;
-    static constexpr bool WIDENS = IS_FP8 && KM_ARCH < 89;
+    static constexpr bool WIDENS = FP8 && KM_ARCH < 89;
     static constexpr int GAIN = WIDENS ? (A_DTYPE == E4M3 ? 256 : 1) * (B_DTYPE == E4M3 ? 256 : 1) : 1;
 
     KM_DEVICE int sum_n(int lane, int i) {

@@ -6,7 +6,8 @@
 #include "primitives/async_copy.cuh"
 #endif
 
-using Element = element<A_DTYPE>;
+// In shared memory, both operands have elements of this size.
+using Element = AFormat::Element;
 constexpr int ELEMENT_BYTES = sizeof(Element);
 constexpr int PER_PACKET = sizeof(Packet) / ELEMENT_BYTES;
 constexpr bool RAGGED_K = SHAPE_K == 0 || SHAPE_K % PER_PACKET != 0;
@@ -21,7 +22,7 @@ template <int ROWS, bool SOURCE_K_MAJOR> struct SharedTile {
 
     // Where a warp reads across lines, their packets are permuted so that the same packet of eight lines
     // covers every bank. In FP32 with K down the lines, it reads along one.
-    static constexpr bool TWISTED = K_MAJOR || A_DTYPE != F32;
+    static constexpr bool SWIZZLED = K_MAJOR || A_DTYPE != F32;
     static_assert(TRANSPOSED || (PITCH >= 16 && (PITCH & (PITCH - 1)) == 0),
                   "a line must be a power of two of packets");
 
@@ -31,25 +32,26 @@ template <int ROWS, bool SOURCE_K_MAJOR> struct SharedTile {
     static_assert(PADDING % sizeof(Packet) == 0);
     static constexpr int BYTES = ROWS * TILE_K * ELEMENT_BYTES + TILE_K / PER_PACKET * PADDING;
 
-    KM_DEVICE u32 twist(u32 line) {
-        return !TWISTED ? 0 : PITCH >= 128 ? line % 8 * 16 : line * PITCH / 128 % (PITCH / 16) * 16;
+    KM_DEVICE u32 swizzle(u32 line) {
+        return !SWIZZLED ? 0 : PITCH >= 128 ? line % 8 * 16 : line * PITCH / 128 % (PITCH / 16) * 16;
     }
 
     KM_DEVICE u32 offset_of(u32 row, u32 k) {
         const u32 line = K_MAJOR ? row : k;
         return line * PITCH + line / PER_PACKET * PADDING +
-               ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ twist(line));
+               ((K_MAJOR ? k : row) * ELEMENT_BYTES ^ swizzle(line));
     }
 
     // The element that lies `rows` and `k` beyond the one at `offset` in shared memory. With constant
     // distances this costs next to nothing. A distance must be a multiple of 8 lines, or share no bit with
     // the position.
     KM_DEVICE u8 *beyond(u32 offset, u32 rows, u32 k) {
-        if constexpr (!TWISTED)
+        if constexpr (!SWIZZLED)
             return shared_memory() + offset + offset_of(rows, k);
         const u32 lines = K_MAJOR ? rows : k;
         const u32 bytes = (K_MAJOR ? k : rows) * ELEMENT_BYTES;
-        return shared_memory() + (offset ^ twist(lines) ^ bytes % 128) + (lines * PITCH + bytes / 128 * 128);
+        return shared_memory() + (offset ^ swizzle(lines) ^ bytes % 128) +
+               (lines * PITCH + bytes / 128 * 128);
     }
 
     // Stores a packet of the operand, whose first element belongs at `to`.
@@ -103,19 +105,19 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
     static constexpr int PASSES = (LINES + DOWN - 1) / DOWN;
     static_assert(DOWN > 0 && (DOWN & (DOWN - 1)) == 0, "a pass must be a power of two of whole lines");
 
-    // Rows that a gather or the epilogue's parts pick are not evenly spaced, so each pass then has its own.
-    static constexpr bool PICKED = IS_B ? PARTS > 1 : GATHER;
-    static_assert(K_MAJOR || !PICKED);
+    // Gathered rows, and a gate's, are not evenly spaced, so each pass then has the index of its own.
+    static constexpr bool INDEXED = IS_B ? BRANCHES > 1 : GATHER;
+    static_assert(K_MAJOR || !INDEXED);
 
     const Element *source;
-    int picked_rows[PICKED ? PASSES : 1];
+    int row_indices[INDEXED ? PASSES : 1];
     i64 line_stride;
     i64 element_stride;
     int line;
     int rows_left; // counted from this thread's first packet
     int k_left;
     u32 offset;
-    Packet held[ASYNC ? 1 : PASSES];
+    Packet in_transit[ASYNC ? 1 : PASSES];
 
     KM_METHOD Loader(const km_gemm_params &p, const Tile &tile, u32 thread) {
         const km_gemm_view &view = IS_B ? p.b : p.a;
@@ -127,12 +129,12 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
         element_stride = UNALIGNED ? view.column_stride : 1;
         source = address<const Element>(view, tile.batch, 0, 0) + along * element_stride;
         k_left = size_k(p) - k;
-        // b_row repeats the last row, so all the lines of a picked b lie inside it.
-        rows_left = (!IS_B ? tile.rows_end(p) - tile.m : PICKED ? TILE_N : size_n(p) - tile.n) - row;
-        if constexpr (PICKED) {
+        // b_row repeats the last row, so all the lines of a gate's b lie inside it.
+        rows_left = (!IS_B ? tile.rows_end(p) - tile.m : INDEXED ? TILE_N : size_n(p) - tile.n) - row;
+        if constexpr (INDEXED) {
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++)
-                picked_rows[pass] = pass * DOWN >= rows_left ? 0
+                row_indices[pass] = pass * DOWN >= rows_left ? 0
                                     : IS_B                   ? b_row(p, tile, row + pass * DOWN)
                                                              : a_row(p, tile.m + row + pass * DOWN);
         } else {
@@ -178,21 +180,21 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
         return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
     }
 
-    template <bool WHOLE> KM_METHOD void start_passes(u32 tile, int part, int parts) {
+    template <bool WHOLE> KM_METHOD void start_passes(u32 tile, int slice, int slices) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            if (pass * parts / PASSES != part)
+            if (pass * slices / PASSES != slice)
                 continue;
             const Element *from = source;
-            if constexpr (PICKED)
-                from += picked_rows[pass] * line_stride;
+            if constexpr (INDEXED)
+                from += row_indices[pass] * line_stride;
             else
                 source += DOWN * line_stride;
             if (!has_line(pass))
                 continue;
             const int count = elements_inside<WHOLE>(pass);
             if constexpr (!ASYNC)
-                held[pass] = fetch(from, count);
+                in_transit[pass] = fetch(from, count);
 #if ASYNC_COPY
             else
                 copy_async(destination(tile, pass), reinterpret_cast<const u8 *>(from),
@@ -201,25 +203,25 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
         }
     }
 
-    // Starts one of `parts` equal parts of a stage. A warp that transposes has many loads to overlap, so it
+    // Starts one of `slices` equal slices of a stage. A warp that transposes has many loads to overlap, so it
     // looks for the end of K once, and not between each two.
-    KM_METHOD void start(u32 tile, int part, int parts) {
+    KM_METHOD void start(u32 tile, int slice, int slices) {
         if (Shared::TRANSPOSED && RAGGED_K && k_left >= PER_PACKET)
-            start_passes<true>(tile, part, parts);
+            start_passes<true>(tile, slice, slices);
         else
-            start_passes<K_MAJOR && !RAGGED_K>(tile, part, parts);
+            start_passes<K_MAJOR && !RAGGED_K>(tile, slice, slices);
     }
 
-    // Follows the last part, and moves on to the next stage.
+    // Follows the last slice, and moves on to the next stage.
     KM_METHOD void finish(u32 tile) {
         if constexpr (!ASYNC) {
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++)
                 if (has_line(pass))
-                    Shared::write(destination(tile, pass), held[pass]);
+                    Shared::write(destination(tile, pass), in_transit[pass]);
         }
         source +=
-            TILE_K * (K_MAJOR ? element_stride : line_stride) - (PICKED ? 0 : PASSES * DOWN * line_stride);
+            TILE_K * (K_MAJOR ? element_stride : line_stride) - (INDEXED ? 0 : PASSES * DOWN * line_stride);
         k_left -= TILE_K;
     }
 };

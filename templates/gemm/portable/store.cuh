@@ -5,14 +5,14 @@
 #include "gemm/epilogue/terms.cuh"
 #include "gemm/portable/constants.cuh"
 
-KM_DEVICE float *staged_sum(int m, int n) {
-    return reinterpret_cast<float *>(shared_memory()) + m * STAGED_PITCH + n;
+KM_DEVICE float *shared_sum(int m, int n) {
+    return reinterpret_cast<float *>(shared_memory()) + m * SUMS_PITCH + n;
 }
 
-template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p, const Tile &tile) {
+template <int THREADS> KM_DEVICE void store_shared_sums(const km_gemm_params &p, const Tile &tile) {
     using Out = element<OUT_DTYPE>;
     constexpr int RUN = 4;
-    constexpr int ACROSS = TILE_N / PARTS / RUN;
+    constexpr int ACROSS = TILE_N / BRANCHES / RUN;
     constexpr int DOWN = THREADS / ACROSS;
     struct alignas(RUN * sizeof(Out)) Run {
         Out value[RUN];
@@ -22,9 +22,9 @@ template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p,
     const int n = tile.n + column;
     if (threadIdx.x >= DOWN * ACROSS || n >= out_columns(p))
         return;
-    float bias[PARTS][RUN], b_scale[PARTS][RUN];
+    float bias[BRANCHES][RUN], b_scale[BRANCHES][RUN];
 #pragma unroll
-    for (int i = 0; i < PARTS * RUN; i++) {
+    for (int i = 0; i < BRANCHES * RUN; i++) {
         const int tile_column = TileColumn::of(i / RUN, column) + i % RUN;
         bias[i / RUN][i % RUN] = bias_of_bits(p, load_bias_bits(p, tile, tile_column));
         b_scale[i / RUN][i % RUN] = load_column_scale(p, tile, tile_column);
@@ -35,15 +35,15 @@ template <int THREADS> KM_DEVICE void store_staged_sums(const km_gemm_params &p,
 #pragma unroll 2
     for (int row = threadIdx.x / ACROSS; row < rows; row += DOWN) {
         const float a_scale = load_row_scale(p, tile, row);
-        Sum sums[RUN][PARTS];
+        Sum sums[RUN][BRANCHES];
 #pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const Packet staged =
-                *reinterpret_cast<const Packet *>(staged_sum(row, TileColumn::of(part, column)));
+        for (int branch = 0; branch < BRANCHES; branch++) {
+            const Packet four =
+                *reinterpret_cast<const Packet *>(shared_sum(row, TileColumn::of(branch, column)));
 #pragma unroll
             for (int i = 0; i < RUN; i++)
-                sums[i][part] = {bits_float(staged.word[i]), combine_scales(a_scale, b_scale[part][i]),
-                                 bias[part][i]};
+                sums[i][branch] = {bits_float(four.word[i]), combine_scales(a_scale, b_scale[branch][i]),
+                                   bias[branch][i]};
         }
         Run run;
 #pragma unroll

@@ -14,13 +14,6 @@ struct Tile {
     }
 };
 
-// Returns the quotient, and leaves the remainder in x.
-KM_DEVICE u32 divide(u32 &x, km_divisor by) {
-    const u32 quotient = u32(u64(x) * by.multiplier >> by.shift);
-    x -= quotient * by.value;
-    return quotient;
-}
-
 KM_DEVICE void prepare_schedule(const km_gemm_params &, u8 *, int) {}
 
 KM_DEVICE u32 tile_count(const km_gemm_params &p, const u8 *) {

@@ -13,7 +13,7 @@ enum { RUNS = 4 };
 static void take_largest_tile(km_problem *problem, int unused) {
     (void)unused;
     if (problem->op == KM_OP_GROUPED_MATMUL) {
-        problem->field[KM_GROUPED_ROWS] = INT32_MAX / 2;
+        problem->field[KM_GEMM_M] = INT32_MAX / 2;
     } else {
         problem->field[KM_GEMM_M] = KM_GEMM_LARGEST_M;
         problem->field[KM_GEMM_BATCH] = 128;

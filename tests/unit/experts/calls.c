@@ -17,24 +17,24 @@ kmint_tensor weight_scales(int role, int scales, int64_t experts, int64_t n, int
 
 kmint_grouped_matmul_args grouped_call(const km_problem *entry, int64_t m, bool counts) {
     const int32_t *field = entry->field;
-    const int64_t experts = field[KM_GROUPED_EXPERTS], n = field[KM_GROUPED_N], k = field[KM_GROUPED_K];
-    const int64_t batch = counts ? experts : 1, columns = field[KM_GROUPED_ACTIVATION] ? n / 2 : n;
-    const kmint_dtype dtype = (kmint_dtype)field[KM_GROUPED_DTYPE];
-    const kmint_dtype out = field[KM_GROUPED_OUT_DTYPE] ? KMINT_F32 : km_gemm_default_out(dtype);
-    const int64_t blocks = field[KM_GROUPED_SCALES] == KM_SCALES_BLOCK ? km_ceil_div(k, KM_FP8_BLOCK) : 1;
+    const int64_t experts = field[KM_GEMM_BATCH], n = field[KM_GEMM_N], k = field[KM_GEMM_K];
+    const int64_t batch = counts ? experts : 1, columns = field[KM_GEMM_ACTIVATION] ? n / 2 : n;
+    const kmint_dtype dtype = (kmint_dtype)field[KM_GEMM_DTYPE];
+    const kmint_dtype out = field[KM_GEMM_OUT_DTYPE] ? KMINT_F32 : km_gemm_default_out(dtype);
+    const int64_t blocks = field[KM_GEMM_SCALES] == KM_SCALES_BLOCK ? km_ceil_div(k, KM_FP8_BLOCK) : 1;
     kmint_grouped_matmul_args args = {.size = sizeof args,
                                       .a = counts ? kmint_matrices(address(A), dtype, batch, m, k)
                                                   : kmint_matrix(address(A), dtype, m, k),
                                       .b = kmint_transposed(kmint_matrices(address(B), dtype, experts, n, k)),
                                       .out = counts ? kmint_matrices(address(OUT), out, batch, m, columns)
                                                     : kmint_matrix(address(OUT), out, m, columns),
-                                      .activation = (kmint_activation)field[KM_GROUPED_ACTIVATION]};
+                                      .activation = (kmint_activation)field[KM_GEMM_ACTIVATION]};
     *(counts ? &args.counts : &args.offsets) = kmint_vector(address(GROUPS), KMINT_I32, experts);
     if (km_dtype_is_fp8(dtype)) {
         args.a_scale = kmint_matrices(address(A_SCALE), KMINT_F32, batch, m, blocks);
-        args.b_scale = weight_scales(B_SCALE, field[KM_GROUPED_SCALES], experts, n, k);
+        args.b_scale = weight_scales(B_SCALE, field[KM_GEMM_SCALES], experts, n, k);
     }
-    if (field[KM_GROUPED_B_LAYOUT]) {
+    if (field[KM_GEMM_B_LAYOUT]) {
         args.b = kmint_matrices(address(B), dtype, experts, k, n);
         if (blocks > 1)
             args.b_scale = kmint_transposed(weight_scales(B_SCALE, KM_SCALES_BLOCK, experts, k, n));

@@ -24,15 +24,14 @@ static km_problem random_product(uint64_t *state) {
     const int32_t activation = (int32_t)(km_random(state) % 3);
     const int64_t unit = km_random(state) % 2 ? 16 : 1;
     const int64_t n_unit = !activation ? unit : scales == KM_SCALES_BLOCK ? 256 : 2 * unit;
-    km_problem entry = {KM_OP_GROUPED_MATMUL,
-                        {[KM_GROUPED_DTYPE] = (int32_t)dtype,
-                         [KM_GROUPED_SCALES] = scales,
-                         [KM_GROUPED_ACTIVATION] = activation}};
-    entry.field[KM_GROUPED_EXPERTS] = random_size(state, 1, KM_GEMM_MAX_GROUPS);
-    entry.field[KM_GROUPED_N] = random_size(state, n_unit, 32768);
-    entry.field[KM_GROUPED_K] = random_size(state, unit, 16384);
-    entry.field[KM_GROUPED_OUT_DTYPE] = km_random(state) % 4 ? 0 : KMINT_F32;
-    entry.field[KM_GROUPED_B_LAYOUT] = km_random(state) % 4 == 0;
+    km_problem entry = {
+        KM_OP_GROUPED_MATMUL,
+        {[KM_GEMM_DTYPE] = (int32_t)dtype, [KM_GEMM_SCALES] = scales, [KM_GEMM_ACTIVATION] = activation}};
+    entry.field[KM_GEMM_BATCH] = random_size(state, 1, KM_GEMM_MAX_GROUPS);
+    entry.field[KM_GEMM_N] = random_size(state, n_unit, 32768);
+    entry.field[KM_GEMM_K] = random_size(state, unit, 16384);
+    entry.field[KM_GEMM_OUT_DTYPE] = km_random(state) % 4 ? 0 : KMINT_F32;
+    entry.field[KM_GEMM_B_LAYOUT] = km_random(state) % 4 == 0;
     return entry;
 }
 

@@ -51,8 +51,7 @@ Test(experts, a_bad_grouped_product_is_refused_with_the_rule) {
 }
 
 Test(experts, bad_scales_of_a_grouped_product_are_refused_with_the_rule) {
-    km_problem entry = {KM_OP_GROUPED_MATMUL,
-                        {4, 256, 256, KMINT_E4M3, [KM_GROUPED_SCALES] = KM_SCALES_BLOCK}};
+    km_problem entry = {KM_OP_GROUPED_MATMUL, {4, 256, 256, KMINT_E4M3, [KM_GEMM_SCALES] = KM_SCALES_BLOCK}};
     const kmint_grouped_matmul_args good = grouped_call(&entry, 10, false);
     kmint_grouped_matmul_args args;
     KM_ASSERT_OK(describe(&km_op_grouped_matmul, &good));
@@ -63,7 +62,7 @@ Test(experts, bad_scales_of_a_grouped_product_are_refused_with_the_rule) {
     BAD_PRODUCT(args.a_scale.shape[2] = 1, INVALID, "a last size of ceil(K / 128)");
     BAD_PRODUCT(args.b_scale = weight_scales(B_SCALE, KM_SCALES_ROW, 4, 256, 256), INVALID,
                 "a last size of 1");
-    entry.field[KM_GROUPED_K] = 0; /* the scales are empty, so a kernel must not read them */
+    entry.field[KM_GEMM_K] = 0; /* the scales are empty, so a kernel must not read them */
     BAD_PRODUCT(args = grouped_call(&entry, 10, false), INVALID, "K is 0");
 }
 

@@ -12,6 +12,24 @@
 #define VALUE(name, value) .name = (value),
 const km_cost_model km_fitted_model = {KM_COST_CONSTANTS(VALUE)};
 
+/* Neighbouring SMs that ask L2 for the same line at about the same time share the trip, and a single wave of
+ * small tiles depends on that. On an idle GPU, blocks land in order, and then share most if the shorter side
+ * is assigned first. Blocks that start early land wherever an SM comes free, which may also crowd one part of
+ * the GPU; in a long kernel, that costs more than the early start gains. */
+km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms) {
+    km_spread spread = {.down = ((int)shape->m - 1) / (km_tile_m(tiling) * tiling->cluster) + 1,
+                        .across = ((int)shape->n - 1) / km_tile_n(tiling) + 1};
+    spread.blocks = shape->batch * spread.down * spread.across * tiling->cluster;
+    if (tiling->cluster > 1 || spread.blocks > sms)
+        return spread;
+    const int64_t block_bytes =
+        (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);
+    spread.across_first = 2 * spread.down > 3 * spread.across;
+    spread.starts_late = block_bytes >= KM_LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
+                         (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
+    return spread;
+}
+
 static double fourth_power(double x) {
     return x * x * x * x;
 }
@@ -49,8 +67,8 @@ static double cycles_per_step(const km_cost_model *model, const km_tiling *tilin
 static double epilogue_time(const km_cost_model *model, const km_tiling *tiling, const km_gemm_shape *shape,
                             double sums) {
     const bool unswizzled = tiling->subtile_q > 0 && !km_tiling_subtile(tiling, shape).swizzle_bytes;
-    const int held_q = km_tiling_mmas(tiling) * tiling->q;
-    return model->tile_time + model->time_per_q * held_q + (tiling->swap ? 0 : model->unswapped_time) +
+    const int consumer_q = km_tiling_mmas(tiling) * tiling->q;
+    return model->tile_time + model->time_per_q * consumer_q + (tiling->swap ? 0 : model->unswapped_time) +
            model->time_per_output * sums * (unswizzled ? model->unswizzled_factor : 1);
 }
 
@@ -63,7 +81,7 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double k_bytes = (double)(shape->k ? shape->k : 1024) * km_dtype_bytes(shape->a);
     const double a_rows = (double)km_min(tile_m, shape->m);
 
-    /* A wave's clusters cover a patch of the output, as the dense schedule deals them out. A multicast shares
+    /* A wave's clusters cover a patch of the output, as the dense schedule assigns them. A multicast shares
      * its trip to L2 with its own cluster alone. */
     const double b_readers = fmin(down, (double)KM_GEMM_BAND_ROWS / (tile_m * cluster));
     const double a_readers = fmin(across, fmax(arch->sms / (cluster * b_readers), 1));
@@ -82,9 +100,9 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double step = fmax(cycles_per_step(model, tiling, shape),
                              tiling->k_blocks ? model->stage_cycles / 4 / tiling->k_blocks : 0) +
                         (tiling->most_q ? model->flexible_cycles / 4 : 0);
-    const double gate = shape->activation
-                            ? model->gate_time * a_rows * tile_n / 2 * km_tiling_unheld_share(tiling, shape)
-                            : 0;
+    const double gate =
+        shape->activation ? model->gate_time * a_rows * tile_n / 2 * km_tiling_undeferred_share(tiling, shape)
+                          : 0;
     const double multiply =
         waves * k_bytes / 32 * step / model->clock_cycles +
         (waves - 1) *
@@ -95,7 +113,7 @@ double km_tiling_cost(const km_cost_model *model, const km_tiling *tiling, const
     const double ingest =
         waves * k_bytes * (a_rows + tile_n + model->edge_weight * past_edge) / model->ingest_bytes;
     const double l2 = tiles * k_bytes * l2_rows * crowding / model->l2_bytes;
-    const double out_bytes = (double)shape->m * km_dtype_bytes(shape->out) / km_gemm_parts(shape);
+    const double out_bytes = (double)shape->m * km_dtype_bytes(shape->out) / km_gemm_branches(shape);
     const double idle = fmax(1 - tiles / arch->sms, 0);
     const double short_reads =
         shape->activation && tiling->k_blocks ? model->short_read_weight / tiling->k_blocks : 0;

@@ -16,14 +16,14 @@ static int subtile_count(const km_tiling *tiling, const km_gemm_shape *shape) {
 }
 
 int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape) {
-    return (int)km_max(subtile_count(tiling, shape) - tiling->buffers - km_max(tiling->held, 0), 0);
+    return (int)km_max(subtile_count(tiling, shape) - tiling->buffers - km_max(tiling->deferred, 0), 0);
 }
 
-double km_tiling_unheld_share(const km_tiling *tiling, const km_gemm_shape *shape) {
-    if (tiling->held <= 0)
+double km_tiling_undeferred_share(const km_tiling *tiling, const km_gemm_shape *shape) {
+    if (tiling->deferred <= 0)
         return tiling->stages > 0;
     const km_tiling widest = km_tiling_widest(tiling);
-    return 1 - (double)tiling->held / subtile_count(&widest, shape);
+    return 1 - (double)tiling->deferred / subtile_count(&widest, shape);
 }
 
 /* ---- Registers ---- */
@@ -32,16 +32,16 @@ double km_tiling_unheld_share(const km_tiling *tiling, const km_gemm_shape *shap
  */
 static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int sums = km_tiling_mmas(tiling) * tiling->q / 2;
-    /* An output of a gate is held as its gate and its up. */
-    const int held_bytes = shape->activation ? 4 : km_dtype_bytes(shape->out);
+    /* An output of a gate waits as its gate and its up. */
+    const int deferred_bytes = shape->activation ? 4 : km_dtype_bytes(shape->out);
     const int per_subtile =
-        ceil_div(tiling->subtile_q, 16) * 2 * held_bytes / (tiling->swap ? km_gemm_parts(shape) : 1);
-    const int held = tiling->held > 0 ? tiling->held * per_subtile + 8 : 0;
-    /* A gate's temporaries are needed before its held subtiles are made, and fewer of them afterwards. */
+        ceil_div(tiling->subtile_q, 16) * 2 * deferred_bytes / (tiling->swap ? km_gemm_branches(shape) : 1);
+    const int deferred = tiling->deferred > 0 ? tiling->deferred * per_subtile + 8 : 0;
+    /* A gate's temporaries are needed before its deferred subtiles are made, and fewer of them afterwards. */
     if (!km_dtype_is_fp8(shape->a) && shape->activation)
-        return sums + (int)km_max(held + 32, 48);
+        return sums + (int)km_max(deferred + 32, 48);
     if (!km_dtype_is_fp8(shape->a))
-        return sums + held + (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap ? 48 : 40);
+        return sums + deferred + (shape->out == KMINT_F32 || shape->n % 8 || tiling->swap ? 48 : 40);
     const int scales = shape->scaling != KM_SCALING_BLOCK ? 0 : tiling->swap ? tiling->q / 4 + 2 : 4;
     /* With a single stage, each partial sum has variables of its own. */
     const bool single = shape->k && shape->k <= tiling->k_blocks * 128;
@@ -129,9 +129,9 @@ static void choose_subtiles(km_tiling *tiling, const km_gemm_shape *shape, int b
     if (stages_within(budget, *tiling, shape, wanted) == wanted)
         return;
     tiling->buffers = 1;
-    for (int parts = 2; parts <= 8 && stages_within(budget, *tiling, shape, wanted) < wanted; parts++)
-        if (out_q % (8 * parts) == 0)
-            tiling->subtile_q = out_q / parts;
+    for (int pieces = 2; pieces <= 8 && stages_within(budget, *tiling, shape, wanted) < wanted; pieces++)
+        if (out_q % (8 * pieces) == 0)
+            tiling->subtile_q = out_q / pieces;
 }
 
 /* ---- The whole ---- */
@@ -139,7 +139,7 @@ static void choose_subtiles(km_tiling *tiling, const km_gemm_shape *shape, int b
 static bool suits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
     return (shape->a_k_major || km_tile_m(tiling) % 64 == 0) &&
            (shape->b_k_major || km_tile_n(tiling) % 64 == 0) &&
-           km_tile_n(tiling) % (8 * km_gemm_parts(shape)) == 0;
+           km_tile_n(tiling) % (8 * km_gemm_branches(shape)) == 0;
 }
 
 static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
@@ -148,31 +148,33 @@ static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
         tiling->partials /= 2;
 }
 
-static bool can_hold(const km_gemm_shape *shape) {
+static bool can_defer(const km_gemm_shape *shape) {
     return !km_dtype_is_fp8(shape->a) && !shape->grouped;
 }
 
-/* A large tile puts off all of its gate, in pieces that each take less time than a stage's wgmma. */
+/* A large tile defers all of its gate, in pieces that each take less time than a stage's wgmma. */
 static bool defers_gate(const km_tiling *tiling, const km_gemm_shape *shape) {
-    return shape->activation && can_hold(shape) && km_tiling_mmas(tiling) * tiling->q >= KM_LEAST_DEFERRING_Q;
+    return shape->activation && can_defer(shape) &&
+           km_tiling_mmas(tiling) * tiling->q >= KM_LEAST_DEFERRING_Q;
 }
 
 static void cut_subtiles_for_gate(km_tiling *tiling, const km_gemm_shape *shape) {
-    for (int parts = KM_MOST_GATE_SUBTILES; parts > 1; parts--)
-        if (parts * subtile_count(tiling, shape) <= KM_MOST_GATE_SUBTILES &&
-            tiling->subtile_q % (8 * parts) == 0 && tiling->subtile_q / parts >= KM_LEAST_GATE_SUBTILE_Q) {
-            tiling->subtile_q /= parts;
-            tiling->buffers *= parts;
+    for (int pieces = KM_MOST_GATE_SUBTILES; pieces > 1; pieces--)
+        if (pieces * subtile_count(tiling, shape) <= KM_MOST_GATE_SUBTILES &&
+            tiling->subtile_q % (8 * pieces) == 0 && tiling->subtile_q / pieces >= KM_LEAST_GATE_SUBTILE_Q) {
+            tiling->subtile_q /= pieces;
+            tiling->buffers *= pieces;
             return;
         }
 }
 
-static void choose_held(km_tiling *tiling, const km_gemm_shape *shape) {
-    tiling->held = defers_gate(tiling, shape)
-                       ? (int)km_min(subtile_count(tiling, shape), KM_MOST_GATE_SUBTILES)
-                       : (int)km_min(km_tiling_waiting_subtiles(tiling, shape), KM_MOST_HELD_SUBTILES);
-    while (tiling->held > 0 && !fits_registers(tiling, shape))
-        tiling->held--;
+static void choose_deferred(km_tiling *tiling, const km_gemm_shape *shape) {
+    tiling->deferred =
+        defers_gate(tiling, shape)
+            ? (int)km_min(subtile_count(tiling, shape), KM_MOST_GATE_SUBTILES)
+            : (int)km_min(km_tiling_waiting_subtiles(tiling, shape), KM_MOST_DEFERRED_SUBTILES);
+    while (tiling->deferred > 0 && !fits_registers(tiling, shape))
+        tiling->deferred--;
 }
 
 static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
@@ -194,8 +196,8 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
         tiling->stages = stages_within(budget, *tiling, shape, useful);
     if (!tiling->partials)
         choose_partials(tiling, shape);
-    if (!tiling->held && can_hold(shape))
-        choose_held(tiling, shape);
+    if (!tiling->deferred && can_defer(shape))
+        choose_deferred(tiling, shape);
     if (!tiling->prefetch)
         tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks * 128),
                                        KM_MOST_PREFETCHED_STAGES) *

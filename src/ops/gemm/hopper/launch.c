@@ -5,24 +5,6 @@
 
 #include <string.h>
 
-/* Neighbouring SMs that ask L2 for the same line at about the same time share the trip, and a single wave of
- * small tiles depends on that. On an idle GPU, blocks land in order, and then share most if the shorter side
- * is dealt first. Blocks that start early land wherever an SM comes free, which may also crowd one part of
- * the GPU; in a long kernel, that costs more than the early start gains. */
-km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms) {
-    km_spread spread = {.down = ((int)shape->m - 1) / (km_tile_m(tiling) * tiling->cluster) + 1,
-                        .across = ((int)shape->n - 1) / km_tile_n(tiling) + 1};
-    spread.blocks = shape->batch * spread.down * spread.across * tiling->cluster;
-    if (tiling->cluster > 1 || spread.blocks > sms)
-        return spread;
-    const int64_t block_bytes =
-        (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);
-    spread.across_first = 2 * spread.down > 3 * spread.across;
-    spread.starts_late = block_bytes >= KM_LONG_BLOCK_BYTES && 2 * spread.blocks > sms &&
-                         (spread.down > 1 || 7 * spread.blocks < 6 * (int64_t)sms);
-    return spread;
-}
-
 /* The largest power of two that divides both. */
 static int common_power(int x, int y) {
     return (x | y) & -(x | y);
@@ -34,7 +16,7 @@ static void pack_dense(const km_tiling *tiling, const km_gemm_shape *shape, int 
     km_gemm_schedule_dense(params, km_tile_m(tiling) * tiling->cluster, km_tile_n(tiling),
                            spread.across_first);
     const int64_t out_bytes =
-        (int64_t)params->batch * params->m * params->n / km_gemm_parts(shape) * km_dtype_bytes(shape->out);
+        (int64_t)params->batch * params->m * params->n / km_gemm_branches(shape) * km_dtype_bytes(shape->out);
     params->stream_b = params->m <= KM_STREAMING_ROWS && out_bytes <= KM_STREAMING_OUTPUT_BYTES &&
                        (params->batch == 1 || params->b.batch_stride);
 

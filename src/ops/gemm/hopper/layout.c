@@ -6,13 +6,13 @@
 enum { BARRIER_BYTES = 8, PACKET_BYTES = 16, TILE_BYTES = 16, SWIZZLE_ALIGNMENT = 1024 };
 
 int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape) {
-    const int columns = km_tile_n(tiling) / km_gemm_parts(shape);
+    const int columns = km_tile_n(tiling) / km_gemm_branches(shape);
     return (int)km_min(columns & -columns, KM_FP8_BLOCK);
 }
 
 km_subtile km_tiling_subtile(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int along_p = (int)km_min(tiling->p, 64), along_q = (int)km_max(tiling->subtile_q, 0);
-    const int columns = tiling->swap ? along_p / km_gemm_parts(shape) : along_q;
+    const int columns = tiling->swap ? along_p / km_gemm_branches(shape) : along_q;
     const int row_bytes = columns * km_dtype_bytes(shape->out);
     const int swizzle_bytes = row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 && shape->activation ? 64 : 0;
     return (km_subtile){tiling->swap ? along_q : along_p, columns, swizzle_bytes};

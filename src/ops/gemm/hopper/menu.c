@@ -1,7 +1,7 @@
 /* Which tilings a layer may use, and which of them a problem gets.
  *
  * M is cut into a few ranges, each with a share of the layer's kernels. The tilings that win at sample points
- * of a range form its pool, which is thinned to that share. A problem gets the cheapest that remains. */
+ * of a range form its pool, which is pruned to that share. A problem gets the cheapest that remains. */
 #include "base/dtype.h"
 #include "base/util.h"
 #include "ops/gemm/hopper/tiling.h"
@@ -91,8 +91,8 @@ static void add_winner(menu *pool, const km_gemm_shape *shape, const km_arch *ar
     }
 }
 
-/* Gives a flexible tiling its best height for this shape. Returns any tiling's cost. */
-static double settle(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
+/* Returns a tiling's cost. A flexible one is first given its best height for this shape. */
+static double cost_at_best_height(km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch) {
     if (!tiling->most_q)
         return cost_of(tiling, shape, arch);
     km_tiling trial = *tiling;
@@ -117,7 +117,7 @@ static double regret(double cost, double ideal) {
 }
 
 /* Drops, one by one, the tiling whose loss hurts least. */
-static void thin(menu *pool, int keep, double costs[][MAX_POOL], int samples) {
+static void prune(menu *pool, int keep, double costs[][MAX_POOL], int samples) {
     double ideal[MAX_SAMPLES];
     for (bool whole = true; pool->count > keep; whole = false) {
         double harm[MAX_POOL] = {0};
@@ -143,11 +143,12 @@ static void thin(menu *pool, int keep, double costs[][MAX_POOL], int samples) {
 
 /* A menu is judged at these M. They are fewer than the buckets, of which the large would outvote the small.
  */
-static int64_t sample_after(int64_t m) {
+static int64_t sample_after(const km_gemm_shape *shape) {
+    const int64_t m = shape->m;
     if (m >= KM_GEMM_LARGEST_M / 2)
         return KM_GEMM_LARGEST_M;
     const int64_t step = m < 16 ? 8 : km_ceil_pow2(m + 1) / (m >= 1024 && m < 4096 ? 32 : 16);
-    return km_gemm_m_bucket(m + step, false);
+    return km_gemm_m_bucket(shape, m + step);
 }
 
 static menu menu_of_range(const range *of, km_gemm_shape shape, const km_arch *arch) {
@@ -155,7 +156,7 @@ static menu menu_of_range(const range *of, km_gemm_shape shape, const km_arch *a
     int samples = 0;
     menu pool = {0};
     for (shape.m = of->after; shape.m < of->last;) {
-        shape.m = ms[samples++] = sample_after(shape.m);
+        shape.m = ms[samples++] = sample_after(&shape);
         if (shape.m * (shape.m <= 2048 ? 8 : 2) % km_ceil_pow2(shape.m) == 0)
             add_winner(&pool, &shape, arch);
     }
@@ -163,9 +164,9 @@ static menu menu_of_range(const range *of, km_gemm_shape shape, const km_arch *a
     for (int at = 0; at < samples; at++) {
         shape.m = ms[at];
         for (int i = 0; i < pool.count; i++)
-            costs[at][i] = settle(&pool.tilings[i], &shape, arch);
+            costs[at][i] = cost_at_best_height(&pool.tilings[i], &shape, arch);
     }
-    thin(&pool, of->kernels, costs, samples);
+    prune(&pool, of->kernels, costs, samples);
     return pool;
 }
 
@@ -211,7 +212,7 @@ static km_tiling cheapest(const menu *of, const km_gemm_shape *shape, const km_a
     double least = INFINITY;
     for (int i = 0; i < of->count; i++) {
         km_tiling tiling = of->tilings[i];
-        const double cost = settle(&tiling, shape, arch);
+        const double cost = cost_at_best_height(&tiling, shape, arch);
         if (cost < least) {
             least = cost;
             best = tiling;

@@ -23,10 +23,6 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
         km_wgmma_write_flexible(widest, KM_LEAST_FLEXIBLE_Q, 8, source);
 }
 
-bool km_whole_k_blocks(const km_gemm_shape *shape) {
-    return shape->k > 0 && shape->k * km_dtype_bytes(shape->a) % 128 == 0;
-}
-
 void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch,
                       km_recipe *recipe) {
     const km_tiling widest = km_tiling_widest(tiling);
@@ -63,7 +59,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const
         {"SUBTILE_Q", km_max(tiling->subtile_q, 0)},
         {"SUBTILE_SWIZZLE", km_tiling_subtile(tiling, shape).swizzle_bytes},
         {"STAGING_BUFFERS", tiling->buffers},
-        {"HELD_SUBTILES", km_max(tiling->held, 0)},
+        {"DEFERRED_SUBTILES", km_max(tiling->deferred, 0)},
         {"STAGING_AT", layout.staging_at},
         {"SUBTILE_BYTES", layout.subtile_bytes},
         {"A_SCALES_AT", layout.a_scales_at},
@@ -83,7 +79,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const
         km_gemm_define(recipe, constants[i].name, constants[i].value);
 }
 
-kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
+void km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
     km_gemm_shape served = *shape;
     /* FP8's wgmma reads K-major operands only, so other layouts take the unaligned kernel too. */
     if (shape->unaligned || (km_dtype_is_fp8(shape->a) && !(shape->a_k_major && shape->b_k_major))) {
@@ -92,5 +88,4 @@ kmint_status km_gemm_choose_hopper(const km_gemm_shape *shape, const km_arch *ar
     }
     const km_tiling tiling = km_tiling_choose(&served, arch);
     km_tiling_recipe(&tiling, &served, arch, recipe);
-    return KMINT_OK;
 }

@@ -63,7 +63,7 @@ static km_tensor_map output_map(const km_tiling *tiling, const km_gemm_shape *sh
     const km_subtile subtile = km_tiling_subtile(tiling, shape);
     const int bytes = km_dtype_bytes(shape->out);
     km_tensor_map map =
-        map_of(params->out, params->batch, params->m, params->n / km_gemm_parts(shape), bytes);
+        map_of(params->out, params->batch, params->m, params->n / km_gemm_branches(shape), bytes);
     map.swizzle_bytes = (uint32_t)subtile.swizzle_bytes;
     map.box[0] = (uint32_t)(subtile.swizzle_bytes ? subtile.swizzle_bytes / bytes : subtile.columns);
     map.box[1] = (uint32_t)params->out_box_rows;

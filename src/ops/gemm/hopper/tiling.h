@@ -1,6 +1,7 @@
 /* Tilings of the Hopper GEMM. templates/gemm/hopper/constants.cuh explains P, Q, K blocks and subtiles. */
 #pragma once
 
+#include "base/dtype.h"
 #include "ops/gemm/gemm.h"
 #include "ops/gemm/hopper/tuning.h"
 
@@ -17,7 +18,7 @@ typedef struct km_tiling {
     int stages;
     int subtile_q; /* -1 to store from registers */
     int buffers;   /* staging buffers of each consumer */
-    int held;      /* further subtiles that wait in registers; -1 for none */
+    int deferred;  /* subtiles that wait in registers for the next tile; -1 for none */
     int partials;  /* partial sums of FP8 in flight */
     int prefetch;  /* stages of b; -1 for none */
 } km_tiling;
@@ -43,7 +44,7 @@ static inline int km_tiling_mmas(const km_tiling *tiling) {
 
 /* The extent along Q of a tile's output, which a gate halves where Q is b. */
 static inline int km_tiling_out_q(const km_tiling *tiling, const km_gemm_shape *shape) {
-    return tiling->q / (tiling->swap ? 1 : km_gemm_parts(shape));
+    return tiling->q / (tiling->swap ? 1 : km_gemm_branches(shape));
 }
 
 /* A flexible tiling's kernel is laid out for its widest tile. */
@@ -56,6 +57,11 @@ static inline km_tiling km_tiling_widest(const km_tiling *tiling) {
 /* The unaligned loader has a warpgroup that starts copies, and two that finish them. */
 static inline int km_producers(const km_gemm_shape *shape) {
     return shape->unaligned ? 3 : 1;
+}
+
+/* K is compiled in, and has no partial K block. */
+static inline bool km_whole_k_blocks(const km_gemm_shape *shape) {
+    return shape->k > 0 && shape->k * km_dtype_bytes(shape->a) % 128 == 0;
 }
 
 /* ---- layout.c ---- */
@@ -88,8 +94,8 @@ bool km_tiling_fit(km_tiling *tiling, const km_gemm_shape *shape, const km_arch 
 /* The subtiles that have neither a staging buffer nor registers to wait in; 0 until the tiling is fitted. */
 int km_tiling_waiting_subtiles(const km_tiling *tiling, const km_gemm_shape *shape);
 
-/* The share of a tile's output that is not held in registers; 0 until the tiling is fitted. */
-double km_tiling_unheld_share(const km_tiling *tiling, const km_gemm_shape *shape);
+/* The share of a tile's output that is not deferred; 0 until the tiling is fitted. */
+double km_tiling_undeferred_share(const km_tiling *tiling, const km_gemm_shape *shape);
 
 /* Registers per thread once producers have handed theirs over; both are 0 where there is no need to. */
 typedef struct km_registers {
@@ -98,6 +104,16 @@ typedef struct km_registers {
 km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *shape);
 
 /* ---- cost.c ---- */
+
+/* How a dense launch's tiles fall on the SMs. `down` and `across` count clusters, and `blocks` all their
+ * blocks. */
+typedef struct km_spread {
+    int64_t down, across, blocks;
+    bool across_first; /* the order in which tiles are assigned to blocks */
+    bool starts_late;  /* it is no dependent launch, so that its blocks find the GPU idle */
+} km_spread;
+
+km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms);
 
 /* A dense product's time by the model, in microseconds. For a tiling that is not yet fitted, it is a lower
  * bound. */
@@ -128,20 +144,8 @@ typedef struct km_hopper_state {
 void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const km_arch *arch,
                       km_recipe *recipe);
 
-/* K is compiled in, and has no partial K block. */
-bool km_whole_k_blocks(const km_gemm_shape *shape);
-
 /* ---- launch.c ---- */
 
-/* How a dense launch's tiles fall on the SMs. `down` and `across` count clusters, and `blocks` all their
- * blocks. */
-typedef struct km_spread {
-    int64_t down, across, blocks;
-    bool across_first; /* the order in which tiles are dealt out */
-    bool starts_late;  /* it is no dependent launch, so that its blocks find the GPU idle */
-} km_spread;
-
-km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, int sms);
 void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call);
 
 /* ---- tensor_maps.c ---- */

@@ -19,7 +19,7 @@
     X(unswapped_time, 0.0833)    /* and where b is Q, whose bias passes through shared memory */             \
     X(unswizzled_factor, 1.38)   /* on that, where the staging buffer is not swizzled */                     \
     X(subtile_wait_time, 0.248)  /* for each subtile that must wait for a staging buffer */                  \
-    X(gate_time, 5.6e-05)        /* for each output of a gate that is not put off until the next tile */     \
+    X(gate_time, 5.6e-05)        /* for each output of a gate that is not deferred until the next tile */    \
     X(most_trips_of_a, 1.07)     /* how often L2 is asked for a line of a, however many SMs read it */       \
     X(most_trips_of_b, 0.717)    /* likewise for b */                                                        \
     X(edge_weight, 0.269)  /* on ingest, for the rows of a tile that lie past b's end, where TMA is slow */  \
@@ -56,21 +56,23 @@ enum { KM_MANY_WAVES = 112 };
 
 /* These come from sweeps with `try` lines. */
 enum {
-    /* A stage grows by K blocks up to this size, or up to the second for a tile of at most the third's rows.
-     */
+    /* A stage grows by K blocks up to this size. */
     KM_STAGE_BYTES = 32768,
+    /* The same for a narrow tile, which has at most KM_NARROW_TILE_ROWS of both operands together. */
     KM_NARROW_STAGE_BYTES = 36864,
     KM_NARROW_TILE_ROWS = 72,
-    /* A ring should have the first of these, and has at most the second. The third holds for FP8 with several
-     * K blocks a stage: a deep ring delays the first stage, which such a tile has no time to make up for. */
+    /* Stages and staging buffers shrink until the ring is this deep. */
     KM_ENOUGH_STAGES = 4,
     KM_MOST_STAGES = 24,
+    /* For FP8 with several K blocks in a stage. A deep ring delays the first stage, and such a tile is too
+     * short to make up for that. */
     KM_MOST_WIDE_FP8_STAGES = 6,
-    KM_MOST_HELD_SUBTILES = 3,
-    /* A consumer that has the first of these in rows of Q puts off a gate until the next tile. It cuts its
-     * output into at most the second's subtiles, of at least the third's rows. */
+    KM_MOST_DEFERRED_SUBTILES = 3,
+    /* Consumers with at least this many rows of Q run their gate during the next tile's main loop. */
     KM_LEAST_DEFERRING_Q = 128,
+    /* A deferred gate is cut into at most this many subtiles. */
     KM_MOST_GATE_SUBTILES = 4,
+    /* Each of those subtiles has at least this many rows of Q. */
     KM_LEAST_GATE_SUBTILE_Q = 32,
     /* How much of b a block prefetches into L2 while the previous kernel runs. A grouped product takes twice
        as much. */
@@ -78,7 +80,7 @@ enum {
     KM_MOST_PREFETCHED_STAGES = 2,
     /* Up to this M, all the tiles that need a part of b run together, and L2 need not keep it. */
     KM_STREAMING_ROWS = 1024,
-    /* The same for a group's mean count of rows. Its tiles do not keep in step, so it should have only one.
+    /* The same for a group's mean count of rows: a group's tiles do not run together, so it must fit in one.
      */
     KM_STREAMING_GROUP_ROWS = 64,
     /* A larger output fills L2, which then drops lines of such a b before they have been used. */
@@ -91,8 +93,9 @@ enum {
     KM_LEAST_FLEXIBLE_Q = 72,
     /* The rows in a TMA box of a group's a, of which a tile loads only as many as it needs. */
     KM_GROUP_BOX_ROWS = 32,
-    /* What a grouped product of few rows takes for a short K, and for a long one. */
+    /* Up to this K, a grouped product of few rows takes smaller tiles. */
     KM_SHORT_GROUP_K = 1024,
+    /* From this K on, it takes wider stages, and in FP8 smaller tiles too. */
     KM_LONG_GROUP_K = 4096,
     /* How many of its tiles a grouped kernel's block finds in advance. */
     KM_LISTED_TILES = 256,

@@ -6,7 +6,7 @@
 // One thread's share of a tile's scales. Threads 0 to 63 take the rows of a, and those from 64 on the runs of
 // b.
 struct ScaleLoader {
-    static constexpr int OF_A = TILE_M < 64 ? TILE_M : 64, OF_B = PARTS * RUNS_PER_PART;
+    static constexpr int OF_A = TILE_M < 64 ? TILE_M : 64, OF_B = BRANCHES * RUNS_PER_BRANCH;
     static constexpr int THREADS = BLOCK_SCALED ? OF_A + OF_B : 0;
     static constexpr int PASSES = (TILE_M + 63) / 64;
 
@@ -16,7 +16,7 @@ struct ScaleLoader {
     u32 to, k_block_bytes;
     int rows_left;
 
-    static KM_METHOD bool takes_part(int thread) {
+    static KM_METHOD bool has_share(int thread) {
         return BLOCK_SCALED && (u32(thread) < OF_A || u32(thread - 64) < OF_B);
     }
 
@@ -36,7 +36,8 @@ struct ScaleLoader {
             k_block_bytes = TILE_M * sizeof(float);
         } else {
             const u32 run = thread - 64;
-            const int column = TileColumn::of(run / RUNS_PER_PART % PARTS, run % RUNS_PER_PART * SCALE_RUN);
+            const int column =
+                TileColumn::of(run / RUNS_PER_BRANCH % BRANCHES, run % RUNS_PER_BRANCH * SCALE_RUN);
             from = address<float>(p.b_scale, tile.batch, u32(b_row(p, tile, column)) / KM_FP8_BLOCK, 0);
             k_block_step = p.b_scale.column_stride;
             to = shared_address(Stage().b_scales(0) + run);

@@ -18,7 +18,7 @@ KM_DEVICE int loaded_rows(const km_gemm_params &p, const Tile &tile) {
 //   [row][K][1][batch]                     where the operand is not K-major
 //   [128 bytes][row][K block][batch]       where one box holds the stage
 //   [K][row][1][batch]                     where K has a partial block, whose tail TMA fills with zeros
-//   [K][8 rows][part][every eighth row]    for b in several parts, so that they arrive interleaved
+//   [K][8 rows][branch][every eighth row]  for a gate's b, so that its branches arrive interleaved
 template <typename X, typename Copy>
 KM_DEVICE void for_each_box(const km_gemm_params &p, const Tile &tile, int step, Copy copy) {
     const void *map = p.tensor_maps[X::IS_B];

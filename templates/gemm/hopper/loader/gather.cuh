@@ -19,7 +19,7 @@ struct RowGatherer {
     u32 packets[PASSES]; // where each pass's row starts in a, counted in 16-byte packets
 
     KM_METHOD RowGatherer(const km_gemm_params &p, const Tile &tile) {
-        const u32 row_packets = p.a.row_stride * sizeof(Input) / sizeof(Packet);
+        const u32 row_packets = p.a.row_stride * sizeof(A::Element) / sizeof(Packet);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             const int row = pass * 16 + threadIdx.x / 8;
@@ -32,7 +32,7 @@ struct RowGatherer {
 #pragma unroll
         for (int block = 0; block < K_BLOCKS; block++) {
             const int offset = (step * K_BLOCKS + block) * 128 + threadIdx.x % 8 * sizeof(Packet);
-            const int left = size_k(p) * sizeof(Input) - offset;
+            const int left = size_k(p) * sizeof(A::Element) - offset;
             const int bytes = SHAPE_K && SHAPE_K % TILE_K == 0 ? 16 : max(min(left, 16), 0);
             const Packet *from =
                 reinterpret_cast<const Packet *>(static_cast<const u8 *>(p.a.data) + (bytes ? offset : 0));
@@ -58,11 +58,11 @@ KM_DEVICE void produce(const km_gemm_params &p, int warp) {
         ScaleLoader scales(p, tile, threadIdx.x);
         fill_stages(p, stage, [&](int step) {
             if (warp == 0 && elect_one()) {
-                barrier_expect(stage.full(), TILE_N * K_BLOCKS * 128);
+                barrier_expect(stage.full(), B_STAGE_BYTES);
                 load_b(p, tile, step, stage);
             }
             gatherer.load(p, step, stage);
-            if (ScaleLoader::takes_part(threadIdx.x))
+            if (ScaleLoader::has_share(threadIdx.x))
                 scales.load(p, step, stage);
             barrier_arrive_after_copies(stage.full());
         });

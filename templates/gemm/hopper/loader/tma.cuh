@@ -15,7 +15,7 @@ KM_DEVICE void prepare_loader(const km_gemm_params &p) {
 KM_DEVICE void load_operands(const km_gemm_params &p) {
     Stage stage;
     for_each_tile(p, [&](const Tile &tile) {
-        const u32 bytes = (loaded_rows(p, tile) + TILE_N) * K_BLOCKS * 128;
+        const u32 bytes = loaded_rows(p, tile) * A_ROW_BYTES + B_STAGE_BYTES;
         fill_stages(p, stage, [&](int step) {
             barrier_expect(stage.full(), bytes);
             load_b(p, tile, step, stage);
@@ -53,7 +53,7 @@ KM_DEVICE void produce(const km_gemm_params &p, int warp) {
     if (warp == 3 && elect_one())
         prefetch_b(p);
     if constexpr (BLOCK_SCALED) {
-        if (ScaleLoader::takes_part(threadIdx.x - 32))
+        if (ScaleLoader::has_share(threadIdx.x - 32))
             load_scales(p, threadIdx.x - 32);
     }
 }

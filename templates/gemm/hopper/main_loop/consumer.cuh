@@ -1,10 +1,10 @@
-// What both main loops do with a stage: name its operands to wgmma, and hand it back.
+// What main loops do with a stage: name its operands to wgmma, and hand it back.
 #pragma once
 
 #include "gemm/hopper/fragment.cuh"
 #include "primitives/wgmma.cuh"
 
-using Instruction = Wgmma<TILE_Q, SWAP ? B_DTYPE : A_DTYPE, SWAP ? A_DTYPE : B_DTYPE>;
+using Instruction = Wgmma<TILE_Q, P::DTYPE, Q::DTYPE>;
 
 // The descriptors of a stage's operands, for one consumer.
 struct Descriptors {
@@ -43,7 +43,7 @@ KM_DEVICE void release(Stage stage, Place place) {
 }
 
 // For a consumer that has no row in a tile.
-KM_DEVICE void pass_stages(const km_gemm_params &p, Place place, Stage &stage) {
+KM_DEVICE void skip_stages(const km_gemm_params &p, Place place, Stage &stage) {
 #pragma unroll 1
     for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
         stage.wait_until_full();

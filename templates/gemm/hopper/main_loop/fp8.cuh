@@ -6,12 +6,12 @@
 
 // One thread's block scales for one K block and one wgmma.
 struct BlockScales {
-    static constexpr int OF_Q = Q::IS_B ? PARTS * RUNS_PER_PART : TILE_Q / 4;
+    static constexpr int OF_Q = Q::IS_B ? BRANCHES * RUNS_PER_BRANCH : TILE_Q / 4;
     float of_p[2], of_q[OF_Q];
 
     KM_METHOD void read(Stage stage, int k_block, int mma, Place place) {
         const float *a = stage.a_scales(k_block), *b = stage.b_scales(k_block);
-        constexpr bool HALVES_AGREE = P::IS_B && PARTS == 1 && SCALE_RUN >= 16;
+        constexpr bool HALVES_AGREE = P::IS_B && BRANCHES == 1 && SCALE_RUN >= 16;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int own = place.p_row(mma, half);
@@ -40,7 +40,7 @@ KM_DEVICE void start_partial(float (&partial)[SUMS], u64 p, u64 q) {
         Instruction::multiply(partial, p, q, false);
 }
 
-static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !HELD_SUBTILES);
+static_assert(BLOCK_K == KM_FP8_BLOCK && K_BLOCKS % PARTIALS == 0 && !DEFERRED_SUBTILES);
 
 // The loop for the first SETS of a consumer's MMAS sets of rows.
 //
@@ -133,10 +133,10 @@ template <int SETS> struct Rounds {
     }
 };
 
-// The additions leave a consumer no idle time, so this never calls the last argument.
-template <typename Meanwhile>
+// The additions leave a consumer no idle time, so this never calls its OnStep.
+template <typename OnStep>
 KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, Stage &stage, Sums &sums,
-                        Meanwhile) {
+                        OnStep) {
     clear(sums);
     if (stages_of_k(p) == 0)
         return;

@@ -10,10 +10,10 @@ struct Store {
                          const Sums &sums) {
         const Place place = outputs.place;
         const int m = tile.m + place.q_row();
-        const int columns = min(TILE_N / PARTS, out_columns(p) - tile.n);
+        const int columns = min(TILE_N / BRANCHES, out_columns(p) - tile.n);
 #pragma unroll
         for (int mma = 0; mma < MMAS; mma++) {
-            const int n = place.first_p_row(mma) / PARTS + out_p_row(place, 0);
+            const int n = place.first_p_row(mma) / BRANCHES + out_p_row(place, 0);
             Output *to = address<Output>(p.out, tile.batch, m, tile.n + n);
 #pragma unroll
             for (int octet = 0; octet < TILE_M / 8; octet++, to += 8 * p.out.row_stride) {
@@ -30,6 +30,6 @@ struct Store {
         }
     }
 
-    KM_METHOD void catch_up(const km_gemm_params &, Place, int) {}
+    KM_METHOD void write_due_subtiles(const km_gemm_params &, Place, int) {}
     KM_METHOD void drain(const km_gemm_params &, Place) {}
 };

@@ -10,7 +10,7 @@ static_assert(TILE_P % (TILE_P < 64 ? 16 : 64) == 0 && SUBTILE_Q % 8 == 0 && OUT
 // A buffer holds swizzled TMA boxes side by side, or else one plain box.
 constexpr int BOX_N = SUBTILE_SWIZZLE ? SUBTILE_SWIZZLE / sizeof(Output) : SUBTILE_N;
 
-KM_DEVICE u32 staged_offset(u32 m, u32 n) {
+KM_DEVICE u32 buffer_offset(u32 m, u32 n) {
     if constexpr (!SUBTILE_SWIZZLE)
         return (m * SUBTILE_N + n) * sizeof(Output);
     else
@@ -20,11 +20,11 @@ KM_DEVICE u32 staged_offset(u32 m, u32 n) {
 
 // At row first_q + q of Q. first_q is a constant multiple of 8. It stays out of the swizzle as far as it can,
 // so that one register serves all its values.
-KM_DEVICE u32 staged_offset_pq(u32 p, u32 first_q, u32 q) {
+KM_DEVICE u32 buffer_offset_pq(u32 p, u32 first_q, u32 q) {
     if constexpr (P::IS_B)
-        return staged_offset(q, p) + staged_offset(first_q, 0);
+        return buffer_offset(q, p) + buffer_offset(first_q, 0);
     else
-        return staged_offset(p, first_q % BOX_N + q) + staged_offset(0, first_q / BOX_N * BOX_N);
+        return buffer_offset(p, first_q % BOX_N + q) + buffer_offset(0, first_q / BOX_N * BOX_N);
 }
 
 // A thread's share of a subtile, rounded to the output's type. It is handled in strips of two octets of Q.
@@ -62,7 +62,7 @@ struct RoundedSubtile {
 #pragma unroll
             for (int i = 0; i < WORDS; i++) {
                 const u32 offset =
-                    staged_offset_pq(out_p_row(place, i % OUT_ITEMS), q + i / OUT_ITEMS * second_octet(q),
+                    buffer_offset_pq(out_p_row(place, i % OUT_ITEMS), q + i / OUT_ITEMS * second_octet(q),
                                      place.q_row() + i % 2);
                 store_word(shared_address(buffer) + offset, words[q / 16][i]);
             }
@@ -71,7 +71,7 @@ struct RoundedSubtile {
             const u32 matrix = u32(place.lane) / 8 % WORDS, row = u32(place.lane) % 8;
             const u32 p = (place.warp * OUT_HALVES + matrix % OUT_HALVES) * 8 + (P::IS_B ? 0 : row);
             const u32 offset =
-                staged_offset_pq(p, q, matrix / OUT_HALVES * second_octet(q) + (P::IS_B ? row : 0));
+                buffer_offset_pq(p, q, matrix / OUT_HALVES * second_octet(q) + (P::IS_B ? row : 0));
             store_matrices<WORDS, P::IS_B>(shared_address(buffer) + offset, words[q / 16]);
         }
     }

@@ -7,13 +7,14 @@
 // edge are left as they are.
 template <typename X>
 KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int first_k, Stage stage) {
-    constexpr int PER_WORD = 4 / sizeof(Input), AT_ONCE = (X::EVENLY_SPACED ? 64 : 32) / PER_WORD,
+    using Element = typename X::Element;
+    constexpr int PER_WORD = 4 / sizeof(Element), AT_ONCE = (X::EVENLY_SPACED ? 64 : 32) / PER_WORD,
                   WORDS = 32 * K_BLOCKS;
     static_assert(128 % WORDS == 0 && 128 % X::ROWS == 0 && X::ROWS * WORDS / 128 % AT_ONCE == 0);
     const km_gemm_view &view = X::IS_B ? p.b : p.a;
     // The tile's rows are numbered from first_row on, and those from `end` on lie past the edge.
     const int first_row = X::IS_B ? tile.n : tile.m;
-    const int end = !X::IS_B ? tile.rows_end(p) : PARTS == 1 ? size_n(p) : first_row + TILE_N;
+    const int end = !X::IS_B ? tile.rows_end(p) : BRANCHES == 1 ? size_n(p) : first_row + TILE_N;
 
     // The volatile read keeps the compiler from holding all that follows from it in registers between stages.
     int thread;
@@ -25,7 +26,7 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
     const i64 stride = row_step * view.row_stride + word_step * PER_WORD * view.column_stride;
     int row = along_k ? thread / WORDS : thread % X::ROWS;
     int word = along_k ? thread % WORDS : thread / X::ROWS;
-    const Input *from = address<Input>(view, tile.batch, first_row + row, first_k + word * PER_WORD);
+    const Element *from = address<Element>(view, tile.batch, first_row + row, first_k + word * PER_WORD);
     u8 *to = shared_memory() + stage.offset(p) + X::OFFSET;
 #pragma unroll 1
     for (int done = 0; done < X::ROWS * WORDS / 128 && first_row + row < end; done += AT_ONCE) {
@@ -35,9 +36,9 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
             const int own_row = row + i * row_step, own_k = (word + i * word_step) * PER_WORD;
             const bool inside = first_row + row + i * row_step < end;
             if (!X::EVENLY_SPACED && inside)
-                from = address<Input>(view, tile.batch,
-                                      X::IS_B ? b_row(p, tile, own_row) : a_row(p, tile.m + own_row),
-                                      first_k + own_k);
+                from = address<Element>(view, tile.batch,
+                                        X::IS_B ? b_row(p, tile, own_row) : a_row(p, tile.m + own_row),
+                                        first_k + own_k);
             const int left = inside ? size_k(p) - first_k - own_k : 0;
 #pragma unroll
             for (int j = 0; j < PER_WORD; j++)
@@ -48,7 +49,7 @@ KM_DEVICE void copy_elements(const km_gemm_params &p, const Tile &tile, int firs
             u32 packed = 0;
 #pragma unroll
             for (int j = 0; j < PER_WORD; j++)
-                packed |= values[i][j] << j * 8 * sizeof(Input);
+                packed |= values[i][j] << j * 8 * sizeof(Element);
             const u32 offset = (u32(word) / 32 * X::ROWS + row) * 128 + u32(word) % 32 * 4;
             *reinterpret_cast<u32 *>(to + swizzled<128>(offset)) = packed;
         }

@@ -16,6 +16,7 @@ constexpr int LINES = 128, LINE_PACKETS = 8;
 //
 // Lines that are a multiple of 16 apart are misaligned by the same amount, as is a line in every stage.
 template <typename X> struct Lines {
+    using Element = typename X::Element;
     static_assert(X::ROWS == 64 && K_BLOCKS == 2);
 
     bool transposed;
@@ -30,8 +31,8 @@ template <typename X> struct Lines {
     KM_METHOD Lines(const km_gemm_params &p, const Tile &tile) : transposed(X::is_transposed(p)) {
         const km_gemm_view &view = X::IS_B ? p.b : p.a;
         const int row = X::IS_B ? tile.n : tile.m;
-        first = reinterpret_cast<const u8 *>(address<Input>(view, tile.batch, row, 0));
-        stride = (transposed ? view.column_stride : view.row_stride) * i64(sizeof(Input));
+        first = reinterpret_cast<const u8 *>(address<Element>(view, tile.batch, row, 0));
+        stride = (transposed ? view.column_stride : view.row_stride) * i64(sizeof(Element));
         rows = min((X::IS_B ? size_n(p) : tile.rows_end(p)) - row, X::ROWS);
     }
 
@@ -49,8 +50,8 @@ template <typename X> struct Lines {
     // How many bytes from a line's start on lie inside the operand, where k_left of K remain.
     KM_METHOD int bytes_inside(u32 line, int k_left) const {
         if (transposed)
-            return int(line) < k_left ? rows * int(sizeof(Input)) : -int(sizeof(Packet));
-        return min(k_left, 2 * TILE_K) * int(sizeof(Input)) - int(line / X::ROWS) * 128;
+            return int(line) < k_left ? rows * int(sizeof(Element)) : -int(sizeof(Packet));
+        return min(k_left, 2 * TILE_K) * int(sizeof(Element)) - int(line / X::ROWS) * 128;
     }
 
     // Where a line's packet is in shared memory.

@@ -32,7 +32,7 @@ KM_DEVICE void start_stages(const km_gemm_params &p) {
                 b.load(p, step, stage);
             if (Lines<A>::exist(p))
                 a.load(p, step, stage);
-            if (ScaleLoader::takes_part(threadIdx.x))
+            if (ScaleLoader::has_share(threadIdx.x))
                 scales.load(p, step, stage);
             barrier_arrive_after_copies(landed(stage));
         });

@@ -53,10 +53,10 @@ KM_DEVICE void multiply_stage(const Descriptors &operands, int, Sums &sums) {
 
 #endif
 
-// Calls meanwhile(step) at each step, while the tensor cores have work queued.
-template <typename Meanwhile>
+// Calls on_step(step) after queuing each stage, while the tensor cores have work queued.
+template <typename OnStep>
 KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, Stage &stage, Sums &sums,
-                        Meanwhile meanwhile) {
+                        OnStep on_step) {
     clear(sums);
     pin(sums);
     Stage previous;
@@ -69,7 +69,7 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, 
         if (step > 0)
             release(previous, place);
         previous = stage;
-        meanwhile(step);
+        on_step(step);
     }
     wgmma_wait<0>();
     pin(sums);

@@ -2,7 +2,7 @@
 // out while the consumer goes on to its next tile.
 #pragma once
 
-#include "gemm/hopper/store/held.cuh"
+#include "gemm/hopper/store/deferred.cuh"
 #include "primitives/tma.cuh"
 
 constexpr int SUBTILES_PER_MMA = OUT_Q / SUBTILE_Q, SUBTILES = MMAS * SUBTILES_PER_MMA;
@@ -16,7 +16,7 @@ KM_DEVICE void copy_subtile_elements(const km_gemm_params &p, Coordinates at, in
         const int m = u32(i) / SUBTILE_N, n = u32(i) % SUBTILE_N;
         if (at.n + n < out_columns(p))
             *address<Output>(p.out, at.batch, at.m + m, at.n + n) =
-                *reinterpret_cast<const Output *>(buffer + staged_offset(m, n));
+                *reinterpret_cast<const Output *>(buffer + buffer_offset(m, n));
     }
 }
 
@@ -29,7 +29,7 @@ KM_DEVICE void copy_subtile_packets(const km_gemm_params &p, Coordinates at, int
     Output *to = address<Output>(p.out, at.batch, at.m + first_m, 0) + at.n + n;
 #pragma unroll 4
     for (int m = first_m; m < rows; m += DOWN, to += DOWN * p.out.row_stride)
-        *reinterpret_cast<Packet *>(to) = *reinterpret_cast<const Packet *>(buffer + staged_offset(m, n));
+        *reinterpret_cast<Packet *>(to) = *reinterpret_cast<const Packet *>(buffer + buffer_offset(m, n));
 }
 
 // Stores a tile's index-th subtile. fill(q, buffer) puts a strip of 16 rows of Q into the buffer.
@@ -79,7 +79,7 @@ KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place pl
 #pragma unroll
             for (int n = 0; n < SUBTILE_N; n += BOX_N)
                 store_box({p.tensor_maps[2], at.n + n, at.m + m, 0, batch},
-                          shared_address(buffer) + staged_offset(0, n) + m * BOX_N * sizeof(Output));
+                          shared_address(buffer) + buffer_offset(0, n) + m * BOX_N * sizeof(Output));
     }
     // Every lane commits, most of them an empty group. A second elect_one here would make ptxas doubt that
     // the warp stays converged, and move the main loop out of uniform registers.
@@ -88,20 +88,21 @@ KM_DEVICE void store_subtile(const km_gemm_params &p, const Tile &tile, Place pl
 }
 
 // All blocks finish their tiles at about the same time, so a staging buffer takes long to drain. A tile's
-// last HELD_SUBTILES need not wait for one: they stay in registers until the next tile's main loop is under
-// way. That also takes a gate's arithmetic out of the gap between tiles.
+// last DEFERRED_SUBTILES need not wait for one: they stay in registers until the next tile's main loop is
+// under way. That also takes a gate's arithmetic out of the gap between tiles.
 struct Store {
-    static constexpr int FIRST_HELD = SUBTILES - HELD_SUBTILES;
-    HeldSubtile held[HELD_SUBTILES ? HELD_SUBTILES : 1]; // a queue, so that one copy of the code serves all
-    Tile held_tile;
-    int next_held = SUBTILES; // the index in its tile of held[0]
+    static constexpr int FIRST_DEFERRED = SUBTILES - DEFERRED_SUBTILES;
+    DeferredSubtile
+        deferred[DEFERRED_SUBTILES ? DEFERRED_SUBTILES : 1]; // a queue, so that one unrolled store serves all
+    Tile deferred_tile;
+    int next_deferred = SUBTILES; // the index in its tile of deferred[0]
 
     KM_METHOD void write(const km_gemm_params &p, const Tile &tile, const Outputs &outputs,
                          const Sums &sums) {
 #pragma unroll
         for (int i = 0; i < SUBTILES; i++) {
             const int mma = i / SUBTILES_PER_MMA, first_q = i % SUBTILES_PER_MMA * SUBTILE_Q;
-            if (i < FIRST_HELD) {
+            if (i < FIRST_DEFERRED) {
                 store_subtile(p, tile, outputs.place, i, [&](int q, u8 *buffer) {
                     RoundedSubtile rounded;
                     rounded.take(p, tile, outputs, sums, mma, first_q, q);
@@ -110,40 +111,40 @@ struct Store {
             } else {
 #pragma unroll
                 for (int q = 0; q < SUBTILE_Q; q += 16)
-                    held[i - FIRST_HELD].take(p, tile, outputs, sums, mma, first_q, q);
+                    deferred[i - FIRST_DEFERRED].take(p, tile, outputs, sums, mma, first_q, q);
             }
         }
-        held_tile = tile;
-        next_held = FIRST_HELD;
+        deferred_tile = tile;
+        next_deferred = FIRST_DEFERRED;
     }
 
-    KM_METHOD bool holds_any() const {
-        return HELD_SUBTILES && next_held < SUBTILES;
+    KM_METHOD bool has_deferred() const {
+        return DEFERRED_SUBTILES && next_deferred < SUBTILES;
     }
 
-    KM_METHOD void write_next_held(const km_gemm_params &p, Place place) {
-        store_subtile(p, held_tile, place, next_held++,
-                      [&](int q, u8 *buffer) { held[0].put(place, q, buffer); });
+    KM_METHOD void write_next_deferred(const km_gemm_params &p, Place place) {
+        store_subtile(p, deferred_tile, place, next_deferred++,
+                      [&](int q, u8 *buffer) { deferred[0].put(place, q, buffer); });
 #pragma unroll
-        for (int i = 1; i < HELD_SUBTILES; i++)
-            held[i - 1] = held[i];
+        for (int i = 1; i < DEFERRED_SUBTILES; i++)
+            deferred[i - 1] = deferred[i];
     }
 
-    // Call at each step of the next tile's main loop, over which this spreads the held subtiles. The
+    // Call at each step of the next tile's main loop, over which this spreads the deferred subtiles. The
     // consumers take turns, so that one of them always keeps the tensor cores supplied.
-    KM_METHOD void catch_up(const km_gemm_params &p, Place place, int step) {
-        constexpr int TURNS = HELD_SUBTILES * CONSUMERS + 1;
-        const auto turn = [&] { return (next_held - FIRST_HELD) * CONSUMERS + place.consumer + 1; };
+    KM_METHOD void write_due_subtiles(const km_gemm_params &p, Place place, int step) {
+        constexpr int TURNS = DEFERRED_SUBTILES * CONSUMERS + 1;
+        const auto turn = [&] { return (next_deferred - FIRST_DEFERRED) * CONSUMERS + place.consumer + 1; };
 #pragma unroll 1
-        while (holds_any() && stages_of_k(p) * turn() < (step + 1) * TURNS)
-            write_next_held(p, place);
+        while (has_deferred() && stages_of_k(p) * turn() < (step + 1) * TURNS)
+            write_next_deferred(p, place);
     }
 
     // Call after the last tile.
     KM_METHOD void drain(const km_gemm_params &p, Place place) {
 #pragma unroll 1
-        while (holds_any())
-            write_next_held(p, place);
+        while (has_deferred())
+            write_next_deferred(p, place);
         wait_for_stores<0>();
     }
 };

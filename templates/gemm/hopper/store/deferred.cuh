@@ -6,7 +6,7 @@
 #ifdef TWO_STEPS
 
 // It waits after the epilogue's first step, so that the second runs while the tensor cores are busy.
-struct HeldSubtile {
+struct DeferredSubtile {
     u32 words[(SUBTILE_Q + 15) / 16][2][OUT_ITEMS];
 
     KM_METHOD void take(const km_gemm_params &p, const Tile &tile, const Outputs &outputs, const Sums &sums,
@@ -34,6 +34,6 @@ struct HeldSubtile {
 
 #else
 
-using HeldSubtile = RoundedSubtile;
+using DeferredSubtile = RoundedSubtile;
 
 #endif
