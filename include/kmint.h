@@ -60,8 +60,9 @@ typedef void (*kmint_log_fn)(void *user, kmint_log_level level, const char *line
 
 typedef enum kmint_compile_mode {
     KMINT_COMPILE_DEFAULT = 0,
-    KMINT_COMPILE_ON_MISS,
-    KMINT_COMPILE_NEVER
+    KMINT_COMPILE_ON_MISS, /* only the kernels that a call or a preload needs */
+    KMINT_COMPILE_NEVER,
+    KMINT_COMPILE_AHEAD /* also, in the background, a missed shape's kernels for other batch sizes */
 } kmint_compile_mode;
 
 /* A field left zero takes its value from the environment variable named beside it. */
@@ -71,7 +72,7 @@ typedef struct kmint_options {
     const char *packs;          /* KMINT_PACKS: colon-separated pack files; "" for none */
     const char *remote;         /* KMINT_REMOTE: a redis:// URL; "" for none */
     uint64_t cache_bytes;       /* KMINT_CACHE_SIZE: the cache's cap; 2 GiB by default */
-    kmint_compile_mode compile; /* KMINT_COMPILE */
+    kmint_compile_mode compile; /* KMINT_COMPILE; ahead by default */
     kmint_log_level log_level;  /* KMINT_LOG; warnings by default */
     kmint_log_fn log;           /* standard error by default */
     void *log_user;
@@ -86,7 +87,7 @@ KMINT_API kmint_status kmint_create(const kmint_options *options, kmint_context 
 /* Unloads the context's kernels: finish their launches and destroy graphs that hold them first. */
 KMINT_API void kmint_destroy(kmint_context *context);
 
-/* Loads every kernel of a manifest onto the current device, compiling those that are not cached. Loading
+/* Loads every kernel of a manifest onto the current device, compiling the missing ones on all cores. Loading
  * waits for all running kernels, so a server should call this before it serves. Unlike a call, this fails
  * where a kernel is missing and cannot be compiled, even if a more general one is there. */
 KMINT_API kmint_status kmint_preload(kmint_context *context, const char *manifest_path);

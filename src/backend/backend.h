@@ -4,6 +4,8 @@
 #include "backend/arch.h"
 #include "base/buffer.h"
 
+#include <stdatomic.h>
+
 enum { KM_MAX_OPTIONS = 12 };
 
 /* All that the compiler sees. It owns its strings; jit/unit.h builds and frees it. */
@@ -16,6 +18,8 @@ typedef struct km_unit {
     /* For a built-in kernel, each header without its comments, which the key hashes. NULL for a user's. */
     const char **bare_headers;
     const char *options[KM_MAX_OPTIONS + 1]; /* those that affect the code, architecture aside; NULL ends */
+    /* Optional. Once it is true, and stays so, the compile fails early if the compiler can be cancelled. */
+    const atomic_bool *cancel;
 } km_unit;
 
 /* An installed compiler. */
@@ -28,6 +32,7 @@ typedef struct km_compiler_info {
 typedef struct km_compiler {
     const char *name;
     const char *const *options; /* what every unit starts from; NULL ends */
+    bool compiles_in_parallel;  /* false if it lets in only one thread at a time */
     /* Finds the library, once per process, without initialising the driver. */
     kmint_status (*open)(const km_compiler_info **info);
     /* Thread-safe. `log` gets the compiler's messages and its report of registers and spills. */

@@ -17,8 +17,16 @@ static atomic_int inside;
 static atomic_bool closed;
 static _Thread_local int own_inside;
 static _Thread_local bool is_exiting;
+static _Atomic(void (*)(void)) stop_threads;
+
+void km_exit_gate_on_close(void (*stop)(void)) {
+    stop_threads = stop;
+}
 
 static void close_gate(void) {
+    void (*stop)(void) = stop_threads;
+    if (stop)
+        stop();
     closed = is_exiting = true;
     for (const double end = km_now() + LONGEST_WAIT_SECONDS; inside > own_inside && km_now() < end;)
         usleep(1000);

@@ -12,3 +12,6 @@ void km_exit_gate_leave(void);
 /* Called after a compile, when the compiler has registered its destructors. It makes an exit() from any
  * thread wait too; until the first compile has ended, only the main thread's does. */
 void km_exit_gate_renew(void);
+
+/* Sets the one function that exit() calls before it waits, to stop kmint's own compiling threads. */
+void km_exit_gate_on_close(void (*stop)(void));

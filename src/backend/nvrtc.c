@@ -68,6 +68,7 @@ static kmint_status load(void) {
     void *library;
     KM_TRY(km_library_load(&search, installed.path, &library));
     KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
+    *(void **)&nvrtc.set_flow_callback = dlsym(library, "nvrtcSetFlowCallback"); /* from 12.8 on */
     int major = 0, minor = 0;
     nvrtc_version(&major, &minor);
     loaded_version = 1000 * major + 10 * minor;
@@ -150,6 +151,9 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
     /* This leaves out textures and the device runtime, which no template uses. A user's kernel may. */
     if (loaded_version >= FIRST_WITH_MINIMAL && unit->bare_headers)
         options[count++] = "--minimal";
+    /* NVRTC would lift the whole process's limit on the stack while it parses. No template needs that. */
+    if (unit->bare_headers)
+        options[count++] = "--modify-stack-limit=false";
     const int result = km_rtc_compile(&nvrtc, unit, options, code, log);
     if (result == KM_RTC_INVALID_OPTION)
         return km_fail(KMINT_ERROR_COMPILE, "NVRTC %d.%d (%s) cannot compile for %s; install a newer one: %s",
@@ -161,6 +165,7 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
 const km_compiler km_nvrtc = {
     .name = "NVRTC",
     .options = (const char *const[]){"--std=c++17", "--device-as-default-execution-space", NULL},
+    .compiles_in_parallel = true,
     .open = open_nvrtc,
     .compile = compile,
 };

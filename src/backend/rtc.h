@@ -19,9 +19,11 @@ typedef struct km_rtc {
     int (*log)(void *program, char *text);
     int (*code_size)(void *program, size_t *size);
     int (*code)(void *program, char *bytes);
+    /* Optional. The compiler calls `callback` between its phases, and gives up if that returns 1. */
+    int (*set_flow_callback)(void *program, int (*callback)(void *payload, void *reserved), void *payload);
 } km_rtc;
 
-enum { KM_RTC_MAX_OPTIONS = 6 };
+enum { KM_RTC_MAX_OPTIONS = 8 };
 
 /* Compiles with `options`, which NULL ends, followed by the unit's own. Returns the library's result. */
 int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,

@@ -8,6 +8,7 @@ enum { KM_MOST_REFUSALS = 8 };
 typedef struct km_fetch_job {
     km_jit *jit;
     const km_request *request;
+    bool caller_waits; /* a call or a preload is waiting to load the code */
     km_query query;
     const km_compiler_info *compiler; /* NULL if this host cannot compile */
     km_outcome reason;                /* why the tiers tried so far missed */

@@ -46,7 +46,7 @@ static bool hit(km_fetch_job *job, km_origin origin, km_outcome outcome) {
         return false;
     }
     job->origin = origin;
-    count(job->jit, hit_counters[origin], 1);
+    count(job->jit, hit_counters[origin], !job->request->ahead);
     km_log(&job->jit->logger, KMINT_LOG_DEBUG, "found %s in %s", job->request->problem, tier_names[origin]);
     return true;
 }
@@ -69,7 +69,7 @@ static bool on_remote(km_fetch_job *job) {
 
 static kmint_status keep(km_fetch_job *job) {
     km_jit *jit = job->jit;
-    const bool must_store = job->request->must_store;
+    const bool must_store = job->request->must_store || job->request->ahead;
     km_outcome outcome = km_store_put(jit->cache, job->record, must_store);
     if (outcome == KM_DAMAGED) {
         km_jit_report(jit, outcome);
@@ -90,17 +90,33 @@ static kmint_status compile(km_fetch_job *job) {
                                         [KM_UNAVAILABLE] = KM_MISSES_UNAVAILABLE,
                                         [KM_DAMAGED] = KM_MISSES_DAMAGED};
     km_jit *jit = job->jit;
-    count(jit, misses[job->reason], 1);
+    const km_request *request = job->request;
+    if (can_compile(job) && request->before_compile)
+        KM_TRY(request->before_compile(request->user));
+    count(jit, misses[job->reason], !request->ahead);
     if (!can_compile(job))
         return km_fail_miss(job);
     const double start = km_now();
-    KM_TRY(km_compile_record(job->request, job->compiler, job->sealed, job->record));
+    KM_TRY(km_compile_record(request, job->compiler, job->sealed, job->record));
     const double seconds = km_now() - start;
     job->origin = KM_FROM_COMPILER;
     count(jit, KM_COMPILED, 1);
     count(jit, KM_COMPILE_MICROSECONDS, (int64_t)(1e6 * seconds));
-    km_log(&jit->logger, KMINT_LOG_INFO, "compiled %s for %s in %.2f s as %s", job->request->problem,
-           job->record->target, seconds, km_key_format(job->request->key).hex);
+    km_log(&jit->logger, KMINT_LOG_INFO, "compiled %s for %s in %.2f s as %s%s", request->problem,
+           job->record->target, seconds, km_key_format(request->key).hex, request->ahead ? ", ahead" : "");
+    return KMINT_OK;
+}
+
+static kmint_status lock_key(km_fetch_job *job, km_lock *lock) {
+    km_jit *jit = job->jit;
+    const km_request *request = job->request;
+    const double seconds = request->skip_if_locked ? 0 : jit->deadlines.compile;
+    if (km_lock_acquire(km_store_folder(jit->cache)->path, request->key, seconds, lock))
+        return KMINT_OK;
+    if (request->skip_if_locked)
+        return km_fail(KMINT_ERROR_NOT_CACHED, "%s is being compiled already", request->problem);
+    km_log(&jit->logger, KMINT_LOG_WARNING, "another process has been compiling %s for %g s; not waiting",
+           request->problem, seconds);
     return KMINT_OK;
 }
 
@@ -110,10 +126,10 @@ static kmint_status fill_cache(km_fetch_job *job) {
     km_lock lock = {.file = -1};
     const bool exclusive =
         (jit->remote || can_compile(job)) && km_jit_report(jit, km_store_create(jit->cache)) == KM_DONE;
-    if (exclusive &&
-        !km_lock_acquire(km_store_folder(jit->cache)->path, job->query.key, jit->deadlines.compile, &lock))
-        km_log(&jit->logger, KMINT_LOG_WARNING, "another process has been compiling %s for %g s; not waiting",
-               job->request->problem, jit->deadlines.compile);
+    if (exclusive)
+        KM_TRY(lock_key(job, &lock));
+    if (job->request->ahead && lock.file < 0)
+        return km_fail(KMINT_ERROR_CACHE, "the cache takes no writes");
 
     kmint_status status = KMINT_OK;
     if (!exclusive || !in_cache(job)) {
@@ -160,8 +176,13 @@ static kmint_status run(km_fetch_job *job) {
     km_query installed;
     km_jit_query(request, &installed, &job->compiler);
     job->query.compiler = installed.compiler;
-    if (!in_cache(job))
+    if (!in_cache(job)) {
+        const double start = km_now();
         KM_TRY(fill_cache(job));
+        /* A hit in the cache at this point means that another thread or process was compiling it. */
+        if (job->caller_waits && can_compile(job) && job->origin != KM_FROM_REMOTE)
+            km_jit_note_wait(jit, start, request->unit->arch, request->manifest);
+    }
     if (jit->remote && job->origin == KM_FROM_COMPILER && !is_warming(request))
         km_jit_report(jit, km_remote_put(jit->remote, job->record));
     return KMINT_OK;
@@ -204,9 +225,12 @@ static kmint_status fetch_until_loaded(km_fetch_job *job, km_code_loader load, v
 }
 
 kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader load, void *user) {
+    if (request->code)
+        return load(request->code->data, request->code->size, user);
     km_buffer sealed = {0};
     km_record record = {0};
-    km_fetch_job job = {.jit = jit, .request = request, .sealed = &sealed, .record = &record};
+    km_fetch_job job = {
+        .jit = jit, .request = request, .caller_waits = true, .sealed = &sealed, .record = &record};
     const kmint_status status = fetch_until_loaded(&job, load, user);
     km_buffer_free(&job.faults);
     km_buffer_free(&sealed);

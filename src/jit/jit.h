@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "jit/unit.h"
+#include "store/lock.h"
 #include "store/record.h"
 
 /* Settings, open tiers and counters. Thread-safe, and usable in a forked child. */
@@ -22,6 +23,13 @@ typedef struct km_request {
     bool for_pack;       /* as warming, but a cache that cannot keep the code is no failure */
     /* Optional: tells this release's kernels from another's. With it, a miss reports the packs' faults. */
     km_record_test is_current;
+    /* Optional: called with `user` when the kernel is about to be compiled. A failure ends the fetch. */
+    kmint_status (*before_compile)(void *user);
+    void *user;
+    bool skip_if_locked;   /* fail with KMINT_ERROR_NOT_CACHED sooner than wait for another's compile */
+    bool ahead;            /* no call needs it yet: counts as no hit or miss, and fails unless it is stored */
+    const char *manifest;  /* the file that is being preloaded, if any, for km_jit_note_wait */
+    const km_buffer *code; /* optional, for km_jit_load: code that km_jit_fetch has just given */
 } km_request;
 
 /* Fills the zero fields of `options`, which may be NULL, from the environment. Tiers open on first use. */
@@ -57,6 +65,16 @@ void km_jit_note_seen(km_jit *jit, const char *entry);
 
 /* Whether compiling is allowed, and there is a compiler whose code the device's driver loads. */
 bool km_jit_can_compile(const km_jit *jit, const km_device *device);
+
+bool km_jit_compiles_ahead(const km_jit *jit);
+
+/* Tries to take a core, among all who share the cache, for compiling ahead or else for a preload. The two do
+ * not exclude each other. After success, call km_lock_release. */
+bool km_jit_take_core(km_jit *jit, int cpu, bool ahead, km_lock *lock);
+
+/* Notes that the thread has been waiting for compiles since `start`, a time from km_now. Once the process has
+ * waited two seconds in all, it logs how to warm. `manifest` is as in km_request. */
+void km_jit_note_wait(km_jit *jit, double start, const km_arch *arch, const char *manifest);
 
 void km_jit_count_fallback(km_jit *jit);
 

@@ -1,7 +1,18 @@
-/* The error of a call whose kernel is not stored and will not be compiled. */
+/* What a user is told about kernels that were not stored: the error where they will not be compiled, and the
+ * notice where compiling them has taken long. Both give the command that warms them. */
 #include "jit/fetch.h"
 
 #include "base/error.h"
+#include "base/util.h"
+
+static void print_quoted(km_buffer *command, const char *word) {
+    km_buffer_printf(command, "'");
+    for (const char *letter = word; *letter; letter++)
+        km_buffer_printf(command, *letter == '\'' ? "'\\%c'" : "%c", *letter);
+    km_buffer_printf(command, "'");
+}
+
+/* ---- The error ---- */
 
 /* It must work when pasted into a shell that has this process's environment. */
 static void print_warm_command(const km_fetch_job *job, km_buffer *command) {
@@ -10,10 +21,8 @@ static void print_warm_command(const km_fetch_job *job, km_buffer *command) {
     const km_folder *folder = km_store_folder(job->jit->cache);
     if (!folder->named)
         return;
-    km_buffer_printf(command, " --cache '");
-    for (const char *letter = folder->path; *letter; letter++)
-        km_buffer_printf(command, *letter == '\'' ? "'\\%c'" : "%c", *letter);
-    km_buffer_printf(command, "'");
+    km_buffer_printf(command, " --cache ");
+    print_quoted(command, folder->path);
 }
 
 static kmint_status print_why_not_compiled(const km_fetch_job *job, km_buffer *message) {
@@ -53,4 +62,36 @@ kmint_status km_fail_miss(const km_fetch_job *job) {
     km_set_error("%s", km_buffer_text(&message));
     km_buffer_free(&message);
     return status;
+}
+
+/* ---- The notice ---- */
+
+static const double notice_after_seconds = 2;
+
+/* Of the whole process, in microseconds. Threads that wait side by side count once. */
+static _Atomic int64_t waited, counted_until;
+static atomic_bool noticed;
+
+void km_jit_note_wait(km_jit *jit, double start, const km_arch *arch, const char *manifest) {
+    const int64_t now = (int64_t)(1e6 * km_now());
+    const int64_t earlier = atomic_exchange(&counted_until, now);
+    const int64_t added = now - km_max((int64_t)(1e6 * start), earlier);
+    const double seconds = 1e-6 * (double)(atomic_fetch_add(&waited, added) + added);
+    if (seconds < notice_after_seconds || atomic_exchange(&noticed, true))
+        return;
+
+    km_buffer command = {0};
+    if (manifest) {
+        km_buffer_printf(&command, "kmint warm ");
+        print_quoted(&command, manifest);
+    } else {
+        km_buffer_printf(&command, "kmint plan --seen ");
+        print_quoted(&command, km_store_name(jit->cache));
+        km_buffer_printf(&command, " > seen.json && kmint warm seen.json");
+    }
+    km_log(
+        &jit->logger, KMINT_LOG_WARNING,
+        "this process has waited %.1f s for kernels to compile. To compile them beforehand%s: %s --target %s",
+        seconds, manifest ? "" : ", run this once it has ended", km_buffer_text(&command), arch->name);
+    km_buffer_free(&command);
 }

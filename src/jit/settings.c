@@ -82,11 +82,11 @@ static kmint_status read_choice(const char *name, spellings *values, int count, 
 
 kmint_status km_settings_read(const kmint_options *options, km_settings *settings) {
     const kmint_options given = options ? *options : (kmint_options){0};
-    static spellings modes[] = {{"on-miss", "on_miss"}, {"never"}};
+    static spellings modes[] = {{"on-miss", "on_miss"}, {"never"}, {"ahead"}};
     /* Errors are returned and never logged, so logging only errors means logging nothing. */
     static spellings levels[] = {{"off", "none", "error"}, {"warning", "warn"}, {"info"}, {"debug", "trace"}};
     int mode = (int)given.compile, level = (int)given.log_level;
-    KM_TRY(read_choice("KMINT_COMPILE", modes, KM_COUNT(modes), KMINT_COMPILE_ON_MISS, &mode));
+    KM_TRY(read_choice("KMINT_COMPILE", modes, KM_COUNT(modes), KMINT_COMPILE_AHEAD, &mode));
     KM_TRY(read_choice("KMINT_LOG", levels, KM_COUNT(levels), KMINT_LOG_WARNING, &level));
 
     const bool cache_typed = given.cache && given.cache[0];
@@ -97,6 +97,7 @@ kmint_status km_settings_read(const kmint_options *options, km_settings *setting
         .remote = given.remote ? given.remote : variable("KMINT_REMOTE", ""),
         .cache_bytes = given.cache_bytes ? given.cache_bytes : default_cache_bytes,
         .may_compile = mode != KMINT_COMPILE_NEVER,
+        .compiles_ahead = mode == KMINT_COMPILE_AHEAD,
         .mode = KM_STORE_USE,
         .deadlines = default_deadlines,
         .logger = {(kmint_log_level)level, given.log, given.log_user},

@@ -20,6 +20,7 @@ typedef struct km_settings {
     const char *remote; /* "" for none */
     uint64_t cache_bytes;
     bool may_compile;
+    bool compiles_ahead;
     km_store_mode mode;
     km_deadlines deadlines;
     km_logger logger;

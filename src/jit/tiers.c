@@ -31,6 +31,7 @@ kmint_status km_jit_open_with(const km_settings *settings, km_jit **jit) {
     if (!opened)
         return km_out_of_memory();
     opened->may_compile = settings->may_compile;
+    opened->compiles_ahead = settings->compiles_ahead;
     opened->deadlines = settings->deadlines;
     opened->logger = settings->logger;
     opened->cache = km_settings_open_cache(settings);
@@ -148,6 +149,18 @@ bool km_jit_can_compile(const km_jit *jit, const km_device *device) {
     const km_compiler_info *compiler;
     return jit->may_compile && km_compiler_for(device->arch->vendor)->open(&compiler) == KMINT_OK &&
            km_driver_loads(device->driver_version, compiler->version);
+}
+
+bool km_jit_compiles_ahead(const km_jit *jit) {
+    return jit->compiles_ahead;
+}
+
+/* A core's lock is that of a small made-up key, which is neither a kernel's nor KM_FOLDER_KEY. */
+bool km_jit_take_core(km_jit *jit, int cpu, bool ahead, km_lock *lock) {
+    const km_key key = {{0, (unsigned char)(1 + ahead), (unsigned char)cpu, (unsigned char)(cpu >> 8)}};
+    *lock = (km_lock){.file = -1};
+    return km_jit_report(jit, km_store_create(jit->cache)) != KM_DONE ||
+           km_lock_acquire(km_store_folder(jit->cache)->path, key, 0, lock);
 }
 
 km_outcome km_jit_find_in_packs(km_jit *jit, const km_query *query, km_buffer *sealed, km_record *record) {

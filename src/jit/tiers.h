@@ -19,6 +19,7 @@ struct km_jit {
     km_remote *remote; /* NULL for none */
 
     bool may_compile;
+    bool compiles_ahead;
     km_deadlines deadlines;
     km_logger logger;
 

@@ -66,6 +66,7 @@ kmint_status kmint_create(const kmint_options *options, kmint_context **context)
 void kmint_destroy(kmint_context *context) {
     if (!context)
         return;
+    km_compile_ahead_finish(context);
     km_recorder_finish(context);
     km_plans_free(context);
     km_kernels_free(context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "runtime/pool.h"
 #include "runtime/runtime.h"
 #include "runtime/table.h"
 
@@ -51,6 +52,10 @@ struct kmint_context {
     _Atomic(const km_driver *) driver; /* NULL until something needs a GPU */
     atomic_uint_fast64_t loaded;
     km_recorder recorder;
+    struct {
+        km_pool *pool;       /* NULL until a call has had to compile */
+        kmint_context *next; /* in ahead.c's list of the contexts with a pool */
+    } ahead;
     km_table plans;
     km_table fallbacks; /* plans with a more general kernel, and a mark for each entry that has had one */
     km_table kernels;
@@ -74,15 +79,20 @@ kmint_status km_refuse_size(const char *function, const char *name, size_t state
 /* Finds the request's kernel in the device context, or fetches and loads it. */
 kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, const km_device *device,
                            km_request request, const kmint_kernel **kernel);
+
+/* As kmint_kernel_load, with a request to start from. */
+kmint_status km_user_kernel_get(kmint_context *context, const kmint_kernel_source *source, km_request request,
+                                const kmint_kernel **kernel);
 void km_kernels_free(kmint_context *context);
 
 /* ---- plan.c ---- */
 
 km_table_key km_plan_key(uint64_t device_context, const km_problem *problem);
 
-/* Loads the kernel of a draft's recipe. `entry` is what a miss tells the user to warm. */
+/* Loads the kernel of a draft's recipe. `entry` is what a miss tells the user to warm. `request` is
+ * filled in with the unit and the texts. */
 kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
-                          km_plan *plan);
+                          km_request request, km_plan *plan);
 
 /* Gives the table's plan under the draft's key: a copy of the draft, unless another thread was first. */
 kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan);
@@ -95,8 +105,6 @@ kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem,
 kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *sequence, void *stream,
                                    const km_plan **plans);
 
-/* Makes room ahead to note the use of an entry of an op of several launches. */
-kmint_status km_preload_sequence(kmint_context *context, const km_problem *entry);
 void km_plans_free(kmint_context *context);
 
 /* ---- fallback.c ---- */
@@ -105,6 +113,12 @@ void km_plans_free(kmint_context *context);
  * kernel, or else returns `miss` with its message. */
 kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, const km_problem *entry,
                                km_plan draft, kmint_status miss, km_plan **plan);
+
+/* ---- ahead.c ---- */
+
+/* Starts to compile the entry's kernels in the background, if the context's settings ask for that. */
+void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry);
+void km_compile_ahead_finish(kmint_context *context);
 
 /* ---- seen.c ---- */
 

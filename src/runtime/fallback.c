@@ -36,7 +36,7 @@ static bool load_general(kmint_context *context, const km_device *device, const 
     while (draft->op->generalize(&draft->problem)) {
         draft->recipe = (km_recipe){0};
         if (draft->op->choose(&draft->problem, device->arch, &draft->recipe) == KMINT_OK &&
-            km_plan_load(context, device, entry, draft) == KMINT_OK)
+            km_plan_load(context, device, entry, (km_request){0}, draft) == KMINT_OK)
             return true;
     }
     return false;

@@ -85,6 +85,24 @@ kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, cons
     return status;
 }
 
+kmint_status km_user_kernel_get(kmint_context *context, const kmint_kernel_source *source, km_request request,
+                                const kmint_kernel **kernel) {
+    uint64_t device_context;
+    km_device device;
+    km_unit unit;
+    KM_TRY(km_context_enter(context, NULL, &device_context));
+    KM_TRY(context->driver->describe(&device));
+    KM_TRY(km_unit_from_source(source, device.arch, &unit));
+
+    char problem[320];
+    snprintf(problem, sizeof problem, "{\"op\": \"kernel\", \"name\": \"%s\"}", unit.entry);
+    request.unit = &unit;
+    request.problem = problem;
+    const kmint_status status = km_kernel_get(context, device_context, &device, request, kernel);
+    km_unit_free(&unit);
+    return status;
+}
+
 kmint_status kmint_kernel_load(kmint_context *context, const kmint_kernel_source *source,
                                const kmint_kernel **kernel) {
     KM_TRY(km_check_pointer(__func__, "kernel", kernel));
@@ -92,20 +110,9 @@ kmint_status kmint_kernel_load(kmint_context *context, const kmint_kernel_source
     KM_TRY(km_check_pointer(__func__, "context", context));
     kmint_kernel_source whole;
     KM_TRY(km_read_struct(__func__, "source", source, &whole, sizeof whole));
-
-    uint64_t device_context;
-    km_device device;
-    km_unit unit;
-    KM_TRY(km_context_enter(context, NULL, &device_context));
-    KM_TRY(context->driver->describe(&device));
-    KM_TRY(km_unit_from_source(&whole, device.arch, &unit));
-
-    char problem[320];
-    snprintf(problem, sizeof problem, "{\"op\": \"kernel\", \"name\": \"%s\"}", unit.entry);
-    const km_request request = {.unit = &unit, .problem = problem};
-    const kmint_status status = km_kernel_get(context, device_context, &device, request, kernel);
-    km_unit_free(&unit);
-    return status;
+    /* `plan --seen` does not list users' kernels, so the advice after a long wait is to write a manifest. */
+    const km_request request = {.manifest = "YOUR_MANIFEST"};
+    return km_user_kernel_get(context, &whole, request, kernel);
 }
 
 int km_kernel_parameters(const kmint_kernel *kernel, uint32_t *bytes, int most) {

@@ -14,14 +14,16 @@ km_table_key km_plan_key(uint64_t device_context, const km_problem *problem) {
 }
 
 kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
-                          km_plan *plan) {
+                          km_request request, km_plan *plan) {
     km_unit unit;
     KM_TRY(km_unit_from_recipe(&plan->recipe, device->arch, &unit));
     km_buffer problem_text = {0}, entry_text = {0};
     km_problem_print(&plan->problem, &problem_text);
     km_problem_print(entry, &entry_text);
 
-    const km_request request = {.unit = &unit, .problem = problem_text.data, .entry = entry_text.data};
+    request.unit = &unit;
+    request.problem = problem_text.data;
+    request.entry = entry_text.data;
     kmint_status status = km_buffer_status(problem_text.failed ? &problem_text : &entry_text);
     if (status == KMINT_OK)
         status = km_kernel_get(context, plan->item.key.device_context, device, request, &plan->kernel);
@@ -47,8 +49,21 @@ typedef struct plan_request {
     const km_problem *problem;
     const km_recipe *recipe; /* NULL for the op's own choice */
     const km_problem *whole; /* the entry of the sequence that the problem is a part of, or NULL */
-    bool may_fall_back;
+    bool for_call;           /* only a call may fall back, or have its entry compiled ahead */
+    km_request kernel;       /* what its kernel's request starts from */
 } plan_request;
+
+typedef struct missed_entry {
+    kmint_context *context;
+    const km_device *device;
+    const km_problem *entry;
+} missed_entry;
+
+static kmint_status compile_ahead(void *user) {
+    const missed_entry *missed = user;
+    km_compile_ahead(missed->context, missed->device, missed->entry);
+    return KMINT_OK;
+}
 
 __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const km_table_key *key,
                                                    plan_request request, km_plan **plan) {
@@ -63,10 +78,13 @@ __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const
     else
         KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
     const km_problem entry = request.whole ? *request.whole : draft.op->entry_of(problem);
-    const kmint_status status = km_plan_load(context, &device, &entry, &draft);
+    missed_entry missed = {context, &device, &entry};
+    if (request.for_call)
+        request.kernel = (km_request){.before_compile = compile_ahead, .user = &missed};
+    const kmint_status status = km_plan_load(context, &device, &entry, request.kernel, &draft);
     if (status == KMINT_OK)
         return km_plan_file(&context->plans, &draft, plan);
-    return request.may_fall_back ? km_plan_fall_back(context, &device, &entry, draft, status, plan) : status;
+    return request.for_call ? km_plan_fall_back(context, &device, &entry, draft, status, plan) : status;
 }
 
 static km_plan *find_for_call(const kmint_context *context, const km_table_key *key) {
@@ -80,7 +98,7 @@ static kmint_status use_plan(kmint_context *context, uint64_t device_context, co
     km_plan *found = find_for_call(context, &key);
     const bool is_new = !found;
     if (is_new)
-        KM_TRY(add_plan(context, &key, (plan_request){problem, .may_fall_back = true}, &found));
+        KM_TRY(add_plan(context, &key, (plan_request){problem, .for_call = true}, &found));
 
     km_plan_use unused = KM_PLAN_UNUSED;
     if (atomic_load_explicit(&found->use, memory_order_relaxed) == unused)
@@ -108,29 +126,23 @@ kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *se
         km_plan *found = find_for_call(context, &key);
         if (!found)
             KM_TRY(add_plan(context, &key,
-                            (plan_request){problem, .whole = &sequence->entry, .may_fall_back = true},
-                            &found));
+                            (plan_request){problem, .whole = &sequence->entry, .for_call = true}, &found));
         plans[i] = found;
     }
     const km_plan *of_entry;
     return use_plan(context, device_context, &sequence->entry, &of_entry);
 }
 
-kmint_status km_preload_problem(kmint_context *context, const km_problem *problem) {
+kmint_status km_preload_problem(kmint_context *context, const km_problem *problem, km_request request) {
     uint64_t device_context;
     KM_TRY(km_context_enter(context, NULL, &device_context));
     const km_table_key key = km_plan_key(device_context, problem);
     if (km_table_find(&context->plans, &key))
         return KMINT_OK;
     km_plan *plan;
-    KM_TRY(add_plan(context, &key, (plan_request){.problem = problem}, &plan));
+    KM_TRY(add_plan(context, &key, (plan_request){problem, .kernel = request}, &plan));
     km_recorder_start(context);
     return KMINT_OK;
-}
-
-kmint_status km_preload_sequence(kmint_context *context, const km_problem *entry) {
-    const km_problem unlimited = km_op_at((km_op_id)entry->op)->entry_of(entry);
-    return km_preload_problem(context, &unlimited);
 }
 
 kmint_status km_plan_from_recipe(kmint_context *context, const km_problem *problem, const km_recipe *recipe,

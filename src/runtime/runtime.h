@@ -15,8 +15,9 @@ kmint_status km_context_device(kmint_context *context, km_device *device);
 /* Runs a call, given the op's whole argument struct. */
 kmint_status km_run(kmint_context *context, const km_op *op, const void *args, void *stream);
 
-/* Loads a problem ahead of its calls. It is recorded as seen only once a call has used it. */
-kmint_status km_preload_problem(kmint_context *context, const km_problem *problem);
+/* Loads a problem ahead of its calls. It is recorded as seen only once a call has used it. `request` is
+ * what its kernel's request starts from. */
+kmint_status km_preload_problem(kmint_context *context, const km_problem *problem, km_request request);
 
 /* Records now the preloaded problems that calls have used. A thread does this every second, and so does
  * kmint_destroy; this is for a program that exits without destroying its context. */

@@ -2,9 +2,9 @@
  *
  * A call that loads its plan records it on the spot. A call that finds a preloaded plan may do no I/O, so it
  * only marks the plan. Servers usually end by a signal, so a thread collects the marks as they go. */
+#include "base/thread.h"
 #include "runtime/context.h"
 
-#include <signal.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -48,14 +48,8 @@ void km_recorder_start(kmint_context *context) {
     if (recorder->process || !atomic_compare_exchange_strong(&recorder->process, &none, getpid()))
         return;
     sem_init(&recorder->stop, 0, 0);
-
-    /* The thread inherits this mask, which leaves every signal to the program's own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (pthread_create(&recorder->thread, NULL, record_every_second, context) != 0)
+    if (!km_thread_start(&recorder->thread, "kmint-record", record_every_second, context))
         recorder->process = 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void km_recorder_finish(kmint_context *context) {

@@ -42,7 +42,8 @@ static void *work(void *argument) {
 }
 
 static kmint_stats race(void) {
-    REQUIRE(kmint_create(NULL, &context) == KMINT_OK);
+    const kmint_options options = {.size = sizeof options, .compile = KMINT_COMPILE_ON_MISS};
+    REQUIRE(kmint_create(&options, &context) == KMINT_OK);
     pthread_t threads[THREADS];
     for (intptr_t i = 0; i < THREADS; i++)
         REQUIRE(pthread_create(&threads[i], NULL, work, (void *)i) == 0);

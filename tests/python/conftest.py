@@ -15,6 +15,8 @@ HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_configure(config):
+    # Tests count compiles, so none happens in the background unless a test asks for it.
+    os.environ.setdefault("KMINT_COMPILE", "on-miss")
     if "KMINT_CACHE" not in os.environ:
         folder = os.environ["KMINT_CACHE"] = tempfile.mkdtemp(prefix="kmint-test-")
         config.add_cleanup(lambda: shutil.rmtree(folder))

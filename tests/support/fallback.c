@@ -15,7 +15,7 @@ void km_warm_fallbacks(const km_op *op, const void *args, int steps) {
         const km_op *part = km_op_at((km_op_id)problem->op);
         for (int step = 0; step < steps && part->generalize; step++)
             part->generalize(problem);
-        KM_ASSERT_OK(km_preload_problem(context, problem));
+        KM_ASSERT_OK(km_preload_problem(context, problem, (km_request){0}));
     }
     kmint_destroy(context);
 }

@@ -30,10 +30,11 @@ void km_enter_scratch(void) {
     km_buffer_printf(&value, "%s/work/cache", km_test_folder());
     setenv("KMINT_CACHE", value.data, 1);
     km_buffer_free(&value);
-    for (const char *const *name = (const char *[]){"KMINT_PACKS", "KMINT_REMOTE", "KMINT_LOG",
-                                                    "KMINT_COMPILE", "KMINT_CACHE_SIZE", NULL};
+    for (const char *const *name =
+             (const char *[]){"KMINT_PACKS", "KMINT_REMOTE", "KMINT_LOG", "KMINT_CACHE_SIZE", NULL};
          *name; name++)
         unsetenv(*name);
+    setenv("KMINT_COMPILE", "on-miss", 1);
 }
 
 void km_leave_scratch(void) {

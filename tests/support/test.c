@@ -17,6 +17,11 @@ void km_assert_status(kmint_status found, kmint_status wanted, const char *part,
                    found == KMINT_OK ? "" : kmint_last_error(), wanted, part);
 }
 
+/* Tests count compiles, so none happens in the background unless a test asks for it. */
+__attribute__((constructor)) static void compile_only_on_a_miss(void) {
+    setenv("KMINT_COMPILE", "on-miss", 0);
+}
+
 static char folder[PATH_MAX / 2];
 static pid_t folder_owner;
 

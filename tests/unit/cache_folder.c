@@ -320,5 +320,5 @@ Test(cache_folder, options_come_before_the_environment_and_slips_are_refused) {
     KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID, "more than zero");
     setenv("KMINT_COMPILE", "nevr", 1);
     KM_ASSERT_FAILS(km_settings_read(NULL, &settings), KMINT_ERROR_INVALID,
-                    "\"nevr\"; it must be on-miss or never");
+                    "\"nevr\"; it must be on-miss, never or ahead");
 }

@@ -200,7 +200,10 @@ static kmint_status examine(findings *f, const km_settings *settings, km_jit *ji
     examine_packs(f, jit);
     examine_remote(f, jit->remote);
     km_put_flag(f->json, "may_compile", settings->may_compile);
-    say(f, "compiling", "%s", settings->may_compile ? "on a miss" : "never");
+    say(f, "compiling", "%s",
+        settings->compiles_ahead ? "on a miss, and ahead"
+        : settings->may_compile  ? "on a miss"
+                                 : "never");
 
     const bool has_compiler =
         f->arch ? f->compilers[f->arch->vendor] != NULL : f->compilers[KM_NVIDIA] || f->compilers[KM_AMD];

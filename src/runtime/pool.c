@@ -1,0 +1,241 @@
+/* The processes that share a cache, such as a server's ranks, share the work and the cores too. A kernel that
+ * another is compiling is skipped, and a thread works only while it holds the cache's lock for one core. */
+#include "runtime/pool.h"
+
+#include "base/cores.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "base/util.h"
+#include "jit/probe.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* NVRTC parses one program at a time in a process, which is a tenth of a compile. More threads only queue. */
+enum { MOST_THREADS = 16 };
+
+/* Compiles ahead start this far apart, which is about the time of one parse. So no queue forms at NVRTC's
+ * parser, in which a caller's own compile would have to wait. */
+static const double seconds_between_starts = 0.04;
+
+/* Added to the niceness of threads that compile ahead. A caller may come to wait for one of them, and no
+ * thread may raise its priority again, so on a busy machine they must still get a fair part of a core. */
+enum { AHEAD_NICENESS = 5 };
+
+enum { POLL_MICROSECONDS = 10000 };
+
+/* In case a thread that is being stopped needs a lock that the stopping thread holds, as in a log callback.
+ */
+enum { LONGEST_STOP_SECONDS = 30 };
+
+typedef struct worker {
+    km_pool *pool;
+    pthread_t thread;
+    bool joinable;
+    bool running; /* it will look at the queue again; guarded by the pool's mutex */
+} worker;
+
+struct km_pool {
+    km_jit *jit;
+    km_pool_kind kind;
+    int cpus[CPU_SETSIZE], cpu_count; /* the cores that the threads may take */
+    worker workers[MOST_THREADS];
+    atomic_bool stopping;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    km_kernel_list list;
+    size_t next; /* the queue is the list from here on */
+    int driver_version;
+    double next_start; /* when the next compile ahead may start */
+    km_buffer *code;   /* in a preload's pool, one for each kernel */
+};
+
+km_pool *km_pool_create(km_jit *jit, km_pool_kind kind) {
+    km_pool *pool = calloc(1, sizeof *pool);
+    if (!pool)
+        return NULL;
+    pool->jit = jit;
+    pool->kind = kind;
+    pthread_mutex_init(&pool->mutex, NULL);
+    const int spare_cores = km_usable_cores() - 1; /* the caller keeps one */
+    cpu_set_t allowed = {0};
+    sched_getaffinity(0, sizeof allowed, &allowed);
+    for (int cpu = 0; cpu < CPU_SETSIZE && pool->cpu_count < spare_cores; cpu++)
+        if (CPU_ISSET((size_t)cpu, &allowed))
+            pool->cpus[pool->cpu_count++] = cpu;
+    return pool;
+}
+
+kmint_status km_pool_add(km_pool *pool, const km_workload *workload, const km_device *device) {
+    pthread_mutex_lock(&pool->mutex);
+    pool->driver_version = device->driver_version;
+    kmint_status status = km_kernel_list_add(&pool->list, workload, device->arch);
+    if (status == KMINT_OK && pool->kind == KM_POOL_PRELOAD &&
+        !(pool->code = calloc(pool->list.count + 1, sizeof *pool->code)))
+        status = km_out_of_memory();
+    if (!km_compiler_for(device->arch->vendor)->compiles_in_parallel)
+        pool->cpu_count = 0;
+    pthread_mutex_unlock(&pool->mutex);
+    return status;
+}
+
+/* ---- One kernel ---- */
+
+static void wait_for_turn(km_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    const double now = km_now(), start = pool->next_start > now ? pool->next_start : now;
+    pool->next_start = start + seconds_between_starts;
+    pthread_mutex_unlock(&pool->mutex);
+    while (km_now() < start && !pool->stopping)
+        usleep(POLL_MICROSECONDS);
+}
+
+static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int driver_version,
+                            km_buffer *code) {
+    km_unit unit;
+    km_request request;
+    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
+    unit.cancel = &pool->stopping;
+    request.driver_version = driver_version;
+    request.skip_if_locked = true;
+    request.ahead = pool->kind == KM_POOL_AHEAD;
+    kmint_status status = KMINT_OK;
+    if (km_jit_probe(pool->jit, &request).outcome != KM_DONE) {
+        if (request.ahead)
+            wait_for_turn(pool);
+        if (!pool->stopping)
+            status = km_jit_fetch(pool->jit, &request, code, &(km_origin){0});
+    }
+    km_unit_free(&unit);
+    return status;
+}
+
+/* A kernel that fails is passed over: whoever needs it will compile it, and get the error. */
+bool km_pool_compile_next(km_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    const size_t index = pool->next;
+    const bool found = index < pool->list.count;
+    const km_listed_kernel kernel = found ? pool->list.kernels[pool->next++] : (km_listed_kernel){0};
+    const int driver_version = pool->driver_version;
+    pthread_mutex_unlock(&pool->mutex);
+    if (!found)
+        return false;
+
+    km_buffer unwanted = {0};
+    const kmint_status status =
+        compile(pool, &kernel, driver_version, pool->code ? &pool->code[index] : &unwanted);
+    km_buffer_free(&unwanted);
+
+    pthread_mutex_lock(&pool->mutex);
+    if (pool->stopping && index < pool->next)
+        pool->next = index;
+    else if (status == KMINT_ERROR_CACHE) /* the rest could not be stored either */
+        pool->next = pool->list.count;
+    pthread_mutex_unlock(&pool->mutex);
+    return true;
+}
+
+/* ---- The threads ---- */
+
+static bool keeps_running(worker *self) {
+    km_pool *pool = self->pool;
+    pthread_mutex_lock(&pool->mutex);
+    const bool running = self->running = !pool->stopping && pool->next < pool->list.count;
+    pthread_mutex_unlock(&pool->mutex);
+    return running;
+}
+
+/* The pool's threads try different cores, so that they do not compete among themselves. */
+static bool take_core(worker *self, km_lock *core) {
+    km_pool *pool = self->pool;
+    for (ptrdiff_t i = self - pool->workers; i < pool->cpu_count; i += MOST_THREADS)
+        if (km_jit_take_core(pool->jit, pool->cpus[i], pool->kind == KM_POOL_AHEAD, core))
+            return true;
+    return false;
+}
+
+static void *work(void *argument) {
+    worker *self = argument;
+    km_pool *pool = self->pool;
+    if (pool->kind == KM_POOL_AHEAD) /* on Linux, each thread has a niceness of its own */
+        setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + AHEAD_NICENESS);
+    while (keeps_running(self)) {
+        km_lock core;
+        if (take_core(self, &core)) {
+            km_pool_compile_next(pool);
+            km_lock_release(&core);
+        } else {
+            usleep(5 * POLL_MICROSECONDS);
+        }
+    }
+    return NULL;
+}
+
+void km_pool_start(km_pool *pool, double delay) {
+    pthread_mutex_lock(&pool->mutex);
+    const double start = km_now() + delay;
+    if (pool->stopping || pool->next_start < start)
+        pool->next_start = start;
+    pool->stopping = false;
+    const int64_t wanted =
+        km_min(km_min(pool->cpu_count, MOST_THREADS), (int64_t)(pool->list.count - pool->next));
+    int64_t running = 0;
+    for (int i = 0; i < MOST_THREADS; i++)
+        running += pool->workers[i].running;
+    for (worker *idle = pool->workers; running < wanted; idle++) {
+        if (idle->running)
+            continue;
+        if (idle->joinable)
+            pthread_join(idle->thread, NULL);
+        idle->pool = pool;
+        idle->running = idle->joinable = km_thread_start(&idle->thread, "kmint-compile", work, idle);
+        running++;
+    }
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+/* `deadline` may be NULL. */
+static void join_workers(km_pool *pool, const struct timespec *deadline) {
+    for (worker *each = pool->workers; each < pool->workers + MOST_THREADS; each++)
+        if (each->joinable)
+            each->joinable = (deadline ? pthread_timedjoin_np(each->thread, NULL, deadline)
+                                       : pthread_join(each->thread, NULL)) != 0;
+}
+
+void km_pool_join(km_pool *pool) {
+    join_workers(pool, NULL);
+}
+
+void km_pool_stop(km_pool *pool) {
+    pool->stopping = true;
+    join_workers(pool, &(struct timespec){.tv_sec = time(NULL) + LONGEST_STOP_SECONDS});
+}
+
+void km_pool_each_compiled(const km_pool *pool, void (*visit)(km_request request, void *user), void *user) {
+    for (size_t i = 0; i < pool->list.count; i++) {
+        km_unit unit;
+        km_request request;
+        if (pool->code[i].size == 0 ||
+            km_listed_kernel_request(&pool->list.kernels[i], &unit, &request) != KMINT_OK)
+            continue;
+        request.code = &pool->code[i];
+        visit(request, user);
+        km_unit_free(&unit);
+    }
+}
+
+void km_pool_destroy(km_pool *pool) {
+    if (!pool)
+        return;
+    pool->stopping = true;
+    km_pool_join(pool);
+    for (size_t i = 0; pool->code && i < pool->list.count; i++)
+        km_buffer_free(&pool->code[i]);
+    free(pool->code);
+    km_kernel_list_free(&pool->list);
+    pthread_mutex_destroy(&pool->mutex);
+    free(pool);
+}

@@ -1,0 +1,37 @@
+/* Threads that compile a list of kernels into the cache. They never touch the GPU.
+ *
+ * One thread at a time may call these functions on a pool. */
+#pragma once
+
+#include "manifest/kernels.h"
+
+typedef struct km_pool km_pool;
+
+typedef enum km_pool_kind {
+    KM_POOL_PRELOAD, /* a caller is waiting: full speed, and the code is also kept for it to load */
+    KM_POOL_AHEAD    /* nobody is waiting yet: gives way to other work */
+} km_pool_kind;
+
+/* NULL when memory runs out. */
+km_pool *km_pool_create(km_jit *jit, km_pool_kind kind);
+
+/* Stops the pool first. Accepts NULL. */
+void km_pool_destroy(km_pool *pool);
+
+/* Queues the workload's kernels that the pool has not had before. A preload's pool takes one workload. */
+kmint_status km_pool_add(km_pool *pool, const km_workload *workload, const km_device *device);
+
+/* Starts threads, which end when the queue is empty. They compile nothing for the first `delay` seconds. */
+void km_pool_start(km_pool *pool, double delay);
+
+/* Compiles the next kernel of the queue on the calling thread. False if there is none. */
+bool km_pool_compile_next(km_pool *pool);
+
+/* Waits for the threads to end. */
+void km_pool_join(km_pool *pool);
+
+/* Cancels the compiles in progress, which go back in the queue, and waits for the threads to end. */
+void km_pool_stop(km_pool *pool);
+
+/* After km_pool_join, visits each kernel that a preload's pool compiled, with the request's `code` set. */
+void km_pool_each_compiled(const km_pool *pool, void (*visit)(km_request request, void *user), void *user);
