@@ -15,7 +15,22 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { MODEL, TP, ATTENTION_TP, EP, DTYPE, MAX_K, MAX_M, TARGET, CACHE, JOBS, JSON, HELP, SHARED_COUNT };
+enum {
+    MODEL,
+    TP,
+    ATTENTION_TP,
+    EP,
+    DTYPE,
+    KV_CACHE_DTYPE,
+    MAX_K,
+    MAX_M,
+    TARGET,
+    CACHE,
+    JOBS,
+    JSON,
+    HELP,
+    SHARED_COUNT
+};
 enum { OPTION_COUNT = SHARED_COUNT + KM_MAX_OWN_OPTIONS, FIRST_CODE = 256 };
 enum { MOST_RANKS = 65536, MOST_JOBS = 1024 };
 
@@ -28,9 +43,12 @@ static const struct {
     [TP] = {{"tp", 0, "N", "the model's tensor-parallel ranks (default 1)"}, KM_TAKES_INPUTS},
     [ATTENTION_TP] = {{"attention-tp", 0, "N", "the ranks that share its attention heads (default: --tp)"},
                       KM_TAKES_INPUTS},
-    [EP] = {{"ep", 0, "N", "the ranks that its routed experts are dealt out to (default 1)"},
+    [EP] = {{"ep", 0, "N", "the ranks that its routed experts are divided among (default 1)"},
             KM_TAKES_INPUTS},
     [DTYPE] = {{"dtype", 0, "TYPE", "bf16, f16 or f32 (default: auto, the config's dtype)"}, KM_TAKES_INPUTS},
+    [KV_CACHE_DTYPE] = {{"kv-cache-dtype", 0, "TYPE",
+                         "e4m3 or e5m2, for an FP8 KV cache (default: auto, the checkpoint's)"},
+                        KM_TAKES_INPUTS},
     [MAX_K] = {{"max-k", 0, "N", "its largest top-k (default 64)"}, KM_TAKES_INPUTS},
     [MAX_M] = {{"max-m", 0, "N", "the most tokens in one of its calls (default: no limit)"}, KM_TAKES_INPUTS},
     [TARGET] = {{"target", 0, "NAME",
@@ -60,7 +78,7 @@ void km_command_print_help(const km_command *command) {
         char spelling[64];
         snprintf(spelling, sizeof spelling, "--%s %s", option->name, option->value ? option->value : "");
         const char letter[] = {'-', option->letter, ',', '\0'};
-        printf("  %3s %-18s %s\n", option->letter ? letter : "", spelling, option->help);
+        printf("  %3s %-21s %s\n", option->letter ? letter : "", spelling, option->help);
     }
 }
 
@@ -147,6 +165,16 @@ static kmint_status refuse_model_ids(const km_command *command, const km_args *a
     return KMINT_OK;
 }
 
+/* It takes the engines' spellings. A 16-bit cache is always planned, so naming one adds nothing. */
+static kmint_status read_kv_cache_dtype(const char *text, kmint_dtype *fp8) {
+    const kmint_dtype dtype = strcasecmp(text, "fp8") == 0 ? KMINT_E4M3 : km_dtype_parse(text);
+    *fp8 = dtype == KMINT_E4M3 || dtype == KMINT_E5M2 ? dtype : KMINT_DTYPE_NONE;
+    if (!*fp8 && dtype != KMINT_BF16 && dtype != KMINT_F16 && strcasecmp(text, "auto") != 0)
+        return km_fail(KMINT_ERROR_INVALID, "--kv-cache-dtype is \"%s\"; it must be e4m3, e5m2 or auto",
+                       text);
+    return KMINT_OK;
+}
+
 static kmint_status read_shared_option(int index, char *value, km_args *args) {
     switch (index) {
     case MODEL: return add_path(index, value, &args->models);
@@ -164,6 +192,7 @@ static kmint_status read_shared_option(int index, char *value, km_args *args) {
             return km_fail(KMINT_ERROR_INVALID, "--dtype is \"%s\"; it must be bf16, f16 or f32, or auto",
                            value);
         break;
+    case KV_CACHE_DTYPE: return read_kv_cache_dtype(value, &args->model.kv_cache_dtype);
     case JSON: args->json = true; break;
     default: break;
     }

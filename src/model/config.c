@@ -116,8 +116,7 @@ int64_t km_config_size(km_config *config, const char *names, int64_t fallback) {
     if (field)
         return read_integer(config, field, name, 1);
     next_word(&(const char *){names}, name);
-    /* In transformers, an omitted field takes the family's default, but a null is derived from other fields.
-     */
+    /* In transformers, an omitted field takes the family's default; a null is derived from others. */
     const bool omitted = !json_object_object_get_ex(config->text, name, NULL);
     const int64_t usual =
         km_max(default_in(config->defaults[0], name), default_in(config->defaults[1], name));
@@ -130,20 +129,55 @@ int64_t km_config_size(km_config *config, const char *names, int64_t fallback) {
     return fallback ? fallback : 1;
 }
 
-void km_config_begin_block(km_config *config, const char *block) {
+static bool holds_any(const char *name, const char *stems) {
+    for (char stem[NAME_BYTES]; next_word(&stems, stem);)
+        if (strstr(name, stem))
+            return true;
+    return false;
+}
+
+/* A shape comes from a size, a switch that is on, or a table of those. */
+static bool may_change_a_shape(const char *name, json_object *value) {
+    /* These are about arithmetic, training, which layers are of which kind, or parts that have their own
+     * notes. */
+    static const char harmless[] =
+        "bias norm scal softmax softcap factor multiplier alpha beta clip fp32 temperature sink "
+        "rope window chunk local parallel overlap flash cache drop loss capacity "
+        "per_tok topk top_k layer idx interval type lm_head cross index_ linear_ mamba ssm swa_ mtp";
+    if (holds_any(name, harmless))
+        return false;
+    switch (json_object_get_type(value)) {
+    case json_type_int:
+    case json_type_boolean: return json_object_get_boolean(value);
+    case json_type_array: return json_object_array_length(value) > 0;
+    case json_type_object: return json_object_object_length(value) > 0;
+    default: return false;
+    }
+}
+
+void km_config_begin_block(km_config *config, const km_block_fields *block) {
     config->block = block;
     config->block_left_out = false;
+    if (!block || config->mlp != KM_MLP_UNKNOWN)
+        return;
+    km_for_members(field, config->text) {
+        if (holds_any(field.key, block->stems) && !km_word_in(field.key, block->understood) &&
+            may_change_a_shape(field.key, field.val))
+            km_config_leave_block_out(config, "kmint does not understand", field.key);
+    }
+}
+
+void km_config_leave_block_out(km_config *config, const char *fault, const char *field) {
+    km_config_note(config, "left out: %s, as %s \"%.60s\"; %s", config->block->name, fault, field,
+                   config->block->remedy);
+    config->block_left_out = true;
 }
 
 void km_config_lacks(km_config *config, const char *names) {
     char name[NAME_BYTES];
     next_word(&names, name);
-    if (config->block && config->mlp == KM_MLP_UNKNOWN) {
-        km_config_note(config,
-                       "left out: %s, which are of a kind that kmint does not know: there is no \"%s\"",
-                       config->block, name);
-        config->block_left_out = true;
-    }
+    if (config->block && config->mlp == KM_MLP_UNKNOWN)
+        km_config_leave_block_out(config, "there is no", name);
     km_config_refuse(config, "has no \"%s\"%s%s%s, so the model's shapes cannot be derived", name,
                      *names ? " (or " : "", names, *names ? ")" : "");
 }
@@ -176,6 +210,14 @@ void km_config_note(km_config *config, const char *format, ...) {
     if (!strstr(km_buffer_text(config->notes), km_buffer_text(&line)))
         km_buffer_append(config->notes, line.data, line.size);
     km_buffer_free(&line);
+}
+
+int64_t km_config_shard(km_config *config, const char *what, int64_t size, const char *option,
+                        int64_t ranks) {
+    if (size % ranks != 0)
+        km_config_refuse(config, "%s is %" PRId64 ", which does not divide by %s %" PRId64, what, size,
+                         option, ranks);
+    return km_max(size / ranks, 1);
 }
 
 kmint_status km_config_open(const char *path, km_buffer *notes, km_config *config) {

@@ -11,6 +11,15 @@
 
 typedef enum km_mlp_kind { KM_MLP_UNKNOWN, KM_MLP_GATED, KM_MLP_PLAIN } km_mlp_kind;
 
+/* A part of the model that can be left out, and how to tell which fields describe it. Each list is of words
+ * separated by spaces. */
+typedef struct km_block_fields {
+    const char *name;       /* for notes */
+    const char *stems;      /* a field whose name holds one of these is about this block */
+    const char *understood; /* the fields among those that kmint reads, or knows not to need */
+    const char *remedy;     /* what serves the block if it is left out */
+} km_block_fields;
+
 typedef struct km_config {
     km_buffer path;
     json_object *root;
@@ -19,7 +28,7 @@ typedef struct km_config {
     const char *type;        /* model_type; "" if there is none */
     km_mlp_kind mlp;         /* known only where the family is */
     int64_t pattern_trials;  /* of module patterns on layers, which have a limit */
-    const char *block;       /* the part of the model that is being planned, if it may be left out */
+    const km_block_fields *block; /* the part of the model that is being planned, if it may be left out */
     bool block_left_out;
     km_buffer *notes;
     kmint_status status;
@@ -44,11 +53,19 @@ int64_t km_config_count(km_config *config, const char *names);
  * lacks it. */
 int64_t km_config_size(km_config *config, const char *names, int64_t fallback);
 
-/* Names the block that the following reads are for, or with NULL none that may be left out. */
-void km_config_begin_block(km_config *config, const char *block);
+/* One rank's part of `size`. If it does not divide, the config is refused in the words `what` and `option`.
+ */
+int64_t km_config_shard(km_config *config, const char *what, int64_t size, const char *option, int64_t ranks);
+
+/* Says which block the following reads are for; NULL for none. In a family that kmint does not know, the
+ * block is left out if it has a field that is not understood and may change a shape. */
+void km_config_begin_block(km_config *config, const km_block_fields *block);
+
+/* Names the block in the notes as left out, because the config has or lacks `field`, as `fault` says. */
+void km_config_leave_block_out(km_config *config, const char *fault, const char *field);
 
 /* Reports that a field is missing. In a family that kmint knows, that is a fault. In another, it means a
- * block of a new kind: that is named in the notes, and the rest of it is not planned. */
+ * block of a new kind, which is left out. */
 void km_config_lacks(km_config *config, const char *names);
 
 /* False after a fault, and in a block that is left out. The sizes that were read then mean nothing. */

@@ -9,13 +9,6 @@
 
 enum { DEFAULT_MAX_K = 64, VOCABULARY_PADDING = 64 };
 
-int64_t km_shard(const km_model *m, const char *what, int64_t size, const char *option, int64_t ranks) {
-    if (size % ranks != 0)
-        km_config_refuse(m->config, "%s is %" PRId64 ", which does not divide by %s %" PRId64, what, size,
-                         option, ranks);
-    return km_max(size / ranks, 1);
-}
-
 static void plan_head(const km_model *m) {
     if (m->eagle) {
         const int64_t k =
@@ -28,8 +21,9 @@ static void plan_head(const km_model *m) {
         km_config_get(m->config, "draft_vocab_size") ? "draft_vocab_size" : "vocab_size padded_vocab_size",
         0);
     km_plan_scores(m->planner,
-                   km_shard(m, "the vocabulary, rounded up to a multiple of 64,",
-                            km_round_up(vocabulary, VOCABULARY_PADDING), "--tp", m->planner->options.tp),
+                   km_config_shard(m->config, "the vocabulary, rounded up to a multiple of 64,",
+                                   km_round_up(vocabulary, VOCABULARY_PADDING), "--tp",
+                                   m->planner->options.tp),
                    m->hidden);
     km_plan_selection(m->planner, vocabulary);
 }
@@ -62,9 +56,11 @@ static void note_omissions(const km_model *m) {
         {"hidden_size_per_layer_input", "the projections of per-layer embeddings"},
     };
     km_config *config = m->config;
-    for (size_t i = 0; i < KM_COUNT(parts); i++)
-        if (km_config_get(config, parts[i].fields))
+    for (size_t i = 0; i < KM_COUNT(parts); i++) {
+        json_object *field = km_config_get(config, parts[i].fields);
+        if (field && strcmp(json_object_get_string(field), "0") != 0)
             km_config_note(config, "left out: %s", parts[i].what);
+    }
     if (km_config_count(config, "num_nextn_predict_layers") > 0)
         km_config_note(config,
                        "left out: eh_proj (N %" PRId64 ", K %" PRId64
@@ -133,11 +129,8 @@ static void plan_model(km_planner *planner) {
     m.layers = km_min(km_config_size(config, "num_hidden_layers n_layer n_layers num_layers", KM_MAX_LAYERS),
                       KM_MAX_LAYERS);
     km_quantization_read(config, &planner->quantization);
-    km_config_begin_block(config, "the attention layers");
     km_plan_attention(&m);
-    km_config_begin_block(config, "the feed-forward layers");
     km_plan_feed_forward(&m);
-    km_config_begin_block(config, NULL);
     plan_norms(&m);
     plan_head(&m);
     km_plan_open_shapes(planner);

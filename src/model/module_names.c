@@ -48,11 +48,16 @@ static const naming *naming_of(const km_config *config) {
          {"mlp", "feed_forward"},
          {"mlp.shared_experts", "mlp.shared_expert", "feed_forward.shared_expert"},
          {"mlp.experts.0", "mlp.experts", "feed_forward.experts.0"}}};
+    /* Where every layer has both a dense MLP and experts, "mlp" is the dense one alone. */
+    static const naming side_by_side = {{"model.layers", "model.language_model.layers"},
+                                        {{"self_attn"}, {"mlp"}, {"mlp"}, {"experts.0", "experts", "moe"}}};
     static const naming gpt2 = {{"transformer.h"}, {{"attn"}, {"mlp"}}};
     static const naming hybrid = {{"backbone.layers", "model.layers"},
                                   {{"mixer"}, {"mixer"}, {"mixer.shared_experts"}, {"mixer.experts.0"}}};
     if (km_config_get(config, "hybrid_override_pattern"))
         return &hybrid;
+    if (json_object_get_boolean(km_config_get(config, "enable_moe_block")))
+        return &side_by_side;
     if (km_config_get(config, "n_embd"))
         return &gpt2;
     return config->text == config->root ? &llama : &multimodal;

@@ -51,8 +51,17 @@ void km_plan_per_head(km_planner *planner, unsigned forms, int64_t heads, int64_
 void km_plan_experts(km_planner *planner, km_module module, int64_t experts, int64_t hidden, int64_t inner,
                      const char *activation);
 
+/* Ends a block. If it was left out, its linear layers, for which `module` stands, get open shapes, as does
+ * its gate if it has an `activation`. */
+void km_plan_end_block(km_planner *planner, km_module module, const char *activation);
+
 /* Kernels for the calls that an engine makes and no config implies. It comes after all the layers. */
 void km_plan_open_shapes(km_planner *planner);
+
+/* ---- entries/attention.c ---- */
+
+/* Attention over a paged KV cache, in the model's dtype and in FP8 if the checkpoint or an option says so. */
+void km_plan_paged_attention(km_planner *planner, int64_t head_size, int64_t value_size, bool softcap);
 
 /* ---- entries/rows.c ---- */
 

@@ -26,6 +26,11 @@ static void read_file_beside(km_config *config, km_quantization *quantization) {
     quantization->settings = quantization->file;
 }
 
+static bool is_fp8(json_object *arguments) {
+    return km_word_in(km_member_word(arguments, "type"), "float") &&
+           json_object_get_int(km_member(arguments, "num_bits")) == 8;
+}
+
 void km_quantization_read(km_config *config, km_quantization *quantization) {
     *quantization =
         (km_quantization){.settings = km_config_get(config, "quantization_config compression_config")};
@@ -41,6 +46,8 @@ void km_quantization_read(km_config *config, km_quantization *quantization) {
 
     const char *method = km_member_word(settings, "quant_algo quant_method");
     snprintf(quantization->method, sizeof quantization->method, "%s", *method ? method : "an unnamed method");
+    quantization->fp8_kv_cache = km_word_in(km_member_word(settings, "kv_cache_quant_algo"), "fp8") ||
+                                 is_fp8(km_member(settings, "kv_cache_scheme"));
     /* ModelOpt writes a null algorithm where it quantised only the KV cache. */
     const bool only_kv_cache = json_object_object_get_ex(settings, "quant_algo", NULL) &&
                                !km_member(settings, "quant_algo config_groups");
@@ -63,11 +70,6 @@ static unsigned block_forms(json_object *block) {
                        json_object_get_double(json_object_array_get_idx(block, 0)) == 128 &&
                        json_object_get_double(json_object_array_get_idx(block, 1)) == 128;
     return usual ? KM_FORM_BLOCK_SCALES : KM_FORM_OTHER;
-}
-
-static bool is_fp8(json_object *arguments) {
-    return km_word_in(km_member_word(arguments, "type"), "float") &&
-           json_object_get_int(km_member(arguments, "num_bits")) == 8;
 }
 
 /* One of compressed-tensors' config_groups. */

@@ -20,6 +20,7 @@ typedef struct km_quantization {
     json_object *file;     /* owns `settings` if they come from a file beside the config */
     char method[64];       /* for notes */
     kmint_dtype fp8;
+    bool fp8_kv_cache; /* the checkpoint has scales for one */
 } km_quantization;
 
 /* Faults go to the config. */

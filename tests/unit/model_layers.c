@@ -79,6 +79,27 @@ Test(model_layers, a_dense_model_has_its_norm_its_gate_and_the_sampler) {
     assert_noted("left out: the gate, as its activation is \"relu\"");
 }
 
+Test(model_layers, attention_follows_the_heads_the_softcap_and_the_kv_cache) {
+#define PAGED "'op': 'paged_attention', "
+    plan(MODEL("'attn_logit_softcapping': null"), (km_model_options){.tp = 2});
+    cr_expect(has(PAGED "'head_size': 64") && count_of(KM_OP_PAGED_ATTENTION) == 1);
+    plan(MODEL("'head_dim': 192, 'v_head_dim': 128, 'attn_logit_softcapping': 50.0"), defaults);
+    cr_expect(has(PAGED "'head_size': 192, 'value_size': 128, 'softcap': true"));
+    plan(MODEL("'quantization_config': {'quant_algo': null, 'kv_cache_quant_algo': 'FP8'}"), defaults);
+    cr_expect(has(PAGED "'head_size': 64") && has(PAGED "'head_size': 64, 'cache_dtype': 'e4m3'"));
+    plan(MODEL("'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, 'v_head_dim': 128"),
+         defaults);
+    cr_expect(has(PAGED "'head_size': 576") && count_of(KM_OP_PAGED_ATTENTION) == 1);
+    km_assert_contains(succeeds("kmint plan --model . --kv-cache-dtype fp8_e5m2")->out,
+                       "\"cache_dtype\": \"e5m2\"");
+    km_assert_contains(km_exited(km_shell("kmint plan --model . --kv-cache-dtype fp4"), 2)->err,
+                       "e4m3, e5m2 or auto");
+
+    plan(MODEL("'head_dim': 512"), defaults);
+    cr_expect_eq(count_of(KM_OP_PAGED_ATTENTION), 0);
+    assert_noted("left out: paged attention");
+}
+
 Test(model_layers, fp8_layers_get_their_input_from_the_norm_and_the_gate) {
     plan(MODEL(BLOCK_FP8("")), defaults);
     cr_expect(has("'op': 'rms_norm', 'columns': 512, 'scales': 'block'"));
@@ -92,7 +113,7 @@ Test(model_layers, fp8_layers_get_their_input_from_the_norm_and_the_gate) {
     cr_expect(!has("'op': 'quantize_fp8', 'columns': 512, 'scales': 'row'"));
 }
 
-Test(model_layers, experts_are_dealt_out_by_ep_and_sharded_by_the_rest_of_tp) {
+Test(model_layers, experts_are_divided_by_ep_and_sharded_by_the_rest_of_tp) {
     static const struct {
         km_model_options options;
         const char *entry;
@@ -153,8 +174,7 @@ Test(model_layers, experts_that_kmint_cannot_run_are_named) {
 Test(model_layers, a_block_of_an_unknown_kind_is_named_and_the_rest_is_planned) {
     plan(MODEL(EXPERTS "'model_type': 'novel', 'q_lora_rank': 96, 'scoring_func': 'sqrtsoftplus'"),
          (km_model_options){.tp = 2});
-    assert_noted("left out: the attention layers, which are of a kind that kmint does not know: there is no "
-                 "\"kv_lora_rank\"");
+    assert_noted("left out: the attention layers, as there is no \"kv_lora_rank\"");
     assert_noted("left out: the choice of experts, as its scores are \"sqrtsoftplus\"");
     cr_expect(has("'op': 'moe', 'experts': 32, 'hidden': 512, 'intermediate': 384"));
     cr_expect(has("'op': 'gemm', 'n': 512, 'k': 512") && has(OPEN "'dtype': 'bf16'"));
@@ -163,6 +183,49 @@ Test(model_layers, a_block_of_an_unknown_kind_is_named_and_the_rest_is_planned) 
     plan("{'model_type': 'novel', 'hidden_size': 512, 'vocab_size': 1024, 'state_size': 16}", defaults);
     assert_noted("left out: the feed-forward layers");
     cr_expect(has("'op': 'gemm', 'n': 1024, 'k': 512"));
+}
+
+Test(model_layers, a_field_that_is_not_understood_leaves_its_block_to_open_shapes) {
+#define NOVEL(fields) MODEL("'model_type': 'novel', 'hidden_act': 'silu', " fields)
+#define QKV "'op': 'gemm', 'n': 1536, 'k': 512"
+#define DOWN "'op': 'gemm', 'n': 512, 'k': 1024"
+    plan(NOVEL("'add_qkv_bias': true, 'attention_dropout': 0.1, 'use_kv_trick': false, 'ffn_style': 'new', "
+               "'full_attention_interval': 4"),
+         defaults);
+    cr_expect(has(QKV) && has(DOWN));
+
+    plan(NOVEL("'multi_query_group_num': 2"), defaults);
+    assert_noted("left out: the attention layers, as kmint does not understand \"multi_query_group_num\"");
+    cr_expect(!has(QKV) && has(DOWN));
+
+    plan(NOVEL(EXPERTS "'mlp_width': 96"), defaults);
+    cr_expect(has(LAYER) && !strstr(km_buffer_text(&notes), "left out"));
+    plan(NOVEL(EXPERTS "'zero_expert_num': 8"), defaults);
+    assert_noted("left out: the routed experts, as kmint does not understand \"zero_expert_num\"");
+    cr_expect_eq(count_of(KM_OP_MOE) + count_of(KM_OP_ROUTE), 0);
+
+    plan(NOVEL("'use_double_wide_mlp': true, 'kv_groups': 2, " BLOCK_FP8("")), defaults);
+    assert_noted("left out: the feed-forward layers, as kmint does not understand \"use_double_wide_mlp\"");
+    cr_expect(!has(DOWN ", 'dtype': 'e4m3', 'scales': 'block'"));
+    cr_expect(has(OPEN "'dtype': 'e4m3', 'scales': 'block'") &&
+              has(OPEN "'dtype': 'bf16', 'activation': 'silu'"));
+    cr_expect(has("'op': 'linear', 'open_shape': true, 'scales': 'block', 'activation': 'silu'"));
+    cr_expect(has("'op': 'act_and_mul', 'open_shape': true, 'scales': 'block'"));
+}
+
+Test(model_layers, latent_attention_is_off_only_where_the_config_says_so) {
+    plan(MODEL("'model_type': 'deepseek_v2', 'kv_lora_rank': null, 'qk_rope_head_dim': 0, 'v_head_dim': 0"),
+         defaults);
+    cr_expect(has(QKV));
+    plan(MODEL("'model_type': 'deepseek_v2'"), defaults);
+    cr_expect(!has(QKV));
+    assert_noted("left out: the attention layers, as there is no \"kv_lora_rank\"");
+}
+
+Test(model_layers, excluding_a_dense_mlp_does_not_exclude_the_experts_beside_it) {
+    plan(MODEL(EXPERTS "'enable_moe_block': true, " BLOCK_FP8("'ignore': ['model.layers.*.mlp*']")),
+         defaults);
+    cr_expect(has(DOWN) && has(LAYER ", 'weight_dtype': 'e4m3', 'scales': 'block'") && !has(LAYER));
 }
 
 Test(model_layers, open_shapes_cover_what_engines_add) {

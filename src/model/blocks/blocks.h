@@ -11,9 +11,7 @@ typedef struct km_model {
     int eagle; /* the generation of an EAGLE draft, 1 or 3; else 0 */
 } km_model;
 
-/* One rank's part of `size`. If it does not divide, the config is refused in the words `what` and `option`.
- */
-int64_t km_shard(const km_model *m, const char *what, int64_t size, const char *option, int64_t ranks);
+#define KM_SERVED_BY_OPEN_SHAPES "open-shape kernels serve their linear layers"
 
 void km_plan_attention(const km_model *m);
 

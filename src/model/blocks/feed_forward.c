@@ -6,6 +6,22 @@
 #include <string.h>
 
 #define ACTIVATION_FIELDS "mlp_hidden_act hidden_activation hidden_act activation_function"
+#define EXPERTS "n_routed_experts num_experts num_local_experts moe_num_experts"
+#define SHARED_EXPERTS "n_shared_experts num_shared_experts moe_num_shared_experts"
+#define MLP_SIZE "intermediate_size n_inner ffn_hidden_size ffn_dim"
+#define DENSE_SIZE "intermediate_size_mlp dense_intermediate_size"
+#define EXPERT_SIZE "moe_intermediate_size expert_intermediate_size"
+#define SHARED_SIZE                                                                                          \
+    "shared_expert_intermediate_size moe_shared_expert_intermediate_size shared_intermediate_size"
+
+static const char understood[] =
+    EXPERTS " " SHARED_EXPERTS " " MLP_SIZE " " DENSE_SIZE " " EXPERT_SIZE " " SHARED_SIZE
+            " num_expert_group enable_moe_block swiglu_limit moe_k";
+static const km_block_fields mlp_fields = {"the feed-forward layers",
+                                           "ffn ff_ mlp intermediate inner glu expert moe block_config",
+                                           understood, KM_SERVED_BY_OPEN_SHAPES};
+static const km_block_fields expert_fields = {"the routed experts", "expert moe", understood,
+                                              "`kmint plan --seen` records what an engine runs"};
 
 static km_mlp_kind find_mlp_kind(km_config *config) {
     if (config->mlp != KM_MLP_UNKNOWN)
@@ -41,7 +57,7 @@ static void plan_mlp(const km_model *m, km_module module, const char *size_name,
     const bool shared = module.group == KM_IN_SHARED_EXPERT;
     const km_mlp_kind kind = find_mlp_kind(m->config);
     const char *activation = kind == KM_MLP_PLAIN ? NULL : find_activation(m->config);
-    const int64_t inner = km_shard(m, size_name, size, "--tp", m->planner->options.tp);
+    const int64_t inner = km_config_shard(m->config, size_name, size, "--tp", m->planner->options.tp);
     unsigned up_forms = 0;
     module.names = "gate_proj up_proj gate_up_proj c_fc";
     if (kind != KM_MLP_PLAIN)
@@ -60,10 +76,7 @@ static void plan_mlp(const km_model *m, km_module module, const char *size_name,
 
 static void plan_dense_mlp(const km_model *m, int64_t end_layer) {
     /* Where both are given, as in Llama 4, the plain name is an expert's size. */
-    static const char dense_names[] = "intermediate_size_mlp dense_intermediate_size";
-    const char *names = km_config_get(m->config, dense_names)
-                            ? dense_names
-                            : "intermediate_size n_inner ffn_hidden_size ffn_dim";
+    const char *names = km_config_get(m->config, DENSE_SIZE) ? DENSE_SIZE : MLP_SIZE;
     const int64_t usual = km_config_get(m->config, "n_embd") ? 4 * m->hidden : 0;
     plan_mlp(m, (km_module){.group = KM_IN_MLP, .end_layer = end_layer}, "intermediate_size",
              km_config_size(m->config, names, usual));
@@ -87,23 +100,37 @@ static bool interleaves_dense_layers(km_config *config) {
                                    "expert_layer_period moe_layer_interval") > 1;
 }
 
-static void plan_shared_expert(const km_model *m, int64_t first_layer) {
+static int64_t count_shared_experts(km_config *config) {
+    return km_word_in(config->type, "llama4_text") ? 1 : km_config_count(config, SHARED_EXPERTS);
+}
+
+/* They run as one MLP. */
+static void plan_shared_experts(const km_model *m, int64_t first_layer) {
     km_config *config = m->config;
-    int64_t size = km_config_count(
-        config,
-        "shared_expert_intermediate_size moe_shared_expert_intermediate_size shared_intermediate_size");
+    int64_t size = km_config_count(config, SHARED_SIZE);
     /* Qwen weighs its shared expert with a gate of one output. */
     if (size && km_config_get(config, "shared_expert_intermediate_size"))
         km_plan_scores(m->planner, 1, m->hidden);
-    const int64_t count =
-        km_word_in(config->type, "llama4_text")
-            ? 1
-            : km_config_count(config, "n_shared_experts num_shared_experts moe_num_shared_experts");
-    if (!size && count)
-        size = count * km_config_size(config, "moe_intermediate_size intermediate_size", 0);
-    if (size)
-        plan_mlp(m, (km_module){KM_IN_SHARED_EXPERT, NULL, first_layer, m->layers},
-                 "the shared experts' size", size);
+    if (!size)
+        size = count_shared_experts(config) * km_config_size(config, EXPERT_SIZE " intermediate_size", 0);
+    plan_mlp(m, (km_module){KM_IN_SHARED_EXPERT, NULL, first_layer, m->layers}, "the shared experts' size",
+             size);
+}
+
+/* The dense MLPs of the layers before `dense_end`, and the shared experts of those from `first_shared` on. */
+static void plan_mlps(const km_model *m, int64_t dense_end, int64_t first_shared) {
+    km_config *config = m->config;
+    const bool shared =
+        first_shared < m->layers && (km_config_count(config, SHARED_SIZE) || count_shared_experts(config));
+    if (dense_end == 0 && !shared)
+        return;
+    km_config_begin_block(config, &mlp_fields);
+    if (dense_end > 0)
+        plan_dense_mlp(m, dense_end);
+    if (shared)
+        plan_shared_experts(m, first_shared);
+    const char *activation = config->block_left_out ? find_activation(config) : NULL;
+    km_plan_end_block(m->planner, (km_module){KM_IN_MLP, "up_proj down_proj c_fc", 0, m->layers}, activation);
 }
 
 static void plan_router(const km_model *m, int64_t experts) {
@@ -119,13 +146,13 @@ static void plan_router(const km_model *m, int64_t experts) {
                         km_max(km_config_count(m->config, "n_group num_expert_group"), 1));
 }
 
-/* The experts are dealt out to --ep ranks, and each is sharded over the --tp ranks that then remain. */
+/* The experts are divided among --ep ranks, and each is sharded over the --tp ranks that then remain. */
 static void plan_routed_experts(const km_model *m, int64_t experts, int64_t first_layer) {
     km_config *config = m->config;
     const km_model_options *options = &m->planner->options;
-    const int64_t local = km_shard(m, "the number of routed experts", experts, "--ep", options->ep);
-    const int64_t size =
-        km_config_size(config, "moe_intermediate_size expert_intermediate_size intermediate_size", 0);
+    const int64_t local =
+        km_config_shard(m->config, "the number of routed experts", experts, "--ep", options->ep);
+    const int64_t size = km_config_size(config, EXPERT_SIZE " intermediate_size", 0);
     const int64_t ranks = km_max(options->tp / options->ep, 1);
     const char *activation = find_mlp_kind(config) == KM_MLP_PLAIN ? NULL : find_activation(config);
     if (!activation || size % ranks != 0) {
@@ -145,20 +172,18 @@ static void plan_routed_experts(const km_model *m, int64_t experts, int64_t firs
 
 void km_plan_feed_forward(const km_model *m) {
     km_config *config = m->config;
-    const int64_t experts =
-        km_config_count(config, "n_routed_experts num_experts num_local_experts moe_num_experts");
+    const int64_t experts = km_config_count(config, EXPERTS);
     const int64_t leading =
         km_config_count(config, "first_k_dense_replace num_dense_layers moe_layer_start_index");
     if (experts <= 1 && m->planner->options.ep > 1)
         km_config_note(config, "assumed: --ep is for another model, as this one has no routed experts");
     if (experts <= 1 || leading >= m->layers) {
-        plan_dense_mlp(m, m->layers);
+        plan_mlps(m, m->layers, m->layers);
         return;
     }
-    const int64_t dense_end = interleaves_dense_layers(config) ? m->layers : leading;
-    if (dense_end > 0)
-        plan_dense_mlp(m, dense_end);
-    plan_shared_expert(m, leading);
+    plan_mlps(m, interleaves_dense_layers(config) ? m->layers : leading, leading);
+    km_config_begin_block(config, &expert_fields);
     plan_router(m, experts);
     plan_routed_experts(m, experts, leading);
+    km_config_begin_block(config, NULL);
 }

@@ -4,6 +4,7 @@
 #include "model/planner.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* The forms that kmint has products for. Scales per tensor and per row share their kernels. */
 static const struct {
@@ -23,7 +24,8 @@ static const struct {
               {KM_FORM_STATIC_QUANTIZER, "static"}};
 
 typedef struct product {
-    int64_t batch, n, k;
+    int64_t batch;          /* 0 for a single product */
+    int64_t n, k;           /* 0 for an open shape */
     kmint_dtype out;        /* the model's dtype if 0 */
     const char *activation; /* of a gate in the epilogue, or NULL */
 } product;
@@ -39,28 +41,31 @@ static void add_product(km_planner *planner, unsigned forms, product p) {
     km_field_text gate = {""};
     if (p.activation)
         snprintf(gate.text, sizeof gate.text, ", \"activation\": \"%s\"", p.activation);
+    char shape[96] = "\"open_shape\": true";
+    if (p.n)
+        snprintf(shape, sizeof shape, "\"n\": %" PRId64 ", \"k\": %" PRId64, p.n, p.k);
+    if (p.batch > 1)
+        snprintf(shape + strlen(shape), 32, ", \"batch\": %" PRId64, p.batch);
     const char *optional = p.activation ? "the gate in gate_up's epilogue" : NULL;
     const size_t before = planner->workload->entry_count;
     for (size_t i = 0; i < KM_COUNT(schemes); i++)
         if (forms & schemes[i].forms)
             km_plan_entry(planner, optional, "gemm",
-                          "\"batch\": %" PRId64 ", \"n\": %" PRId64 ", \"k\": %" PRId64
-                          ", \"dtype\": \"%s\", \"out_dtype\": \"%s\", \"scales\": \"%s\"%s%s",
-                          p.batch, p.n, p.k, weight_dtype(planner, schemes[i].forms),
+                          "%s, \"dtype\": \"%s\", \"out_dtype\": \"%s\", \"scales\": \"%s\"%s%s", shape,
+                          weight_dtype(planner, schemes[i].forms),
                           km_dtype_name(p.out ? p.out : planner->options.dtype), schemes[i].scales, gate.text,
                           km_row_limit(planner, "max_m").text);
     planner->products += planner->workload->entry_count - before;
     planner->forms |= forms;
 
     /* These have the kernels of a product and a quantiser, but a server's preload needs their own entries. */
-    for (size_t i = 0; i < KM_COUNT(inputs) && p.batch == 1; i++) {
+    for (size_t i = 0; i < KM_COUNT(inputs) && p.batch <= 1; i++) {
         const bool is_static = inputs[i].form == KM_FORM_STATIC_QUANTIZER;
         if (forms & inputs[i].form & ~(unsigned)KM_FORM_UNQUANTIZED)
             km_plan_entry(planner, optional, "linear",
-                          "\"n\": %" PRId64 ", \"k\": %" PRId64
-                          ", \"dtype\": \"%s\", \"weight_dtype\": \"%s\", "
+                          "%s, \"dtype\": \"%s\", \"weight_dtype\": \"%s\", "
                           "\"scales\": \"%s\", \"static_scale\": %s%s%s",
-                          p.n, p.k, km_dtype_name(planner->options.dtype), km_fp8_name(planner),
+                          shape, km_dtype_name(planner->options.dtype), km_fp8_name(planner),
                           is_static ? "tensor" : inputs[i].scales, is_static ? "true" : "false", gate.text,
                           km_row_limit(planner, "max_m").text);
     }
@@ -82,18 +87,18 @@ static unsigned find_forms(km_planner *planner, const char *what, const km_modul
 
 unsigned km_plan_linear(km_planner *planner, const char *what, km_module module, int64_t n, int64_t k) {
     const unsigned forms = find_forms(planner, what, &module, n, k);
-    add_product(planner, forms, (product){.batch = 1, .n = n, .k = k});
+    add_product(planner, forms, (product){.n = n, .k = k});
     km_plan_quantizer(planner, forms, k);
     return forms;
 }
 
 void km_plan_fused_gate(km_planner *planner, unsigned forms, int64_t n, int64_t k, const char *activation) {
-    add_product(planner, forms, (product){.batch = 1, .n = n, .k = k, .activation = activation});
+    add_product(planner, forms, (product){.n = n, .k = k, .activation = activation});
 }
 
 void km_plan_scores(km_planner *planner, int64_t n, int64_t k) {
-    add_product(planner, KM_FORM_UNQUANTIZED, (product){.batch = 1, .n = n, .k = k});
-    add_product(planner, KM_FORM_UNQUANTIZED, (product){.batch = 1, .n = n, .k = k, .out = KMINT_F32});
+    add_product(planner, KM_FORM_UNQUANTIZED, (product){.n = n, .k = k});
+    add_product(planner, KM_FORM_UNQUANTIZED, (product){.n = n, .k = k, .out = KMINT_F32});
 }
 
 /* Engines widen the weight or, if it is FP8, may rescale it per tensor. The activations are then scaled per
@@ -115,6 +120,21 @@ void km_plan_experts(km_planner *planner, km_module module, int64_t experts, int
                 ", \"dtype\": \"%s\", \"weight_dtype\": \"%s\", \"scales\": \"%s\", \"activation\": \"%s\"",
                 experts, hidden, inner, km_dtype_name(planner->options.dtype),
                 weight_dtype(planner, inputs[i].form), inputs[i].scales, activation);
+}
+
+void km_plan_end_block(km_planner *planner, km_module module, const char *activation) {
+    const bool left_out = planner->config.block_left_out;
+    km_config_begin_block(&planner->config, NULL);
+    if (!left_out)
+        return;
+    /* The checkpoint may name its modules in another way, so any of them may be unquantised. */
+    const unsigned forms =
+        km_module_forms(&planner->config, &planner->quantization, &module) | KM_FORM_UNQUANTIZED;
+    add_product(planner, forms, (product){0});
+    if (activation) {
+        add_product(planner, forms, (product){.activation = activation});
+        km_plan_gate(planner, forms, 0, activation);
+    }
 }
 
 /* An open shape has about as many kernels as a layer. So only as many as the plan has products of its own get
