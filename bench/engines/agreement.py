@@ -5,7 +5,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -80,12 +79,3 @@ def compared(hooks: Iterable[Hook]) -> Iterator[dict[str, dict[str, float]]]:
     finally:
         for hook, replacement in replacements:
             hook.replacement = replacement
-
-
-@contextlib.contextmanager
-def left_to_engine(hooks: Iterable[Hook]) -> Iterator[None]:
-    """These hooks hand every call back."""
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            stack.enter_context(mock.patch.object(hook, "replacement", return_value=NotImplemented))
-        yield

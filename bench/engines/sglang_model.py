@@ -65,7 +65,7 @@ def compare(model: Model) -> None:
     import agreement
     import sglang_sampler
 
-    from kmint.engines.sglang import SGLANG, attention, mla, norms
+    from kmint.engines.sglang import SGLANG, mla, norms
 
     def eager_logits() -> torch.Tensor:
         """A replayed graph would call no hook."""
@@ -77,17 +77,15 @@ def compare(model: Model) -> None:
             return torch.cat([*logits, model.runner.decode(tokens, batch)[1]])
 
     # These only save launches and copies, and so must change no bit.
-    shortcuts = attention._first_stage, mla._prepare
     with_shortcuts = eager_logits()
     with (
-        agreement.left_to_engine(shortcuts),
         mock.patch.object(norms, "joined_view", return_value=None),
         mock.patch.object(norms, "Quantized", return_value=None),
     ):
         emit(shortcuts_keep_bits=with_shortcuts.equal(eager_logits()))
 
     hooks = [hook for hook in (*SGLANG.hooks, mla.TORCH_BMM) if hook.op not in (None, "sample")]
-    with agreement.compared(hook for hook in hooks if hook not in shortcuts) as worst:
+    with agreement.compared(hooks) as worst:
         eager_logits()
     emit(agreement=worst)
 

@@ -8,8 +8,9 @@ import torch
 from checks import randn
 from sglang_parts import instance
 
+from kmint.engines.choice import Choice
 from kmint.engines.sglang import SGLANG, norms
-from kmint.engines.startup import OPS, Survey
+from kmint.engines.startup import Survey
 
 
 @pytest.fixture
@@ -20,18 +21,17 @@ def module(monkeypatch):
 
 @pytest.fixture
 def survey():
-    return Survey(SGLANG, set(OPS), torch.bfloat16)
+    return Survey(SGLANG, Choice("all"), torch.bfloat16)
 
 
 @pytest.fixture
-def new_norm(device, module, monkeypatch):
+def new_norm(device, monkeypatch):
     """Makes an `RMSNorm` of some width, whose hook is installed."""
-    module("layers.layernorm", _fp8_static_input_scale=lambda layer: layer and layer.input_scale)
     monkeypatch.setattr(norms._norm, "installed", norms._norm.replacement)
     off = "cast_x_before_out_mul", "fp32_residual", "override_orig_dtype", "variance_size_override"
 
     def new(width):
-        options = {"variance_epsilon": 1e-6, "has_weight": True, **dict.fromkeys((*off, "_quant_linear"))}
+        options = {"variance_epsilon": 1e-6, "has_weight": True, **dict.fromkeys(off)}
         norm = instance("RMSNorm", "BaseFusedOp", weight=randn(device, width), **options)
         type(norm).forward_cuda = norms._norm.replacement
         return norm

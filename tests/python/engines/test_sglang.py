@@ -11,7 +11,7 @@ from checks import assert_close, assert_product, randn, same_bits
 from sglang_parts import E4M3, HEADS, TOKENS, instance, linear_layer, run_linear
 
 import kmint
-from kmint.engines.sglang import attention, experts, gate, linear, mla, sampling
+from kmint.engines.sglang import experts, gate, linear, mla, sampling
 
 
 @pytest.mark.parametrize("kind", ["bf16", "block", "channel", "tensor", "static"])
@@ -36,7 +36,7 @@ def test_linear_layers_and_their_fused_gate(device, kind, module, survey, monkey
     for hook in gate._llama, gate._silu:
         monkeypatch.setattr(hook, "installed", hook.replacement)
     assert mlp(x) is NotImplemented
-    assert gate.adopt(survey, mlp) is layer
+    survey.visit(mlp, gate.adopt, linear.adopt)
     assert same_bits(mlp(x), mlp.act_fn.forward_cuda(run_linear(layer, x)))
     assert [entry["activation"] for entry in survey.entries] == ["silu"]
 
@@ -55,7 +55,7 @@ def test_other_weights_stay_sglangs(device, survey):
     small_blocks, _ = linear_layer(device, 256, 256, "block")
     small_blocks.quant_method.weight_block_size = [32, 32]
     for layer in four_bits, small_blocks:
-        linear.adopt(survey, layer, gated=False)
+        linear.adopt(survey, layer)
     assert survey.left == {"linear (AWQLinearMethod)": 1, "linear (Fp8LinearMethod)": 1}
     assert small_blocks.quant_method.w8a8_block_fp8_linear is print
 
@@ -78,75 +78,6 @@ def test_mlas_products(device, monkeypatch):
     scale = torch.rand((), device=device)
     assert_product(in_fp8(query), query, weight.to(E4M3).double() * scale, c=2**-4)
     assert same_bits(in_fp8(query[:, 7:8]), in_fp8(query)[:, 7:8])
-
-
-@pytest.mark.parametrize("tokens", [1, TOKENS])
-@pytest.mark.parametrize("fp8", [False, True])
-def test_mlas_queries_and_keys_are_made_where_attention_reads_them(
-    device, tokens, fp8, new_norm, monkeypatch
-):
-    def prepare(self, _positions, latent, *_):
-        k_latent = self.kv_a_layernorm.forward_cuda(latent[:, 64:576]).unsqueeze(1)
-        by_head = query[..., :128].transpose(0, 1)
-        if fp8:
-            codes, scales = mla._quantize.replacement(by_head, None)
-            q_latent = mla._bmm_fp8.replacement(codes, self.w_kc, scales, scale, torch.bfloat16)
-        else:
-            q_latent = mla.TORCH_BMM.replacement(by_head, self.w_kc)
-        return query[..., 128:], latent[:, 576:].unsqueeze(1), q_latent.transpose(0, 1), k_latent, "the rest"
-
-    def joined(q_rotary, k_rotary, q_latent, k_latent, *_):
-        return torch.cat([q_latent, q_rotary], dim=-1), torch.cat([k_latent, k_rotary], dim=-1)
-
-    query, latent, scale = (
-        randn(device, tokens, HEADS, 192),
-        randn(device, tokens, 640),
-        torch.ones(1, device=device),
-    )
-    settings = {
-        "current_attention_backend": "triton",
-        "dcp_size": 1,
-        "use_dsa": False,
-        "qk_rope_head_dim": 64,
-    }
-    weight = randn(device, HEADS, 512, 128, dtype=E4M3 if fp8 else torch.bfloat16).mT
-    layer = instance("DeepseekV2AttentionMLA", w_kc=weight, kv_a_layernorm=new_norm(512), **settings)
-    monkeypatch.setattr(mla, "_weights", {(HEADS, 128, 512)})
-    monkeypatch.setattr(mla._prepare, "original", prepare)
-
-    expected = joined(*prepare(layer, None, latent))
-    state = mla._prepare.replacement(layer, None, latent, None, None)
-    q, k = joined(*state)
-    assert (same_bits(q, expected[0]), same_bits(k, expected[1]), state[4:]) == (True, True, ("the rest",))
-    assert (q.data_ptr(), k.data_ptr()) == (state[2].data_ptr(), state[3].data_ptr())
-    assert q.is_contiguous()
-    assert {type(q), type(k), type(state[3].view(-1, 1, 512))} == {torch.Tensor}
-
-    for name, value in (
-        ("current_attention_backend", "fa3"),
-        ("kv_b_proj", Object(set_lora=True)),
-        ("dcp_size", 2),
-    ):
-        with monkeypatch.context() as changed:
-            changed.setattr(layer, name, value, raising=False)
-            assert mla._prepare.replacement(layer, None, latent, None, None) is NotImplemented
-
-
-@pytest.mark.parametrize(
-    ("deterministic", "backend", "left"),
-    [
-        (False, "triton", {}),
-        (True, "fa3", {}),
-        (True, "triton", {"attention_grid (another version of the kernel)": 1}),
-    ],
-)
-def test_other_attention_stays_sglangs(deterministic, backend, left, module, survey, monkeypatch):
-    settings = Object(deterministic=Object(enable_deterministic_inference=deterministic))
-    module("runtime_context", get_exec=lambda: settings, attention_backends=lambda: ("triton", backend))
-    monkeypatch.setattr(attention._first_stage, "original", lambda: None)  # whose source is this file
-    attention.adopt(survey)
-    assert (survey.taken, survey.left) == ({}, left)
-    assert attention._first_stage.replacement(*[None] * 11) is NotImplemented
 
 
 def test_deepseeks_routing_and_experts_with_the_shared_one_among_them(device, module):

@@ -7,7 +7,6 @@ import torch
 from checks import assert_close, randn, same_bits
 from sglang_parts import TOKENS, instance, linear_layer, run_linear
 
-import kmint
 from kmint.engines.sglang import norms
 
 
@@ -17,10 +16,9 @@ def test_norms(device, new_norm):
     assert same_bits(total, x + residual)
     exact = total.double() * (total.double().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
     assert_close(normed, exact * norm.weight.double())
-    scale = torch.tensor(0.02, device=device)
-    (codes, _, dtype), _ = norm.forward_cuda(x, residual, quant_linear=Object(input_scale=scale))
-    assert same_bits(codes, kmint.quantize_fp8(normed, scale=scale)[0])
-    assert dtype == x.dtype
+    # SGLang offers to take FP8 here, but a LoRA wrapper around the next layer would fail on it.
+    static = Object(input_scale=torch.tensor(0.02, device=device))
+    assert same_bits(norm.forward_cuda(x, residual, quant_linear=static)[0], normed)
 
     norm.cast_x_before_out_mul = True
     assert norm.forward_cuda(x) is NotImplemented
@@ -41,7 +39,14 @@ def test_norms_of_queries_and_keys(device, keys_at, key_epsilon, launches, new_n
     assert (q.data_ptr(), k.data_ptr(), len(calls)) == (qkv.data_ptr(), qkv[:, keys].data_ptr(), launches)
 
 
-@pytest.mark.parametrize("kind", ["block", "channel", "tensor"])
+def test_a_norm_over_all_of_a_tokens_heads(device, new_norm):
+    """As in InternVL's vision tower."""
+    q_norm, k_norm, (q, k) = new_norm(256), new_norm(256), randn(device, TOKENS, 2, 4, 64).unbind(1)
+    expected = [norm.forward_cuda(x.flatten(1)).view(x.shape) for norm, x in ((q_norm, q), (k_norm, k))]
+    assert all(map(same_bits, norms._queries_and_keys.replacement(q, k, q_norm, k_norm, 256), expected))
+
+
+@pytest.mark.parametrize("kind", ["block", "channel", "tensor", "static"])
 def test_a_norm_quantises_for_the_next_layer(device, kind, new_norm, survey, calls):
     (reader, _), norm = linear_layer(device, 512, 256, kind), new_norm(256)
     (x, residual), bias = randn(device, 2, TOKENS, 256), randn(device, 512)
@@ -51,7 +56,7 @@ def test_a_norm_quantises_for_the_next_layer(device, kind, new_norm, survey, cal
     layer = instance("LlamaDecoderLayer", input_layernorm=norm, self_attn=instance(qkv_proj=reader))
     for part in layer.modules():
         norms.adopt(survey, part)
-    assert [entry["scales"] for entry in survey.entries] == ["block" if kind == "block" else "row"]
+    assert [entry["scales"] for entry in survey.entries] == [kind if kind in ("block", "static") else "row"]
     calls.clear()
     normed, total = norm.forward_cuda(x, residual)
     assert (same_bits(normed, expected[0]), same_bits(total, expected[1])) == (True, True)
@@ -68,7 +73,7 @@ def test_a_norm_quantises_for_the_next_layer(device, kind, new_norm, survey, cal
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("UnknownDecoderLayer", "block"), ("LlamaDecoderLayer", "bf16"), ("LlamaDecoderLayer", "static")],
+    [("UnknownDecoderLayer", "block"), ("LlamaDecoderLayer", "bf16")],
 )
 def test_other_norms_make_no_codes(device, name, kind, new_norm, survey):
     (reader, _), norm = linear_layer(device, 256, 256, kind), new_norm(256)

@@ -8,9 +8,9 @@ import pytest
 from pinned import needs_sources, site_of
 
 import kmint.engines
-from kmint.engines.hooks import parse_module
+from kmint.engines.choice import OPS
+from kmint.engines.hooks import read_module
 from kmint.engines.sglang import SGLANG
-from kmint.engines.startup import OPS
 from kmint.engines.vllm import VLLM
 
 pytestmark = [
@@ -27,12 +27,14 @@ def plug_in_nodes(engine):
 def test_every_hook_has_its_targets_parameters(engine):
     assert len(engine.hooks) > 10
     assert engine.mismatches(site_of(engine), OPS) == []
+    assert [hook.name for hook in engine.hooks if hook.source_differs] == []
 
 
 def test_every_name_that_is_imported_from_the_engine_exists(engine):
     @functools.cache
     def names_in(module):
-        nodes = [node for statement in parse_module(site_of(engine), module) for node in ast.walk(statement)]
+        _, statements = read_module(site_of(engine), module)
+        nodes = [node for statement in statements for node in ast.walk(statement)]
         return (
             {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
             | {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -17,20 +18,30 @@ Function = Callable[..., Any]
 
 @dataclass
 class Hook:
-    """A replacement for `module:name`. It has the target's parameters, and returns `NotImplemented` to hand a
-    call back. Whether it does so must not depend on the batch, or a request's bits would."""
+    """A replacement for `module:name`, with the same parameters.
+
+    It returns `NotImplemented` to hand a call back to the engine. Whether it does so must not depend on the
+    batch, or a request's bits would.
+    """
 
     op: str | None  # None if it serves the plug-in itself
     module: str
     name: str  # of a function, or `Class.method`
     replacement: Function
     if_imported: bool = False  # for a model's file, which only that model's server needs to import
+    # True leaves the engine's function in place, for one that the engine recognises by its identity. The
+    # plug-in gives `installed` to the callers itself.
+    detached: bool = False
+    # The target's `source_digest`, if the replacement repeats the engine's own logic and not just a kernel.
+    # Any other version of the target may do more, so it stays the engine's.
+    tested_source: str | None = None
+    source_differs: bool = False
     original: Any = None
     installed: Any = None
 
     def install(self, package: str) -> None:
         """Wraps the target, also where the modules of `package` have imported it by name."""
-        if self.installed or (self.if_imported and self.module not in sys.modules):
+        if self.installed or self.source_differs or (self.if_imported and self.module not in sys.modules):
             return
         *classes, name = self.name.split(".")
         owner = functools.reduce(getattr, classes, importlib.import_module(self.module))
@@ -43,6 +54,8 @@ class Hook:
             return self.original(*args, **kwargs) if result is NotImplemented else result
 
         self.installed = hooked
+        if self.detached:
+            return
         setattr(owner, name, property(hooked) if isinstance(target, property) else hooked)
         for module_name, module in list(sys.modules.items()):
             if not classes and module and module_name.startswith(package + "."):
@@ -61,12 +74,12 @@ class Engine:
     pinned_version: str  # CI checks the hooks against this version
     hooks: list[Hook] = field(default_factory=list)
 
-    def hook(self, op: str | None, target: str, if_imported: bool = False) -> Callable[[Function], Hook]:
-        """A decorator. `target` is `module:name`, without the engine's package."""
+    def hook(self, op: str | None, target: str, **options: Any) -> Callable[[Function], Hook]:
+        """A decorator. `target` is `module:name`, without the engine's package. `options` are `Hook`'s."""
         module, name = target.split(":")
 
         def register(replacement: Function) -> Hook:
-            self.hooks.append(Hook(op, f"{self.package}.{module}", name, replacement, if_imported))
+            self.hooks.append(Hook(op, f"{self.package}.{module}", name, replacement, **options))
             return self.hooks[-1]
 
         return register
@@ -75,16 +88,22 @@ class Engine:
         return importlib.metadata.version(self.package)
 
     def mismatches(self, site: Path, ops: Collection[str]) -> list[str]:
-        """What keeps the hooks for these ops from taking, in the engine whose package is in `site`."""
-        parse, found = functools.cache(parse_module), []
-        for hook in self.hooks:
-            if hook.op is None or hook.op in ops:
-                mismatch = _mismatch(hook, parse(site, hook.module))
-                found += [f"{hook.module}.{hook.name} {mismatch}"] if mismatch else []
+        """What keeps the hooks for these ops from fitting the engine whose package is in `site`.
+
+        It also sets each hook's `source_differs`.
+        """
+        read, found = functools.cache(read_module), []
+        for hook in self._hooks_for(ops):
+            source, statements = read(site, hook.module)
+            target = next(reversed(list(_definitions(statements, hook.name))), None)
+            if mismatch := "is missing" if target is None else _mismatch(hook, target):
+                found.append(f"{hook.module}.{hook.name} {mismatch}")
+            elif target and hook.tested_source:
+                hook.source_differs = source_digest(source, target) != hook.tested_source
         return found
 
     def check(self, ops: Collection[str]) -> None:
-        """Raises unless every hook will take. It only reads source, so it runs before the model loads."""
+        """Raises unless every hook fits. It only reads source, so it runs before the model loads."""
         spec = importlib.util.find_spec(self.package)
         if spec is None or spec.origin is None:
             raise RuntimeError(f"cannot find the source of {self.title}")
@@ -92,15 +111,17 @@ class Engine:
             raise self._refusal("; ".join(found))
 
     def install(self, ops: Collection[str]) -> None:
-        for hook in self.hooks:
-            if hook.op is None or hook.op in ops:
-                self.install_one(hook)
+        for hook in self._hooks_for(ops):
+            self.install_one(hook)
 
     def install_one(self, hook: Hook) -> None:
         try:
             hook.install(self.package)
         except Exception as error:
             raise self._refusal(f"{hook.module}.{hook.name}: {error!r}") from error
+
+    def _hooks_for(self, ops: Collection[str]) -> list[Hook]:
+        return [hook for hook in self.hooks if hook.op is None or hook.op in ops]
 
     def _refusal(self, reason: str) -> RuntimeError:
         return RuntimeError(
@@ -109,13 +130,20 @@ class Engine:
         )
 
 
-def parse_module(site: Path, module: str) -> list[ast.stmt]:
-    """The statements of a module, of which a missing one has none."""
+def read_module(site: Path, module: str) -> tuple[str, list[ast.stmt]]:
+    """The text and the statements of a module. A missing one has neither."""
     stem = site.joinpath(*module.split("."))
     for path in stem / "__init__.py", stem.with_suffix(".py"):
         if path.is_file():
-            return ast.parse(path.read_bytes()).body
-    return []
+            source = path.read_text(encoding="utf-8")
+            return source, ast.parse(source).body
+    return "", []
+
+
+def source_digest(source: str, function: ast.FunctionDef) -> str:
+    """It hashes the function's text, because the syntax tree changes with Python's version."""
+    lines = source.split("\n")[function.lineno - 1 : function.end_lineno]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 
 
 def _definitions(body: list[ast.stmt], name: str) -> Iterator[ast.FunctionDef]:
@@ -139,11 +167,8 @@ def _parameters(arguments: ast.arguments) -> Iterator[tuple[str, ast.expr | None
             yield argument.arg, default
 
 
-def _mismatch(hook: Hook, body: list[ast.stmt]) -> str | None:
-    definitions = list(_definitions(body, hook.name))
-    if not definitions:
-        return "is missing"
-    theirs = dict(_parameters(definitions[-1].args))
+def _mismatch(hook: Hook, target: ast.FunctionDef) -> str | None:
+    theirs = dict(_parameters(target.args))
     ours = inspect.signature(hook.replacement).parameters
     if list(theirs) != list(ours):
         return f"takes ({', '.join(theirs)}), not ({', '.join(ours)})"

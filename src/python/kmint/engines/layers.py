@@ -20,6 +20,11 @@ def is_half(weight: Tensor) -> bool:
     return weight.dtype in HALF and type(weight.data) is Tensor
 
 
+def is_half_matrix(weight: Any) -> bool:
+    """Hybrid models keep a convolution's 3-D weight in a linear layer, which they never call."""
+    return isinstance(weight, Tensor) and weight.dim() == 2 and is_half(weight)
+
+
 def scaling_of(matrix: tuple[int, ...], scale: Tensor | None) -> str | None:
     """A manifest's name for the scales of one FP8 weight of `[N, K]`, or None if kmint takes none such."""
     if scale is None or not scale.is_floating_point() or scale.element_size() == 1:
@@ -36,7 +41,7 @@ class Projection(NamedTuple):
     weight: Tensor
     scale: Tensor | None = None
     input_scale: Tensor | None = None  # a static one
-    ue8m0: bool = False
+    ue8m0: bool = False  # whether the input's dynamic scales are powers of two
 
     @property
     def op(self) -> str:
@@ -45,6 +50,11 @@ class Projection(NamedTuple):
     @property
     def scaling(self) -> str | None:
         return scaling_of(self.weight.shape, self.scale)
+
+    @property
+    def input_format(self) -> tuple[str | None, bool, int | None]:
+        """Equal for two FP8 layers if they quantise an input to the same codes and scales."""
+        return self.scaling, self.ue8m0, None if self.input_scale is None else self.input_scale.data_ptr()
 
     def can_fuse_gate(self) -> bool:
         return self.scaling != "block" or self.weight.shape[0] % (2 * BLOCK) == 0

@@ -1,50 +1,27 @@
-"""What the plug-ins do at start-up: read `KMINT_OPS`, say what kmint took, and load its kernels."""
+"""What the plug-ins do at start-up: survey the model, say what kmint took, and load its kernels."""
 
 import logging
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._library import preload
-from .hooks import Engine
-
-OPS = (
-    "linear",
-    "linear_fp8",
-    "bmm",
-    "route",
-    "moe",
-    "rms_norm",
-    "act_and_mul",
-    "sample",
-    "softmax_topk",
-    "attention_grid",
-)
+from .choice import Choice
+from .hooks import Engine, Hook
 
 # An entry of a manifest. Fields that are None are left out.
 Entry = dict[str, Any]
 
 
-def chosen_ops(setting: str) -> set[str]:
-    """The ops that a value of `KMINT_OPS` names."""
-    names = {name.strip().lower() for name in setting.split(",")} - {""}
-    unknown = names - {"all", *OPS}
-    if unknown or not names:
-        raise ValueError(
-            f"KMINT_OPS is {setting!r}; it must be all, or a comma-separated list of {', '.join(OPS)}"
-        )
-    return set(OPS) if "all" in names else names
-
-
-def checked_ops(engine: Engine, setting: str) -> set[str]:
-    """`chosen_ops`, once it is certain that their hooks will take."""
-    ops = chosen_ops(setting)
+def checked_choice(engine: Engine, setting: str) -> Choice:
+    """The ops that a value of `KMINT_OPS` names. Raises unless their hooks fit the installed engine."""
+    choice = Choice(setting)
     if torch.version.hip:  # there the engines call other functions, and use another FP8
         raise RuntimeError(f"KMINT_OPS is set, but the plug-in for {engine.title} needs an NVIDIA GPU")
-    engine.check(ops)
-    return ops
+    engine.check(choice.ops)
+    return choice
 
 
 def is_a(instance: object, class_name: str) -> bool:
@@ -52,10 +29,10 @@ def is_a(instance: object, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(instance).__mro__)
 
 
-def _try_preload(entry: Entry) -> RuntimeError | None:
+def _try_preload(*entries: Entry) -> RuntimeError | None:
     """A miss does not stop the start: a pack may end at a batch size that this server never reaches."""
     try:
-        preload({"problems": [entry]})
+        preload({"problems": list(entries)})
     except RuntimeError as error:
         return error
     return None
@@ -64,16 +41,36 @@ def _try_preload(entry: Entry) -> RuntimeError | None:
 class Survey:
     """The layers of one rank's model: those that kmint serves, with their kernels, and the rest."""
 
-    def __init__(self, engine: Engine, ops: set[str], dtype: torch.dtype) -> None:
-        self.engine, self.ops, self.dtype = engine, ops, dtype
+    def __init__(self, engine: Engine, choice: Choice, dtype: torch.dtype) -> None:
+        self.engine, self.choice, self.dtype = engine, choice, dtype
+        self.logger = logging.getLogger(f"{engine.package}.kmint")
         self.taken: Counter[str] = Counter()
         self.left: Counter[str] = Counter()
         self.entries: list[Entry] = []
 
-    def take(self, op: str, *entries: Entry) -> bool:
-        """Counts a layer that kmint can serve. Returns whether `KMINT_OPS` lets it."""
-        if op not in self.ops:
-            self.leave(op, "not chosen")
+    def visit(self, model: torch.nn.Module, *adopters: Callable[["Survey", Any], None]) -> None:
+        """Shows each module to each adopter, parents first.
+
+        Engines have hundreds of architectures. One that an adopter cannot read must still start.
+        """
+        for module in model.modules():
+            for adopt in adopters:
+                try:
+                    adopt(self, module)
+                except Exception:
+                    self.logger.warning("kmint could not survey a %s", type(module).__name__, exc_info=True)
+                    self.leave(type(module).__name__, "could not be surveyed")
+
+    def take(self, op: str, *entries: Entry, through: Hook | None = None) -> bool:
+        """Counts a layer that kmint can serve with these kernels, and returns whether it will.
+
+        It will not if the op is left to the engine, or if the layer needs a hook, `through`, that is.
+        """
+        reason = self.choice.why_left(op)
+        if not reason and through and through.source_differs:
+            reason = f"another version of {through.name}"
+        if reason:
+            self.leave(op, reason)
             return False
         self.taken[op] += 1
         for entry in entries:
@@ -95,25 +92,17 @@ class Survey:
 
         engine, version = self.engine, self.engine.version()
         untested = "" if version == engine.pinned_version else f" (tested with {engine.pinned_version})"
-        return (
-            f"kmint in {engine.title} {version}{untested} took {listed(self.taken)}; left {listed(self.left)}"
-        )
+        took = f"kmint in {engine.title} {version}{untested} took {listed(self.taken)}"
+        return "; ".join([took, f"left {listed(self.left)}", *sorted(self.choice.notes)])
 
     def finish(self) -> None:
         """Logs the start-up line, and loads the taken layers' kernels for every batch size."""
-        logger = logging.getLogger(f"{self.engine.package}.kmint")
-        logger.info(self.line())
-        device = torch.cuda.current_device()
-
-        def load(entry: Entry) -> None:
-            with torch.cuda.device(device):
-                torch.cuda.current_stream().query()  # gives a new thread the device's context
-                error = _try_preload(entry)
-                if error and "n" in entry:  # a product, which will fall back to the open shape
+        self.logger.info(self.line())
+        if not self.entries or not _try_preload(*self.entries):  # one call compiles on every core
+            return
+        for entry in self.entries:
+            if error := _try_preload(entry):
+                self.logger.warning("kmint could not load every kernel of %s: %s", entry, error)
+                if "n" in entry:  # a product, which will fall back to the open shape
                     shapeless = {name: entry[name] for name in entry.keys() - {"n", "k", "batch"}}
                     _try_preload(shapeless | {"open_shape": True})
-                if error:
-                    logger.warning("kmint could not load every kernel of %s: %s", entry, error)
-
-        with ThreadPoolExecutor() as pool:  # with a cold cache, they compile side by side
-            list(pool.map(load, self.entries))

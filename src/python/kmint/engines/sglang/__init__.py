@@ -3,40 +3,61 @@
 from typing import Any
 
 from ..._mode import batch_invariant
-from ..startup import Survey, checked_ops
-from . import attention, experts, gate, linear, mla, norms, sampling
+from ..choice import Choice
+from ..startup import Survey, checked_choice
+from . import experts, gate, linear, mla, norms, sampling
 from .engine import SGLANG
 
 # With --rl-on-policy-target, SGLang rounds these as a certain trainer does.
-_TRAINERS_OPS = {"rms_norm", "act_and_mul", "sample"}
+_ROUNDED_AS_A_TRAINER = ("rms_norm", "act_and_mul", "sample")
 
-_ops: set[str] = set()
+# SGLang's layers and models also call PyTorch directly. In the deterministic mode, each op takes these
+# operators too, in place of SGLang's own invariant kernels.
+_PYTORCH_OPERATORS = {"linear": ("mm", "addmm"), "sample": ("log_softmax",)}
+
+_choice: Choice
 
 
 def start(setting: str) -> None:
-    _ops.update(checked_ops(SGLANG, setting))
+    global _choice
+    _choice = checked_choice(SGLANG, setting)
     SGLANG.install_one(_after_loading)
 
 
-@SGLANG.hook(None, "srt.model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode")
-def _after_loading(self: Any) -> None:
-    """SGLang calls this in both of its modes, and for a draft model too."""
+def _respect_settings(choice: Choice) -> None:
+    from sglang.srt.runtime_context import get_exec, get_server_args
+
+    typed = get_server_args()  # as the user gave them, before SGLang resolved any "auto"
+    choice.respect_gpu()
+    choice.respect_backend("linear", "--bf16-gemm-backend", typed.bf16_gemm_backend)
+    choice.respect_backend("linear_fp8", "--fp8-gemm-backend", typed.fp8_gemm_runner_backend)
+    choice.respect_backend("moe", "--moe-runner-backend", typed.moe_runner_backend)
+    settings = get_exec().deterministic
+    if settings.rl_on_policy_target is not None:
+        choice.leave(_ROUNDED_AS_A_TRAINER, "--rl-on-policy-target")
+    if settings.enable_deterministic_inference and typed.enable_torch_compile:
+        choice.notes.add("with --enable-torch-compile, SGLang is not deterministic, with or without kmint")
+
+
+def plug_in(runner: Any, choice: Choice) -> Survey:
+    """Installs the hooks, and surveys the model of a `ModelRunner`."""
     from sglang.srt.runtime_context import get_exec
 
-    _after_loading.original(self)
-    settings = get_exec().deterministic
-    ops = _ops if settings.rl_on_policy_target is None else _ops - _TRAINERS_OPS
-    SGLANG.install(ops)
-    if settings.enable_deterministic_inference and "linear" in ops:
-        # For the products that a model makes with PyTorch's functions, and not with SGLang's layers.
-        batch_invariant(ops=["mm", "addmm"], allow_compile=True)
+    _respect_settings(choice)
+    SGLANG.install(choice.ops)
+    if get_exec().deterministic.enable_deterministic_inference:
+        operators = [name for op, names in _PYTORCH_OPERATORS.items() if op in choice.ops for name in names]
+        batch_invariant(ops=operators, allow_compile=True)
 
-    survey = Survey(SGLANG, ops, self.model_config.dtype)
-    fused = {gate.adopt(survey, module) for module in self.model.modules()}
-    for module in self.model.modules():
-        linear.adopt(survey, module, gated=module in fused)
-        for part in experts, mla, norms:
-            part.adopt(survey, module)
-    sampling.adopt(survey, self.model_config, self.is_draft_worker)
-    attention.adopt(survey)
-    survey.finish()
+    survey = Survey(SGLANG, choice, runner.model_config.dtype)
+    survey.visit(runner.model, gate.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt)
+    sampling.adopt(survey, runner.model_config, runner.is_draft_worker)
+    return survey
+
+
+@SGLANG.hook(None, "srt.model_executor.model_runner:ModelRunner.configure_kv_cache_dtype")
+def _after_loading(self: Any) -> None:
+    """SGLang calls this in both of its modes, and for a draft model too. By then it has wrapped the layers
+    for LoRA and registered its own invariant operators."""
+    _after_loading.original(self)
+    plug_in(self, _choice).finish()

@@ -40,7 +40,7 @@ def _why_routing_left(config: Any, experts: int) -> str | None:
     return None
 
 
-@SGLANG.hook("route", "srt.layers.moe.topk:select_experts")
+@SGLANG.hook("route", "srt.layers.moe.topk:select_experts", tested_source="88beb8821ea0")
 def _select(
     hidden_states: Tensor,
     router_logits: Tensor,
@@ -188,7 +188,8 @@ def _adopt_routing(survey: Survey, config: Any, experts: int) -> None:
         survey.leave("route", reason)
     else:
         entry = {"op": "route", "experts": experts, "groups": _groups_of(config)}
-        survey.take("route", *({**entry, "dtype": dtype} for dtype in (survey.dtype, torch.float32)))
+        entries = ({**entry, "dtype": dtype} for dtype in (survey.dtype, torch.float32))
+        survey.take("route", *entries, through=_select)
 
 
 def adopt(survey: Survey, module: Any) -> None:

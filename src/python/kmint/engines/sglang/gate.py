@@ -1,4 +1,5 @@
-"""SGLang's gated MLPs. In those below, the gate is gate_up's epilogue, and elsewhere a kernel of its own.
+"""SGLang's gated MLPs. In the MLP classes hooked here, the gate (activation times up) is the epilogue of
+the gate_up product. In any other, it is a kernel of its own.
 
 Both forms give the same bits, so a call may be handed from the first to the second for any reason.
 """
@@ -33,41 +34,57 @@ def _gelu(self: Any, x: Tensor) -> Any:
 def _fused(mlp: Any, x: Any, **down_options: Any) -> Any:
     from sglang.srt.runtime_context import get_forward
 
-    activation = getattr(mlp, "kmint_activation", None)
+    activation = getattr(getattr(mlp, "gate_up_proj", None), "kmint_activation", None)
     projection = activation and projection_of(mlp.gate_up_proj)
     if not projection or get_forward().sp_active:  # sequence parallelism gathers x inside the layer
         return NotImplemented
     if isinstance(x, Tensor):
         gated = apply(projection, x, activation=activation)
     else:
-        codes, scale, *dtype = x  # from a norm that quantises
+        codes, scale, *dtype = x  # SGLang has quantised the input already
         gated = projection.apply(
             codes, x_scale=scale, out_dtype=next(iter(dtype), None), activation=activation
         )
     return mlp.down_proj(gated, **down_options)[0]
 
 
-@SGLANG.hook("act_and_mul", "srt.models.llama:LlamaMLP.forward", if_imported=True)
+@SGLANG.hook(
+    "act_and_mul", "srt.models.llama:LlamaMLP.forward", if_imported=True, tested_source="626764e78b19"
+)
 def _llama(self: Any, x: Any, forward_batch: Any = None) -> Any:
     return _fused(self, x)
 
 
-@SGLANG.hook("act_and_mul", "srt.models.qwen2:Qwen2MLP.forward", if_imported=True)
+@SGLANG.hook(
+    "act_and_mul", "srt.models.qwen2:Qwen2MLP.forward", if_imported=True, tested_source="9ea8cf7b655e"
+)
 def _qwen(self: Any, x: Any, forward_batch: Any = None) -> Any:
     return _fused(self, x, forward_batch=forward_batch)
 
 
-@SGLANG.hook("act_and_mul", "srt.models.qwen2_moe:Qwen2MoeMLP.forward", if_imported=True)
+@SGLANG.hook(
+    "act_and_mul", "srt.models.qwen2_moe:Qwen2MoeMLP.forward", if_imported=True, tested_source="12aa2ec1c595"
+)
 def _qwen_moe(self: Any, x: Any) -> Any:
     return _fused(self, x)
 
 
-@SGLANG.hook("act_and_mul", "srt.models.gemma3_causal:Gemma3MLP.forward", if_imported=True)
+@SGLANG.hook(
+    "act_and_mul",
+    "srt.models.gemma3_causal:Gemma3MLP.forward",
+    if_imported=True,
+    tested_source="ff81d84a26c5",
+)
 def _gemma(self: Any, x: Tensor, output_tensor: Tensor | None = None) -> Any:
     return _fused(self, x) if output_tensor is None else _fused(self, x, output_tensor=output_tensor)
 
 
-@SGLANG.hook("act_and_mul", "srt.models.deepseek_v2:DeepseekV2MLP.forward", if_imported=True)
+@SGLANG.hook(
+    "act_and_mul",
+    "srt.models.deepseek_v2:DeepseekV2MLP.forward",
+    if_imported=True,
+    tested_source="c47bfaa5def7",
+)
 def _deepseek(
     self: Any,
     x: Any,
@@ -80,35 +97,33 @@ def _deepseek(
     return _fused(self, x if gateup_pre_quant is None else gateup_pre_quant)
 
 
-def _fuse(survey: Survey, mlp: Any, activation: str) -> Any:
-    """Marks an MLP for the fused form if it allows that, and returns its gate_up layer."""
-    layer = mlp.gate_up_proj
+def _fuse(survey: Survey, mlp: Any, activation: str) -> bool:
+    """Marks an MLP's gate_up layer for the fused form, and returns whether that was possible."""
     if not any(hook.serves(mlp) for hook in (_llama, _qwen, _qwen_moe, _gemma, _deepseek)):
-        return None
+        return False
+    layer = getattr(mlp, "gate_up_proj", None)
     # LoRA wraps the layer in another class.
-    if not is_a(layer, "MergedColumnParallelLinear") or layer.bias is not None or layer.gather_output:
-        return None
+    if layer is None or not is_a(layer, "MergedColumnParallelLinear"):
+        return False
     projection = projection_of(layer)
-    if projection is None or projection.op not in survey.ops or not projection.can_fuse_gate():
-        return None
-    mlp.kmint_activation = activation
-    survey.take("act_and_mul", projection.entry(survey.dtype, activation))
-    return layer
+    if projection is None or survey.choice.why_left(projection.op) or not projection.can_fuse_gate():
+        return False
+    if layer.bias is not None or layer.gather_output:
+        return False
+    layer.kmint_activation = activation
+    return survey.take("act_and_mul")  # `linear.adopt` lists the layer's kernels
 
 
-def adopt(survey: Survey, module: Any) -> Any:
-    """Returns the linear layer that now has the module's gate in its epilogue, if there is one."""
+def adopt(survey: Survey, module: Any) -> None:
+    """It must see an MLP before `linear.adopt` sees that MLP's layers."""
     gate = module._modules.get("act_fn")
     if not type(gate).__name__.endswith("AndMul"):
-        return None
+        return
     activation = _activation_of(gate)
-    if "act_and_mul" not in survey.ops:
-        survey.leave("act_and_mul", "not chosen")
+    if reason := survey.choice.why_left("act_and_mul"):
+        survey.leave("act_and_mul", reason)
     elif activation is None or getattr(module, "swiglu_limit", None) is not None:
         survey.leave("act_and_mul", "another activation")
-    elif hasattr(module, "gate_up_proj") and (layer := _fuse(survey, module, activation)):
-        return layer
-    else:
+    elif not _fuse(survey, module, activation):
         entry = {"op": "act_and_mul", "open_shape": True, "dtype": survey.dtype, "activation": activation}
         survey.take("act_and_mul", entry)
-    return None

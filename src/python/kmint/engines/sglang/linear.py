@@ -1,4 +1,4 @@
-"""SGLang's dense products: linear layers in 16 bits and in FP8, the head, and DeepSeek's router."""
+"""SGLang's dense products: linear layers in 16 bits and in FP8, the head, and routers."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._linear import linear
-from ..layers import BLOCK, FP8, Projection, is_half
+from ..layers import BLOCK, FP8, HALF, Projection, is_half_matrix
 from ..startup import Survey, is_a
 from .engine import SGLANG
 
@@ -24,7 +24,7 @@ _FP8_METHODS = (
 
 
 def _fits(x: Any, weight: Tensor) -> bool:
-    return isinstance(x, Tensor) and x.dtype == weight.dtype and is_half(weight)
+    return isinstance(x, Tensor) and x.dtype == weight.dtype and is_half_matrix(weight)
 
 
 @SGLANG.hook("linear", f"{_UNQUANTIZED}.apply")
@@ -38,15 +38,19 @@ def _apply_into(self: Any, layer: Any, x: Tensor, output: Tensor, bias: Tensor |
 
 
 def _is_plain_head(head: Any) -> bool:
-    method = type(getattr(head, "quant_method", None)).__name__
-    return method.startswith("Unquantized") and not hasattr(head, "set_lora") and is_half(head.weight)
+    """A tied head may be PyTorch's own embedding, which has no method."""
+    method = getattr(head, "quant_method", None)
+    unquantized = method is None or type(method).__name__.startswith("Unquantized")
+    return unquantized and not hasattr(head, "set_lora") and is_half_matrix(getattr(head, "weight", None))
 
 
 def _head_dtype(processor: Any) -> torch.dtype | None:
     return torch.float32 if processor.use_fp32_lm_head or processor.use_fp32_lm_head_output else None
 
 
-@SGLANG.hook("linear", "srt.layers.logits_processor:LogitsProcessor._compute_lm_head")
+@SGLANG.hook(
+    "linear", "srt.layers.logits_processor:LogitsProcessor._compute_lm_head", tested_source="ba36ae46a2b7"
+)
 def _head(
     self: Any,
     hidden_states: Tensor,
@@ -63,7 +67,9 @@ def _head(
     return linear(hidden_states, weight, out_dtype=dtype, out=out)  # as there, a plain head has no bias
 
 
-@SGLANG.hook("linear", "srt.models.deepseek_v2:MoEGate.forward", if_imported=True)
+@SGLANG.hook(
+    "linear", "srt.models.deepseek_v2:MoEGate.forward", if_imported=True, tested_source="7abdf5d31f64"
+)
 def _router(
     self: Any, hidden_states: Tensor, gemm_output_zero_allocator: Any = None, forward_batch: Any = None
 ) -> Any:
@@ -75,8 +81,7 @@ def _router(
 class Quantized(NamedTuple):
     """The FP8 form of a tensor, which a norm has made too and attached as the tensor's `kmint_quantized`."""
 
-    scaling: str
-    ue8m0: bool
+    input_format: object  # that of the `Projection` for which it was made
     codes: Tensor
     scales: Tensor
 
@@ -84,13 +89,15 @@ class Quantized(NamedTuple):
 def apply(projection: Projection, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`projection.apply`, without the quantiser's launch if `x` carries the codes that it would make."""
     ready = getattr(x, "kmint_quantized", None)
-    if ready and projection.input_scale is None and ready[:2] == (projection.scaling, projection.ue8m0):
+    if ready and ready.input_format == projection.input_format:
         del vars(x)["kmint_quantized"]  # x may be overwritten from here on
         x, options = ready.codes, options | {"x_scale": ready.scales, "out_dtype": x.dtype}
     return projection.apply(x, bias, **options)
 
 
-@SGLANG.hook("linear_fp8", f"{_FP8_UTILS}:deepgemm_w8a8_block_fp8_linear_with_fallback")
+# SGLang compares a layer's function with this one to learn whether DeepGEMM runs it. If so, a weight update
+# on Blackwell repacks the layer's scales, and frees those that captured graphs read. So it must be unchanged.
+@SGLANG.hook("linear_fp8", f"{_FP8_UTILS}:deepgemm_w8a8_block_fp8_linear_with_fallback", detached=True)
 def _block_fp8(
     input: Tensor,
     weight: Tensor,
@@ -169,9 +176,11 @@ def _method_of(layer: Any) -> Any:
 
 def projection_of(layer: Any) -> Projection | None:
     """A linear layer's present weight and scales, if kmint serves it."""
-    method = _method_of(layer)
+    method, weight = _method_of(layer), getattr(layer, "weight", None)
+    if not isinstance(weight, Tensor) or weight.dim() != 2:
+        return None
     if _apply.serves(method) or type(method).__name__ == "UnquantizedLinearMethod":
-        return Projection(layer.weight.data) if is_half(layer.weight) else None
+        return Projection(layer.weight.data) if is_half_matrix(weight) else None
     if type(method).__name__ not in _FP8_METHODS or layer.weight.dtype != FP8:
         return None
     if getattr(method, "use_mxfp8", False) or getattr(method, "block_fp8_as_mxfp8", False):
@@ -187,26 +196,66 @@ def projection_of(layer: Any) -> Projection | None:
     return projection if projection.scaling and (block is None or list(block) == [BLOCK, BLOCK]) else None
 
 
-def _adopt_layer(survey: Survey, layer: Any, gated: bool) -> None:
-    method, projection = _method_of(layer), projection_of(layer)
-    if projection is None:
+def _adopt_pytorch_product(survey: Survey, weight: Tensor) -> None:
+    """A layer that ends in `F.linear`. kmint serves that operator in the deterministic mode."""
+    from sglang.srt.runtime_context import get_exec
+
+    if get_exec().deterministic.enable_deterministic_inference:
+        survey.take("linear", Projection(weight).entry(survey.dtype))
+    else:
+        survey.leave("linear", "calls PyTorch directly")
+
+
+def _is_float_matrix(weight: Any) -> bool:
+    return isinstance(weight, Tensor) and weight.dim() == 2 and weight.dtype in (*HALF, torch.float32)
+
+
+def _adopt_layer(survey: Survey, layer: Any) -> None:
+    method, projection, weight = _method_of(layer), projection_of(layer), getattr(layer, "weight", None)
+    if projection is not None:
+        entry = projection.entry(survey.dtype, getattr(layer, "kmint_activation", None))
+        if survey.take(projection.op, entry) and getattr(method, "weight_block_size", None):
+            # The layer chose its function when it was built, from several with these parameters.
+            method.w8a8_block_fp8_linear = functools.partial(
+                _block_fp8.installed, act_scale_ue8m0=projection.ue8m0
+            )
+    elif weight is not None and weight.dim() > 2:
+        survey.leave("linear", "a convolution or a batched product")
+    elif _apply.serves(method) and weight is not None and weight.dtype == torch.float32:
+        _adopt_pytorch_product(survey, weight)
+    else:
         survey.leave("linear", type(method).__name__)
-    elif survey.take(projection.op, *([] if gated else [projection.entry(survey.dtype)])) and getattr(
-        method, "weight_block_size", None
-    ):
-        # The layer chose its function when it was built, from several with these parameters.
-        method.w8a8_block_fp8_linear = functools.partial(
-            _block_fp8.installed, act_scale_ue8m0=projection.ue8m0
-        )
 
 
-def adopt(survey: Survey, module: Any, gated: bool) -> None:
-    """`gated` marks a layer that runs with the gate in its epilogue, and so needs other kernels."""
+def _adopt_router(survey: Survey, router: Any) -> None:
+    if _router.serves(router) and is_half_matrix(router.weight):
+        survey.take("linear", Projection(router.weight).entry(survey.dtype) | {"out_dtype": torch.float32})
+    elif type(router).__name__ == "MoEGate" and _router.source_differs:
+        survey.take("linear", through=_router)
+    else:
+        _adopt_pytorch_product(survey, router.weight)
+
+
+def _adopt_head(survey: Survey, model: Any, processor: Any) -> None:
+    head: Any = model._modules.get("lm_head") or getattr(model._modules.get("model"), "embed_tokens", None)
+    if _is_plain_head(head):
+        entry = Projection(head.weight).entry(survey.dtype) | {"out_dtype": _head_dtype(processor)}
+        survey.take("linear", entry, through=_head)
+    elif hasattr(head, "weight"):
+        survey.leave("linear", "a head that is quantised, in FP32 or under LoRA")
+
+
+def adopt(survey: Survey, module: Any) -> None:
     if is_a(module, "LinearBase"):
-        _adopt_layer(survey, module, gated)
-    elif _router.serves(module) and is_half(module.weight):
-        survey.take("linear", {**Projection(module.weight).entry(survey.dtype), "out_dtype": torch.float32})
-    head, processor = (module._modules.get(name) for name in ("lm_head", "logits_processor"))
-    if head is not None and processor is not None and _is_plain_head(head):
-        entry = Projection(head.weight).entry(survey.dtype)
-        survey.take("linear", {**entry, "out_dtype": _head_dtype(processor)})
+        _adopt_layer(survey, module)
+    elif isinstance(module, torch.nn.Linear) and _is_float_matrix(module.weight):
+        _adopt_pytorch_product(survey, module.weight)
+
+    # A router may be any module with a weight, beside the experts.
+    router = module._modules.get("gate") or module._modules.get("router")
+    is_layer = is_a(router, "LinearBase") or isinstance(router, torch.nn.Linear)
+    if "experts" in module._modules and not is_layer and _is_float_matrix(getattr(router, "weight", None)):
+        _adopt_router(survey, router)
+
+    if is_a(processor := module._modules.get("logits_processor"), "LogitsProcessor"):
+        _adopt_head(survey, module, processor)

@@ -1,8 +1,6 @@
 """SGLang's RMSNorms: the plain one, Gemma's, and those of queries and keys."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from ..._bridge import call
 from ..._norm import rms_norm
-from ..layers import BLOCK, FP8, HALF
+from ..layers import BLOCK, FP8, HALF, Projection
 from ..startup import Survey, is_a
 from ..views import joined_view
 from .engine import SGLANG
@@ -30,6 +28,7 @@ _KNOWN_LAYERS = {
         "Glm4Moe",
         "Llama",
         "MiniMaxM2",
+        "Ministral3",
         "Mixtral",
         "Qwen2",
         "Qwen2Moe",
@@ -37,18 +36,6 @@ _KNOWN_LAYERS = {
         "Qwen3Moe",
     )
 }
-
-_in_place: list[Any] = []
-
-
-@contextlib.contextmanager
-def in_place(norm: Any) -> Iterator[None]:
-    """Lets a norm overwrite its input, if it is kmint's."""
-    _in_place.append(norm)
-    try:
-        yield
-    finally:
-        _in_place.pop()
 
 
 def _is_plain(norm: Any) -> bool:
@@ -65,25 +52,30 @@ def _with_addend(residual: Tensor | None, addend: Tensor | None) -> Tensor | Non
     return residual if residual is None or addend is None else residual + addend
 
 
-def _static_scale(norm: Any, linear: Any = None) -> Tensor | None:
-    """The scale by which the next layer would quantise the norm's result, if the model names that layer."""
-    from sglang.srt.layers.layernorm import _fp8_static_input_scale
-
-    scale: Tensor | None = _fp8_static_input_scale(norm._quant_linear if linear is None else linear)
-    return scale
+def _next_projection(norm: Any) -> Projection | None:
+    """The FP8 layer for which a norm also quantises its result, if there is one."""
+    reader = vars(norm).get("kmint_reader")
+    return None if reader is None else projection_of(reader)
 
 
-def _with_codes(norm: Any, x: Tensor, residual: Tensor | None) -> Any:
-    """The plain result, which carries its FP8 form for the next layer. If SGLang gathers or slices the result
-    first, that layer finds no such form, and makes the same one itself."""
-    scaling, ue8m0 = norm.kmint_quantizes
+def _with_codes(norm: Any, projection: Projection, x: Tensor, residual: Tensor | None) -> Any:
+    """The plain result, with its FP8 form attached for the next layer.
+
+    Any other reader, such as LoRA, sees an ordinary tensor. If SGLang gathers or slices the result first, the
+    layer finds no FP8 form, and makes the same one itself.
+    """
     normed, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
-    codes = x.new_empty(x.shape, dtype=FP8)
-    # Column-major, because the GEMM loads one K block's scales for adjacent rows.
-    scales = x.new_empty(x.shape[1] // BLOCK if scaling == "block" else 1, len(x), dtype=torch.float32).T
+    codes, scales = x.new_empty(x.shape, dtype=FP8), projection.input_scale
+    if scales is None:
+        # Column-major, because the GEMM loads one K block's scales for adjacent rows.
+        groups = x.shape[1] // BLOCK if projection.scaling == "block" else 1
+        scales = x.new_empty(groups, len(x), dtype=torch.float32).T
+        scaling = {"scales": scales, "ue8m0": projection.ue8m0}
+    else:
+        scaling = {"static_scale": scales.data}
     inputs = {"input": x, "residual": residual, "weight": norm.weight.data, "epsilon": norm.variance_epsilon}
-    call("rms_norm", **inputs, out=normed, residual_out=total, codes=codes, scales=scales, ue8m0=ue8m0)
-    vars(normed)["kmint_quantized"] = Quantized(scaling, ue8m0, codes, scales)
+    call("rms_norm", **inputs, out=normed, residual_out=total, codes=codes, **scaling)
+    vars(normed)["kmint_quantized"] = Quantized(projection.input_format, codes, scales)
     return normed if total is None else (normed, total)
 
 
@@ -97,15 +89,10 @@ def _norm(
 ) -> Any:
     if not _is_plain(self) or not _fits(x, residual) or x.numel() == 0:
         return NotImplemented
-    weight, eps = self.weight.data, self.variance_epsilon
     residual = _with_addend(residual, post_residual_addition)
-    if "kmint_quantizes" in vars(self) and x.dim() == 2 and not torch.compiler.is_compiling():
-        return _with_codes(self, x, residual)
-    scale = _static_scale(self, quant_linear)
-    if scale is None:
-        return rms_norm(x, weight, eps, residual=residual, out=x if self in _in_place else None)
-    result = rms_norm(x, weight, eps, residual=residual, out_dtype=FP8, scale=scale)
-    return (*result, x.dtype) if residual is None else ((*result[0], x.dtype), result[1])
+    if x.dim() == 2 and not torch.compiler.is_compiling() and (projection := _next_projection(self)):
+        return _with_codes(self, projection, x, residual)
+    return rms_norm(x, self.weight.data, self.variance_epsilon, residual=residual)
 
 
 @SGLANG.hook("rms_norm", "srt.layers.layernorm:GemmaRMSNorm.forward_cuda")
@@ -125,7 +112,7 @@ def _gemma3(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     return rms_norm(x, self.weight.data, self.eps, residual=residual, weight_offset=1.0)
 
 
-@SGLANG.hook("rms_norm", "srt.layers.qk_norm:apply_qk_norm")
+@SGLANG.hook("rms_norm", "srt.layers.qk_norm:apply_qk_norm", tested_source="7400ffb1af31")
 def _queries_and_keys(
     q: Tensor,
     k: Tensor,
@@ -135,11 +122,16 @@ def _queries_and_keys(
     alt_stream: torch.cuda.Stream | None = None,
     allow_inplace: bool = True,
 ) -> Any:
-    """Norms each head where it lies in the fused projection. SGLang's invariant form copies them first."""
-    if q.dtype not in HALF or not all(_norm.serves(norm) and _is_plain(norm) for norm in (q_norm, k_norm)):
+    """Norms each head where it lies in the fused projection. SGLang's invariant form copies them first.
+
+    InternVL norms all of a token's heads as one: its `head_dim` spans the last two dimensions of q and k.
+    """
+    if q.dtype not in HALF or q.numel() == 0:
+        return NotImplemented
+    if not all(_norm.serves(norm) and _is_plain(norm) for norm in (q_norm, k_norm)):
         return NotImplemented
     weight, key_weight, eps = q_norm.weight.data, k_norm.weight.data, q_norm.variance_epsilon
-    alike = k_norm.variance_epsilon == eps and key_weight.dtype == weight.dtype
+    alike = k_norm.variance_epsilon == eps and key_weight.dtype == weight.dtype and q.shape[-1] >= head_dim
     both = joined_view(q, k) if allow_inplace and alike and not torch.compiler.is_compiling() else None
     if both is not None:
         heads = both.unflatten(-1, (-1, head_dim))
@@ -147,14 +139,14 @@ def _queries_and_keys(
         return q, k
     results = []
     for x, norm in (q, q_norm), (k, k_norm):
-        heads = x.unflatten(-1, (-1, head_dim))
+        heads = x.reshape(len(x), -1, head_dim)
         out = heads if allow_inplace else None
-        results.append(rms_norm(heads, norm.weight.data, norm.variance_epsilon, out=out).flatten(-2))
+        results.append(rms_norm(heads, norm.weight.data, norm.variance_epsilon, out=out).reshape(x.shape))
     return tuple(results)
 
 
 def _pair_with_readers(layer: Any) -> None:
-    """Marks each norm of a decoder layer whose result an FP8 layer quantises with dynamic scales."""
+    """Marks each norm of a decoder layer whose result an FP8 layer quantises."""
 
     def find(path: str) -> Any:
         return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), layer)
@@ -165,25 +157,26 @@ def _pair_with_readers(layer: Any) -> None:
         projection = None if reader is None else projection_of(reader)
         if not _norm.serves(norm) or projection is None or projection.scale is None:
             continue
-        if projection.input_scale is None and len(norm.weight) % BLOCK == 0:
-            norm.kmint_quantizes = projection.scaling, projection.ue8m0
+        if projection.input_scale is not None or len(norm.weight) % BLOCK == 0:
+            vars(norm)["kmint_reader"] = reader  # setattr would make it a child module
 
 
 def _scales_of(norm: Any) -> str | None:
     """A manifest's name for the scales with which a norm quantises, if it does."""
-    if "kmint_quantizes" in vars(norm):
-        return str(norm.kmint_quantizes[0])
-    return "static" if _norm.serves(norm) and _static_scale(norm) is not None else None
+    projection = _next_projection(norm)
+    if projection is None:
+        return None
+    return projection.scaling if projection.input_scale is None else "static"
 
 
 def adopt(survey: Survey, module: Any) -> None:
     """It must see a decoder layer before that layer's norms."""
-    if type(module).__name__ in _KNOWN_LAYERS and {"rms_norm", "linear_fp8"} <= survey.ops:
+    if type(module).__name__ in _KNOWN_LAYERS and {"rms_norm", "linear_fp8"} <= survey.choice.ops:
         _pair_with_readers(module)
     if not is_a(module, "BaseFusedOp") or not type(module).__name__.endswith("RMSNorm"):
         return
-    if "rms_norm" not in survey.ops:
-        survey.leave("rms_norm", "not chosen")
+    if reason := survey.choice.why_left("rms_norm"):
+        survey.leave("rms_norm", reason)
     elif (_norm.serves(module) and _is_plain(module)) or _gemma.serves(module) or _gemma3.serves(module):
         weight, scales = module.weight, _scales_of(module)
         entry = {

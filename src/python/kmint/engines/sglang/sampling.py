@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._rows import argmax, log_softmax, softmax_topk
+from ..._rows import argmax, softmax_topk
 from ..._sample import sample
 from ..startup import Survey
 from .engine import SGLANG
@@ -31,14 +31,18 @@ def _draw(logits: Tensor, info: Any, positions: Tensor) -> Tensor:
 
 
 def _log_probabilities(logits: Tensor, info: Any) -> Tensor:
-    """A greedy request has a temperature of 1, so it gets the same bits beside requests that sample."""
+    """By PyTorch's operator, which SGLang also calls to score a prompt and to verify a draft. So all three
+    run one kernel, which is kmint's in the deterministic mode.
+
+    A greedy request has a temperature of 1, so it gets the same bits beside requests that sample.
+    """
     from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
 
     raw = info.facts.all_greedy or SGLANG_RETURN_ORIGINAL_LOGPROB
-    return log_softmax(logits if raw else logits / info.temperatures, out_dtype=torch.float32)
+    return torch.log_softmax(logits if raw else logits / info.temperatures, dim=-1)
 
 
-@SGLANG.hook("sample", "srt.layers.sampler:Sampler.forward")
+@SGLANG.hook("sample", "srt.layers.sampler:Sampler.forward", tested_source="c19916d2caf5")
 def _sampler(
     self: Any,
     logits_output: Any,
@@ -80,7 +84,7 @@ class _PendingSoftmax(NamedTuple):
     temperatures: Tensor | None
 
 
-@SGLANG.hook("softmax_topk", "srt.speculative.spec_utils:renorm_draft_probs")
+@SGLANG.hook("softmax_topk", "srt.speculative.spec_utils:renorm_draft_probs", tested_source="473f299f385a")
 def _draft_softmax(next_token_logits: Tensor, sampling_info: Any, use_rejection_sampling: bool) -> Any:
     tempered = use_rejection_sampling and len(next_token_logits) > 0
     return _PendingSoftmax(next_token_logits, sampling_info.temperatures if tempered else None)
@@ -94,11 +98,13 @@ def _draft_topk(values: Any, topk: int, dim: int) -> Any:
 
 
 def adopt(survey: Survey, config: Any, is_draft: bool) -> None:
-    from sglang.srt.runtime_context import get_spec
+    from sglang.srt.runtime_context import get_exec, get_spec
 
     vocabulary = getattr(config.hf_config, "draft_vocab_size", None) or config.vocab_size
     rows = {"columns": vocabulary, "dtype": torch.float32}
     if not is_draft:
-        survey.take("sample", *({"op": op, **rows} for op in ("argmax", "sample", "log_softmax")))
+        deterministic = get_exec().deterministic.enable_deterministic_inference
+        ops = ["argmax", "sample", *(["log_softmax"] if deterministic else [])]
+        survey.take("sample", *({"op": op, **rows} for op in ops), through=_sampler)
     elif k := get_spec().speculative_eagle_topk:
-        survey.take("softmax_topk", {"op": "softmax_topk", **rows, "k": k})
+        survey.take("softmax_topk", {"op": "softmax_topk", **rows, "k": k}, through=_draft_softmax)

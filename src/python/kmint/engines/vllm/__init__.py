@@ -2,36 +2,45 @@
 
 from typing import Any
 
-from ..startup import Survey, checked_ops
+from ..choice import Choice
+from ..startup import Survey, checked_choice
 from . import experts, linear
 from .engine import VLLM
 
-_ops: set[str] = set()
+_choice: Choice
 
 
 def start(setting: str) -> None:
-    _ops.update(checked_ops(VLLM, setting))
+    global _choice
+    _choice = checked_choice(VLLM, setting)
     VLLM.install_one(_before_building)
     from vllm.envs import environment_variables
 
     # vLLM keys its cache of compiled graphs by this table. Without the entry, it would reuse a graph that
     # was traced with other ops.
-    environment_variables["KMINT_OPS"] = lambda: ",".join(sorted(_ops))
+    environment_variables["KMINT_OPS"] = lambda: ",".join(sorted(_choice.ops))
 
 
 @VLLM.hook(None, "v1.worker.worker_base:WorkerWrapperBase.init_device")
 def _before_building(self: Any) -> None:
     """The other hooks' modules are imported only here, in the processes that have a GPU."""
     _before_building.original(self)
-    VLLM.install(_ops)
+    _choice.respect_gpu()
+    kernels = self.vllm_config.kernel_config
+    _choice.respect_backend("moe", "--moe-backend", kernels.moe_backend)
+    for op in "linear", "linear_fp8":
+        _choice.respect_backend(op, "--linear-backend", kernels.linear_backend)
+    for scheme, backend in (kernels.linear_backend_per_quant or {}).items():
+        if scheme.startswith("fp8"):
+            _choice.respect_backend("linear_fp8", f"the backend for {scheme} is", backend)
+    VLLM.install(_choice.ops)
 
 
 @VLLM.hook(None, "v1.worker.gpu_worker:Worker.load_model")
 def _after_loading(self: Any, *, load_dummy_weights: bool = False) -> None:
     _after_loading.original(self, load_dummy_weights=load_dummy_weights)
-    survey = Survey(VLLM, _ops, self.model_config.dtype)
+    survey = Survey(VLLM, _choice, self.model_config.dtype)
     for model in self.get_model(), self.get_draft_model():
-        for module in model.modules() if model is not None else ():
-            linear.adopt(survey, module)
-            experts.adopt(survey, module)
+        if model is not None:
+            survey.visit(model, linear.adopt, experts.adopt)
     survey.finish()

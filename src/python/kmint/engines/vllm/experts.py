@@ -33,9 +33,19 @@ def _fp8_backends(moe_config: Any, weight_key: Any, activation_key: Any) -> list
     return _triton_first(backends, moe_config)
 
 
+@VLLM.hook("moe", f"{_MOE}.experts.fallback:FallbackExperts.__init__")
+def _pair_of_kernels(self: Any, experts: Any, fallback_experts: Any) -> Any:
+    """This class picks one of two kernels by the batch's size, and quantises the input for both. So both
+    stay vLLM's."""
+    experts.kmint_is_paired = fallback_experts.kmint_is_paired = True
+    return NotImplemented
+
+
 def _why_kernel_left(kernel: Any) -> str | None:
     if type(kernel).__name__ != "TritonExperts":
         return type(kernel).__name__
+    if getattr(kernel, "kmint_is_paired", False):
+        return "FallbackExperts"
     if kernel._lora_context is not None:
         return "LoRA"
     if kernel.defer_finalize or kernel.post_gemm2_hook is not None:
@@ -54,7 +64,7 @@ def _layer_of(kernel: Any, gate_up: Tensor, down: Tensor, activation: Any) -> Ex
 
 @VLLM.hook("moe", f"{_TRITON}.expects_unquantized_inputs")
 def _quantizes_itself(self: Any) -> Any:
-    """So does vLLM's own `apply` when this is true, should the call be handed back."""
+    """True: kmint quantises the input itself. vLLM's `apply` honours this too, so a fallback still works."""
     fp8 = self.quant_config.use_fp8_w8a8 and self.block_shape in (None, [BLOCK, BLOCK])
     return True if fp8 and not _why_kernel_left(self) else NotImplemented
 
@@ -101,7 +111,10 @@ def adopt(survey: Survey, module: Any) -> None:
     if not is_a(module, "RoutedExperts"):
         return
     method = module.quant_method
-    if method.moe_kernel is None:
+    if reason := survey.choice.why_left("moe"):
+        survey.leave("moe", reason)
+        return
+    if getattr(method, "moe_kernel", None) is None:
         survey.leave("moe", type(method).__name__)
         return
     kernel = method.moe_kernel.fused_experts

@@ -1,5 +1,6 @@
 """kmint as the kernels of vLLM's FP8 linear layers. Their base classes prepare the weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +44,25 @@ class KmintFp8LinearKernel(KmintKernel, Fp8LinearKernel):  # type: ignore[misc]
 
 
 class KmintFp8BlockLinearKernel(KmintKernel, Fp8BlockLinearKernel):  # type: ignore[misc]
+    """Scales per block of 128 x 128."""
+
+    def __init__(self, config: Any, make_vllms_kernel: Callable[[], Any]) -> None:
+        super().__init__(config)
+        self.make_vllms_kernel = make_vllms_kernel
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """vLLM chooses a kernel before the layer is complete, so only now is it known whether kmint fits.
+
+        It does not fit E8M0 scales, nor an `is_bmm` layer, whose model reads the weights in the layout of
+        vLLM's kernel. The layer's method already holds this object, which therefore turns into that kernel.
+        """
+        if getattr(layer, "is_bmm", False) or self.projection(layer).scaling is None:
+            theirs = self.make_vllms_kernel()
+            self.__class__, self.__dict__ = type(theirs), vars(theirs)
+            self.process_weights_after_loading(layer)
+        else:
+            super().process_weights_after_loading(layer)
+
     def projection(self, layer: Any) -> Projection:
         parameters = self._get_layer_params(layer)
         return Projection(parameters.weight, parameters.block_scale, ue8m0=self.config.activation_scale_ue8m0)

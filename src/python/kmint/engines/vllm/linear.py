@@ -1,12 +1,13 @@
 """vLLM's dense products: linear layers in 16 bits and in FP8, the head, and routers."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._linear import linear
-from ..layers import BLOCK, FP8, HALF, Projection, is_half
+from ..layers import BLOCK, FP8, HALF, Projection, is_half_matrix
 from ..startup import Survey, is_a
 from .engine import VLLM
 
@@ -15,7 +16,7 @@ _KERNELS = "model_executor.kernels.linear"
 
 
 def _unquantized(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
-    if x.dtype not in HALF or layer.weight.dtype != x.dtype:
+    if x.dtype not in HALF or layer.weight.dtype != x.dtype or layer.weight.dim() != 2:
         return NotImplemented
     return linear(x, layer.weight, bias)
 
@@ -30,7 +31,9 @@ def _is_plain_router(layer: Any) -> bool:
     return layer.is_unquantized and layer.bias is None and layer.weight.dtype in HALF
 
 
-@VLLM.hook("linear", f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear.forward")
+@VLLM.hook(
+    "linear", f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear.forward", tested_source="b42d11a67983"
+)
 def _router(self: Any, x: Tensor) -> Any:
     if not _is_plain_router(self) or x.dtype != self.weight.dtype:
         return NotImplemented
@@ -63,9 +66,9 @@ def _fp8_kernel(
     )
     inputs, weights = (key.scale.group_shape for key in keys)
     if (tuple(inputs), tuple(weights)) == ((1, BLOCK), (BLOCK, BLOCK)):
-        return (
-            KmintFp8BlockLinearKernel(config) if weight_quant_key.scale.dtype.itemsize > 1 else NotImplemented
-        )
+        arguments = *keys, input_dtype, out_dtype, weight_shape, force_kernel, module_name
+        vllms_kernel = functools.partial(_fp8_kernel.original, *arguments, activation_scale_ue8m0)
+        return KmintFp8BlockLinearKernel(config, vllms_kernel)
     if inputs.is_per_group() or max(weights) > 1:
         return NotImplemented
     return KmintFp8LinearKernel(config, ["weight", "weight_scale", "input_scale", "input_scale_ub"])
@@ -82,9 +85,14 @@ def _adopt_layer(survey: Survey, layer: Any) -> None:
     kernels = [value for value in vars(method).values() if is_a(value, "KmintKernel")]
     if kernels:
         survey.take("linear_fp8", kernels[0].projection(layer).entry(survey.dtype))
-    elif type(method).__name__.startswith("Unquantized") and is_half(layer.weight):
-        out_dtype = layer.out_dtype if is_a(layer, "GateLinear") and _is_plain_router(layer) else None
-        survey.take("linear", {**Projection(layer.weight).entry(survey.dtype), "out_dtype": out_dtype})
+    elif type(method).__name__.startswith("Unquantized") and is_half_matrix(getattr(layer, "weight", None)):
+        entry = Projection(layer.weight).entry(survey.dtype)
+        if is_a(layer, "GateLinear") and _is_plain_router(layer):
+            survey.take("linear", entry | {"out_dtype": layer.out_dtype}, through=_router)
+        else:
+            survey.take("linear", entry)
+    elif "Fp8" in type(method).__name__ and (reason := survey.choice.why_left("linear_fp8")):
+        survey.leave("linear_fp8", reason)
     else:
         survey.leave("linear", type(method).__name__)
 
