@@ -1,4 +1,4 @@
-"""Runs the examples in the manual's pages, each in order."""
+"""Runs the examples in the manual's pages, each in order, and follows its links."""
 
 import functools
 import re
@@ -20,3 +20,22 @@ def test_the_examples_run(device, monkeypatch, page):
     names = {}
     for example in examples:
         exec(example.replace('"cuda"', f'"{device}"'), names)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [*MANUAL.glob("*.md"), *MANUAL.parent.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken

@@ -168,3 +168,24 @@ Test(manifest, takes_16_mib_and_no_more) {
     KM_ASSERT_FAILS(km_manifest_read("/dev/zero", &workload), KMINT_ERROR_INVALID,
                     "/dev/zero: is larger than 16 MiB");
 }
+
+static void assert_documented(const char *table, const char *name) {
+    char quoted[64];
+    snprintf(quoted, sizeof quoted, "`%s`", name);
+    cr_expect_not_null(strstr(table, quoted), "the entries in docs/manifests.md do not mention %s", quoted);
+}
+
+Test(manifest, the_manual_names_every_op_and_field) {
+#define OP_TABLE(id, name, args) &km_op_##name,
+    static const km_op *const ops[] = {KM_OPS(OP_TABLE, OP_TABLE, KM_SKIP_OP)};
+    km_buffer page = {0};
+    KM_ASSERT_OK(km_text_read(KM_SOURCE_DIR "/docs/manifests.md", &page));
+    *strstr(page.data, "### Your own kernels") = '\0';
+    for (size_t i = 0; i < KM_COUNT(ops); i++) {
+        assert_documented(page.data, ops[i]->name);
+        for (const km_field *field = ops[i]->fields; field->name; field++)
+            if (field->name[0] && !field->derived)
+                assert_documented(page.data, field->name);
+    }
+    km_buffer_free(&page);
+}
