@@ -1,5 +1,6 @@
 """A gradient is right or refused: no op's result is cut off from its inputs without a word."""
 
+import paged
 import pytest
 import torch
 from checks import randn, same_bits
@@ -48,6 +49,10 @@ WITHOUT_GRADIENT = {
     ),
     "grouped_matmul": lambda x, s: fp8_grouped(s),
     "moe": lambda x, s: fp8_moe(s),
+    "paged_attention": lambda x, s: kmint.paged_attention(
+        **paged.Sequences(paged.Layer(1, 1, K), [4], x.device).arguments([paged.Span(0, 0, 4)])
+        | {"query": x[:, None], "out": None}
+    ),
 }
 
 

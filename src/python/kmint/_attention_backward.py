@@ -66,7 +66,10 @@ def _gradients(call: Attention, grad: Tensor, wants_mask: bool, may_fuse: bool) 
     if grad.numel() == 0 or call.key.numel() == 0 or (call.starts is not None and len(call.starts) < 2):
         return [x.new_zeros(x.shape) for x in inputs if x is not None]
     if call.starts is not None:  # whatever `starts` holds, no kernel may read out of bounds
-        call = call._replace(starts=call.starts.clamp(0, len(call.query)).cummax(0).values)
+        starts = call.starts.clamp(0, len(call.query)).cummax(0).values
+        # A longer sequence would silently get a wrong gradient.
+        torch._assert_async(starts.diff().max() <= call.max_length, "a sequence is longer than max_length")
+        call = call._replace(starts=starts)
     with torch.autocast(grad.device.type, enabled=False):
         found = _fused(call, grad, wants_mask) if may_fuse else None
         if found is None:

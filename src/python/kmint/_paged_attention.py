@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._attention_backward import Attention, attention_backward
 from ._bridge import Output, apart_from, call, needs_grad, output, refuse_out
+from ._no_gradient import call_without_gradient
 
 
 def paged_attention(
@@ -38,12 +39,9 @@ def paged_attention(
     the FP32 scalars of an FP8 cache.
     """
     op = "paged_attention"
-    if needs_grad(query, key_cache, value_cache, sinks, query_tail, key_scale, value_scale):
-        raise NotImplementedError(
-            f"{op}: an input requires a gradient; use varlen_attention, which has the same bits, or no_grad"
-        )
     _check_options(op, scale, window)
-    return call(
+    return call_without_gradient(
+        op,
         op,
         query=query,
         key_cache=key_cache,
