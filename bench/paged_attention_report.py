@@ -1,0 +1,49 @@
+"""Summarises the CSV of bench/paged_attention.py."""
+
+import collections
+import statistics
+
+import report
+
+COLUMNS = "set", "layer", "batch", "page_size"
+
+
+def ratio(case: report.Case, column: str, over: str, under: str) -> float:
+    return float(case[over][column]) / float(case[under][column])
+
+
+def summary(cases: dict[tuple[str, ...], report.Case]) -> str:
+    groups = collections.defaultdict(list)
+    for (set_name, *_), case in cases.items():
+        for peer in case:
+            if peer != "kmint":
+                groups[set_name, peer].append(case)
+    rows = []
+    for (set_name, peer), own in groups.items():
+        speed = report.mean_and_worst([ratio(case, "microseconds", peer, "kmint") for case in own])
+        errors = [ratio(case, "error", "kmint", peer) for case in own if peer.startswith("FA3")]
+        error = f"{statistics.geometric_mean(errors):.2f} ({max(errors):.2f})" if errors else ""
+        rows.append([f"`{set_name}`", str(len(own)), peer, speed, error])
+    return report.table(["Set", "Cases", "Peer", "Speed", "Error"], rows)
+
+
+def details(cases: dict[tuple[str, ...], report.Case]) -> str:
+    rows = []
+    for names, case in cases.items():
+        speeds = (f"{ratio(case, 'microseconds', peer, 'kmint'):.2f}" for peer in case if peer != "kmint")
+        rows.append([*names, ", ".join(row["microseconds"] for row in case.values()), ", ".join(speeds)])
+    return report.table(["Set", "Layer", "Batch", "Page size", "Microseconds, kmint's first", "Speed"], rows)
+
+
+def main() -> None:
+    parser = report.parser(__doc__)
+    parser.add_argument("--cases", action="store_true", help="also prints every case")
+    arguments = parser.parse_args()
+    cases = report.read_cases(arguments.csv, COLUMNS)
+    report.publish({"paged": summary(cases)}, arguments.page)
+    if arguments.cases:
+        print(f"\n{details(cases)}")
+
+
+if __name__ == "__main__":
+    main()
