@@ -8,7 +8,8 @@ add_custom_command(
           -P ${CMAKE_CURRENT_SOURCE_DIR}/jit/embed.cmake
   DEPENDS jit/embed.cmake ${templates}
   COMMENT "Embedding templates")
-set_source_files_properties(runtime/context.c PROPERTIES COMPILE_DEFINITIONS KM_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(runtime/arguments.c runtime/context.c
+  PROPERTIES COMPILE_DEFINITIONS KM_VERSION="${PROJECT_VERSION}")
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cache/schema.sql)
 file(READ ${PROJECT_SOURCE_DIR}/cache/schema.sql schema_bytes HEX)

@@ -126,8 +126,8 @@ static kmint_status complete(km_problem *entry) {
 }
 
 static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
-    KM_TRY(km_expand_part(quantizer_of(entry), visit, user));
-    return km_expand_part(product_of(entry), visit, user);
+    KM_TRY(km_expand_part(&km_op_quantize_fp8, quantizer_of(entry), visit, user));
+    return km_expand_part(&km_op_bmm_fp8, product_of(entry), visit, user);
 }
 
 static km_problem entry_of(const km_problem *problem) {
@@ -172,7 +172,7 @@ static kmint_status compose(const void *arguments, km_sequence *sequence) {
     /* Column-major, because the GEMM loads one K block's scales for adjacent rows. */
     if (!static_scale)
         quantize.scales = kmint_transposed(km_sequence_matrix(sequence, KMINT_F32, groups, m));
-    KM_TRY(km_sequence_add(sequence, KM_OP_QUANTIZE_FP8, &quantize));
+    KM_TRY(km_sequence_add(sequence, &km_op_quantize_fp8, &quantize));
 
     const kmint_tensor repeated = {args->input_scale.data, KMINT_F32, 2, {m, groups}, {0, 0}};
     const kmint_gemm_args product = {.size = sizeof product,
@@ -186,7 +186,7 @@ static kmint_status compose(const void *arguments, km_sequence *sequence) {
                                      .b_scale_layout = KMINT_SCALE_LAYOUT_NK,
                                      .activation = args->activation};
     const int launches = sequence->count;
-    KM_TRY(km_sequence_add(sequence, KM_OP_GEMM, &product));
+    KM_TRY(km_sequence_add(sequence, &km_op_gemm, &product));
     if (sequence->count == launches) {
         sequence->count = 0; /* there is no product, so nothing needs the codes */
         return KMINT_OK;

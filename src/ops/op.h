@@ -85,6 +85,7 @@ typedef struct km_op {
 #define KM_OP_TABLE(id, name, args) extern const km_op km_op_##name;
 KM_OPS(KM_OP_TABLE, KM_OP_TABLE, KM_OP_TABLE)
 
+/* For the layers above. An op names another's table directly, as km_op_gemm. */
 const km_op *km_op_at(km_op_id id);
 
 /* `expand` and `entry_of` for an op without buckets, whose entry is its one problem. */

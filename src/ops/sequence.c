@@ -29,19 +29,19 @@ kmint_tensor km_sequence_matrix(km_sequence *sequence, kmint_dtype dtype, int64_
                         columns);
 }
 
-kmint_status km_sequence_add(km_sequence *sequence, km_op_id op, const void *args) {
+kmint_status km_sequence_add(km_sequence *sequence, const km_op *op, const void *args) {
     if (sequence->count == KM_MAX_LAUNCHES)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: a call may be at most %d launches", km_op_at(op)->name,
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: a call may be at most %d launches", op->name,
                        KM_MAX_LAUNCHES);
     km_call *call = &sequence->calls[sequence->count];
-    KM_TRY(km_op_at(op)->describe(args, call));
+    KM_TRY(op->describe(args, call));
     sequence->count += !call->empty;
     return KMINT_OK;
 }
 
-kmint_status km_expand_part(km_problem part, km_problem_visitor visit, void *user) {
-    KM_TRY(km_op_at((km_op_id)part.op)->complete(&part));
-    return km_op_at((km_op_id)part.op)->expand(&part, visit, user);
+kmint_status km_expand_part(const km_op *op, km_problem part, km_problem_visitor visit, void *user) {
+    KM_TRY(op->complete(&part));
+    return op->expand(&part, visit, user);
 }
 
 static kmint_status compose(const km_op *op, const void *args, km_sequence *sequence) {

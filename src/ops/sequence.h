@@ -26,10 +26,10 @@ void *km_sequence_take(km_sequence *sequence, int64_t bytes);
 kmint_tensor km_sequence_matrix(km_sequence *sequence, kmint_dtype dtype, int64_t rows, int64_t columns);
 
 /* Appends the launch that the op describes from these arguments, unless it is empty. */
-kmint_status km_sequence_add(km_sequence *sequence, km_op_id op, const void *args);
+kmint_status km_sequence_add(km_sequence *sequence, const km_op *op, const void *args);
 
 /* For an op's `expand`: completes the entry of one of its parts, and visits that entry's problems. */
-kmint_status km_expand_part(km_problem part, km_problem_visitor visit, void *user);
+kmint_status km_expand_part(const km_op *op, km_problem part, km_problem_visitor visit, void *user);
 
 /* ---- For whatever runs a call ---- */
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "runtime/arguments.h"
 #include "runtime/pool.h"
 #include "runtime/runtime.h"
 #include "runtime/table.h"
@@ -61,18 +62,10 @@ struct kmint_context {
     km_table kernels;
 };
 
-/* ---- context.c ---- */
+/* ---- device.c ---- */
 
 /* Opens the driver if need be, and identifies the device context that a launch on `stream` runs in. */
 kmint_status km_context_enter(kmint_context *context, void *stream, uint64_t *device_context);
-
-kmint_status km_check_pointer(const char *function, const char *name, const void *pointer);
-
-/* Copies a caller's public struct, which starts with its size, into this library's `whole` one of `size`
- * bytes. The fields that an older header lacks become zero. Those that only a newer one has must be zero. */
-kmint_status km_read_struct(const char *function, const char *name, const void *given, void *whole,
-                            size_t size);
-kmint_status km_refuse_size(const char *function, const char *name, size_t stated, size_t size);
 
 /* ---- kernel.c ---- */
 
@@ -96,6 +89,9 @@ kmint_status km_plan_load(kmint_context *context, const km_device *device, const
 
 /* Gives the table's plan under the draft's key: a copy of the draft, unless another thread was first. */
 kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan);
+void km_plans_free(kmint_context *context);
+
+/* ---- registry.c ---- */
 
 /* Finds or makes the plan that a call launches, and notes its use. */
 kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
@@ -104,8 +100,6 @@ kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem,
 /* The same for each launch of a sequence. The use that it notes is that of the sequence's entry. */
 kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *sequence, void *stream,
                                    const km_plan **plans);
-
-void km_plans_free(kmint_context *context);
 
 /* ---- fallback.c ---- */
 

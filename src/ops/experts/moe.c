@@ -93,7 +93,7 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
     static const int32_t scale_kinds[] = {KM_SCALE_PER_ROW, KM_SCALE_PER_ROW, KM_SCALE_PER_BLOCK,
                                           KM_SCALE_STATIC};
     const int32_t *field = entry->field;
-    KM_TRY(km_expand_part((km_problem){.op = KM_OP_MOE_SORT}, visit, user));
+    KM_TRY(km_expand_part(&km_op_moe_sort, (km_problem){.op = KM_OP_MOE_SORT}, visit, user));
     for (int first = 1; first >= 0; first--) {
         const km_problem product = product_entry(field, first);
         km_problem quantize = {KM_OP_QUANTIZE_FP8,
@@ -102,13 +102,14 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
                                 [KM_QUANTIZE_OUT_DTYPE] = product.field[KM_GEMM_DTYPE],
                                 [KM_QUANTIZE_SCALES] = scale_kinds[field[KM_MOE_SCALES]]}};
         if (field[KM_MOE_WEIGHT_DTYPE])
-            KM_TRY(km_expand_part(quantize, visit, user));
+            KM_TRY(km_expand_part(&km_op_quantize_fp8, quantize, visit, user));
         quantize.op = KM_OP_MOE_SORT_AND_QUANTIZE;
         if (field[KM_MOE_WEIGHT_DTYPE] && first)
-            KM_TRY(km_expand_part(quantize, visit, user));
-        KM_TRY(km_expand_part(product, visit, user));
+            KM_TRY(km_expand_part(&km_op_moe_sort_and_quantize, quantize, visit, user));
+        KM_TRY(km_expand_part(&km_op_moe_matmul, product, visit, user));
     }
-    return km_expand_part((km_problem){KM_OP_MOE_COMBINE, {field[KM_MOE_DTYPE]}}, visit, user);
+    return km_expand_part(&km_op_moe_combine, (km_problem){KM_OP_MOE_COMBINE, {field[KM_MOE_DTYPE]}}, visit,
+                          user);
 }
 
 static kmint_status compose(const void *args, km_sequence *sequence) {

@@ -108,7 +108,7 @@ static kmint_status add_sort(layer *l) {
         .token_of_row = offsets + l->experts,
         .row_of_choice = offsets + l->experts + l->rows,
     };
-    return l->sorts_with_quantizer ? KMINT_OK : km_sequence_add(l->sequence, KM_OP_MOE_SORT, &l->sort);
+    return l->sorts_with_quantizer ? KMINT_OK : km_sequence_add(l->sequence, &km_op_moe_sort, &l->sort);
 }
 
 /* Replaces the product's `a` by its FP8 codes and scales. */
@@ -131,9 +131,9 @@ static kmint_status add_quantizer(const layer *l, bool first, kmint_gemm_args *p
     product->a = quantize.out;
     product->a_scale = l->static_scales ? quantize.static_scale : quantize.scales;
     if (first && l->sorts_with_quantizer)
-        return km_sequence_add(l->sequence, KM_OP_MOE_SORT_AND_QUANTIZE,
+        return km_sequence_add(l->sequence, &km_op_moe_sort_and_quantize,
                                &(km_sort_and_quantize_args){l->sort, quantize});
-    return km_sequence_add(l->sequence, KM_OP_QUANTIZE_FP8, &quantize);
+    return km_sequence_add(l->sequence, &km_op_quantize_fp8, &quantize);
 }
 
 /* Multiplies `rows` by the first weight or by the second, and replaces them by the result. */
@@ -158,7 +158,7 @@ static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) 
     if (l->fp8)
         KM_TRY(add_quantizer(l, first, &step.gemm));
     *rows = step.gemm.out;
-    return km_sequence_add(l->sequence, KM_OP_MOE_MATMUL, &step);
+    return km_sequence_add(l->sequence, &km_op_moe_matmul, &step);
 }
 
 kmint_status km_moe_compose(const kmint_moe_args *args, km_sequence *sequence) {
@@ -193,5 +193,5 @@ kmint_status km_moe_compose(const kmint_moe_args *args, km_sequence *sequence) {
     KM_TRY(add_product(&l, true, &combine.rows));
     KM_TRY(add_product(&l, false, &combine.rows));
     combine.row_of_choice = l.sort.row_of_choice;
-    return km_sequence_add(sequence, KM_OP_MOE_COMBINE, &combine);
+    return km_sequence_add(sequence, &km_op_moe_combine, &combine);
 }
