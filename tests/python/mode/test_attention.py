@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from checks import randn, same_bits
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -68,3 +69,30 @@ def test_what_kmint_lacks_is_pytorchs_after_one_warning(device, monkeypatch, cal
 def test_grouped_heads_must_be_asked_for(device):
     with kmint.batch_invariant(), pytest.raises(RuntimeError):
         scaled_dot_product_attention(*operands(device))
+
+
+def test_causal_lower_right_has_the_bits_of_the_whole_sequence(device):
+    query, key, value = operands(device, tokens=150)
+    with kmint.batch_invariant():
+        mask = causal_lower_right(21, 150)
+        result = scaled_dot_product_attention(query[:, :, -21:], key, value, attn_mask=mask, enable_gqa=True)
+    assert same_bits(result, kmint.attention(query, key, value, causal=True)[:, :, -21:])
+
+
+@pytest.mark.parametrize("module", ["encoder", "attention", "attention with weights"])
+@torch.no_grad()
+def test_pytorchs_own_modules_ignore_padding(device, calls, module):
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 256, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2).to(device, torch.bfloat16).eval()
+
+    def run(x, padding):
+        if module == "encoder":
+            return encoder(x, src_key_padding_mask=padding)
+        return encoder.layers[0].self_attn(x, x, x, padding, need_weights=module != "attention")[0]
+
+    x = randn(device, 3, 150, 128)
+    padding = torch.arange(150, device=device) >= torch.tensor([[150], [37], [99]], device=device)
+    with kmint.batch_invariant():
+        assert same_bits(run(x, padding)[1, :37], run(x[1:2, :37], None)[0])
+    assert ("softmax" if module == "attention with weights" else "attention") in {op for op, _ in calls}
+    assert torch.backends.mha.get_fastpath_enabled()

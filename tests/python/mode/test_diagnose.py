@@ -65,3 +65,18 @@ def test_it_finds_nothing_in_an_expert_model_in_the_mode(device, experts):
 def test_it_needs_a_batch():
     with pytest.raises(ValueError, match="first size of 2 or more"):
         kmint.find_batch_dependence(torch.neg, torch.ones(1, 4))
+
+
+@pytest.mark.parametrize("extra_step", [False, True])
+def test_a_line_that_runs_at_two_widths_is_still_blamed(device, extra_step):
+    layers = [torch.nn.Linear(*sizes, device=device) for sizes in ((8, 16), (16, 32))]
+
+    def model(x):
+        for layer in layers + [torch.nn.Identity()] * (extra_step and len(x) > 1):
+            x = layer(x)
+            x = x - x.mean(0)
+        return x.tanh()
+
+    with kmint.batch_invariant():
+        found = kmint.find_batch_dependence(model, torch.randn(4, 8, device=device))
+    assert found == ("aten.sub.Tensor", line_of(model, 3))

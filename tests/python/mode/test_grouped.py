@@ -31,3 +31,23 @@ def test_gradients(device):
         torch._grouped_mm(x, weights.mT, offsets).backward(grad)
     assert_product(x.grad[16:], grad[16:], weights[2])
     assert_product(weights.grad[2], grad[16:].T, x[16:])
+
+
+@pytest.mark.parametrize("form", ["rows", "columns", "batched", "functional"])
+def test_fp8_groups_have_the_bits_of_their_dense_products(device, form):
+    x, weights = (randn(device, *shape, 128, dtype=torch.float8_e4m3fn) for shape in ((ROWS,), (EXPERTS, 32)))
+    x_scale, scales = torch.rand(ROWS, device=device), torch.rand(EXPERTS, 32, device=device)
+    offsets = torch.tensor([16, 32, 48], device=device, dtype=torch.int32)
+    batch, batch_scale = x.view(EXPERTS, 16, -1), x_scale.view(EXPERTS, 16)
+    wanted = kmint.bmm_fp8(batch, weights.mT, batch_scale[..., None], scales[:, None], torch.bfloat16)
+    per_row = torch.nn.functional.ScalingType.RowWise
+    run = {
+        "rows": lambda: torch._scaled_grouped_mm(x, weights.mT, x_scale, scales, offsets),
+        "columns": lambda: torch._scaled_grouped_mm(weights, x.T, scales, x_scale, offsets).T,
+        "batched": lambda: torch._scaled_grouped_mm(batch, weights.mT, batch_scale, scales).flatten(0, 1),
+        "functional": lambda: torch.nn.functional.scaled_grouped_mm(
+            x, weights.mT, x_scale, per_row, scales, per_row, offs=offsets
+        ),
+    }[form]
+    with kmint.batch_invariant():
+        assert same_bits(run(), wanted.flatten(0, 1))

@@ -13,7 +13,8 @@ from kmint._mode.shapes import ShapeBudget
 # Each OpInfo, with a kernel of kmint's that its samples must reach.
 ROUTED = {
     **dict.fromkeys(("mm", "mv", "dot", "addmm", "addmm.decomposed", "addmv", "bmm", "baddbmm"), "gemm"),
-    **dict.fromkeys(("matmul", "nn.functional.linear"), "gemm"),
+    **dict.fromkeys(("matmul", "nn.functional.linear", "vdot"), "gemm"),
+    **{f"nn.functional.conv{kind}{rank}d": "gemm" for kind in ("", "_transpose") for rank in (1, 2, 3)},
     "nn.functional.scaled_dot_product_attention": "attention",
     "softmax": "softmax",
     **dict.fromkeys(("log_softmax", "nn.functional.cross_entropy"), "log_softmax"),
@@ -123,6 +124,8 @@ def test_gradients(device, name):
 def test_other_dtypes_stay_pytorchs(device, calls, name):
     info = opinfos()[name]
     dtypes = {torch.float64, torch.complex64, torch.int64} & info.supported_dtypes(device)
+    if "conv" in name:  # PyTorch makes a complex convolution out of three FP32 ones
+        dtypes.discard(torch.complex64)
     cases = [(x, run(info, x)) for dtype in dtypes for x in info.sample_inputs(device, dtype)]
     with kmint.batch_invariant():
         for sample, stock in cases:
@@ -135,7 +138,9 @@ def test_other_dtypes_stay_pytorchs(device, calls, name):
                 torch.testing.assert_close(results, stock, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["dot", "mean", "native_layer_norm", "nn.functional.rms_norm"])
+@pytest.mark.parametrize(
+    "name", ["dot", "mean", "nn.functional.conv2d", "native_layer_norm", "nn.functional.rms_norm"]
+)
 def test_errors(device, name):
     info = opinfos()[name]
     for error in info.error_inputs(device):

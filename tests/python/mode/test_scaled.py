@@ -6,6 +6,7 @@ from checks import assert_product, randn, same_bits
 from torch.nn import functional
 
 import kmint
+from kmint._mode import scaled
 
 M, N, K = 64, 256, 512
 FP8, F32 = torch.float8_e4m3fn, torch.float32
@@ -72,3 +73,13 @@ def test_an_fp8_result_is_pytorchs_within_a_rounding():
     assert result.dtype == FP8
     assert stock.max() == torch.finfo(FP8).max
     torch.testing.assert_close(result.float(), stock, rtol=0.125, atol=0.5)
+
+
+def test_scaled_addmm_of_a_later_pytorch(device):
+    """The pinned PyTorch lacks the operator, so this calls kmint's version with its arguments."""
+    a, b, a_scale, b_scale, (x, y) = operands(device, "row")
+    term = randn(device, M, N)
+    wanted = 2 * term.double() + 0.5 * x @ y
+    add_in_place = scaled.OPS["scaled_mm"]["_scaled_addmm_"]
+    assert add_in_place(term, a, b, [a_scale], [1], [], [b_scale], [1], [], [], beta=2, alpha=0.5) is term
+    assert (term - wanted).norm() < 2**-8 * wanted.norm()

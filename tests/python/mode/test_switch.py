@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from kmint._mode import dispatch
 M, N, K = 6, 40, 72
 RELEASED = {"mm", "addmm", "bmm", "log_softmax", "mean"}
 ALL = RELEASED | {
+    "convolution",
     "grouped_mm",
     "scaled_mm",
     "attention",
@@ -176,3 +178,18 @@ def test_pytorch_2_8_keeps_the_ops_that_need_no_hand_back(device, monkeypatch):
         assert same_bits(a @ b, kmint.matmul(a, b))
         with pytest.raises(NotImplementedError, match=r"float64.*2\.9"):
             a.double().mean()
+
+
+def test_it_says_once_that_tf32_is_ignored(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    x = randn(device, M, K, dtype=torch.float32)
+    with kmint.batch_invariant(), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        exact = x @ x.T
+        torch.set_float32_matmul_precision("high")
+        try:
+            assert same_bits(x @ x.T, exact)
+            assert same_bits(torch.nn.functional.linear(x, x), exact)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert sum("TF32 is ignored" in str(warning.message) for warning in seen) == 1

@@ -1,4 +1,8 @@
-"""`scaled_dot_product_attention`."""
+"""`scaled_dot_product_attention`, and the two paths in PyTorch that go around it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +43,36 @@ def _attention(
         if heads[0] != heads[1] and 1 not in heads:
             raise ValueError(f"query and key have {heads} heads; without enable_gqa they must be equal")
     return attention(query, key, value, mask, causal=causal, scale=scale)
+
+
+@contextmanager
+def without_shortcuts() -> Iterator[None]:
+    """Makes `nn.MultiheadAttention`, `nn.TransformerEncoder` and `causal_lower_right` use routed ops."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # it imports the compiler, which is slow
+
+    original = vars(CausalBias)["_dispatch"]
+
+    def with_mask(
+        query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *args: Any, **keywords: Any
+    ) -> Any:
+        is_causal = args[1] if len(args) > 1 else keywords.get("is_causal")
+        if (
+            attn_mask.variant == CausalVariant.UPPER_LEFT
+            or attn_mask.seq_len_q == attn_mask.seq_len_kv
+            or is_causal
+        ):
+            return original.__func__(query, key, value, attn_mask, *args, **keywords)
+        mask = attn_mask._materialize(query.device)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, *args, **keywords)
+
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    CausalBias._dispatch = staticmethod(with_mask)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        CausalBias._dispatch = original  # type: ignore[method-assign]
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 OPS: dispatch.Ops = {"attention": {"scaled_dot_product_attention": dispatch.Composite(_attention)}}

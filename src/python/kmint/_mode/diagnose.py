@@ -1,7 +1,7 @@
 """Finds the first operator whose bits for a row depend on the batch around it."""
 
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,13 +37,36 @@ def _fingerprint(tensor: Tensor) -> list[Tensor]:
     return hashes
 
 
+def _grown(alone: list[Tensor], batched: list[Tensor]) -> list[int] | None:
+    """The dimension, if any, along which a result is larger in the batch. None if the two cannot be one."""
+    grown = [dim for dim, (x, y) in enumerate(zip(alone, batched, strict=False)) if len(x) != len(y)]
+    return grown if len(alone) == len(batched) and len(grown) <= 1 else None
+
+
 def _differs(alone: list[Tensor], batched: list[Tensor]) -> bool:
     """The row's slices may lie anywhere along the dimension that grew: experts sort their tokens."""
-    grown = [dim for dim, (x, y) in enumerate(zip(alone, batched, strict=False)) if len(x) != len(y)]
-    # Weights, and counts or losses of the whole batch, hold no row. Any harm to one shows later.
-    if len(alone) != len(batched) or len(grown) != 1:
-        return False
-    return not bool(torch.isin(alone[grown[0]], batched[grown[0]]).all())
+    # A result that did not grow, such as a weight or the batch's loss, holds no row to compare.
+    return any(not torch.isin(alone[dim], batched[dim]).all() for dim in _grown(alone, batched) or ())
+
+
+def _by_place(steps: list[_Step]) -> dict[BatchDependence, list[_Step]]:
+    places = defaultdict(list)
+    for step in steps:
+        places[step.place].append(step)
+    return places
+
+
+def _counterparts(steps: list[_Step], index: int, batched: list[_Step]) -> list[_Step]:
+    """Which of the batch's steps `steps[index]` may be. All are of one operator at one place."""
+    if len(steps) == len(batched):
+        return [batched[index]]
+    # A batch of one often spares a copy, or an expert. Then any step of a fitting shape may be the one.
+    own = steps[index].fingerprints
+    return [
+        step
+        for step in batched
+        if all(_grown(x, y) is not None for x, y in zip(own, step.fingerprints, strict=False))
+    ]
 
 
 def _floats(values: object) -> list[Tensor]:
@@ -131,13 +154,10 @@ def find_batch_dependence(
             "they must share a first size of 2 or more, and row must be within it"
         )
     alone = _record(function, [x[row : row + 1].clone() for x in batch])
-    # The runs need not match step for step: a batch of one often spares a copy, or an expert. So a step is
-    # compared with all those that the same operator took at the same place.
-    batched = defaultdict(list)
-    for step in _record(function, batch):
-        batched[step.place].append(step.fingerprints)
+    own, batched, seen = _by_place(alone), _by_place(_record(function, batch)), Counter[BatchDependence]()
     for step in alone:
-        others = batched[step.place]
-        if others and all(any(map(_differs, step.fingerprints, other)) for other in others):
+        others = _counterparts(own[step.place], seen[step.place], batched[step.place])
+        seen[step.place] += 1
+        if others and all(any(map(_differs, step.fingerprints, other.fingerprints)) for other in others):
             return step.place
     return None

@@ -1,7 +1,7 @@
 """Puts kmint's versions of aten's operators into PyTorch's dispatcher, on top of the kernels that were there.
 
-A version has its operator's arguments. It returns `HAND_BACK` for a call that is PyTorch's to compute,
-such as one in FP64, and raises for a bad one.
+A *version* is a Python function with its operator's arguments. It returns `HAND_BACK` for a call that is
+PyTorch's to compute, such as one in FP64, and raises for a bad one.
 """
 
 import warnings
@@ -16,7 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet
 
 BACKEND = "CUDA"  # ROCm's too
 
-# PyTorch 2.8 cannot call a kernel that another one covers, so there no call can be handed back to it.
+# In PyTorch 2.8, a kernel that has been overridden cannot be called, so no call can be handed back.
 CAN_HAND_BACK = hasattr(torch.library, "get_kernel")
 
 Kernel = Callable[..., Any]
@@ -25,7 +25,7 @@ Kernel = Callable[..., Any]
 class Composite(NamedTuple):
     """The version of an operator that PyTorch makes out of others, and which so runs above autograd.
 
-    It gets one more argument in front: whether only autograd stands between it and the GPU's kernels. That is
+    Its first argument, `plain`, says whether it may launch a kernel on the tensors as they are. That is
     false for sparse tensors, subclasses and negated views, and under dispatch modes and `torch.func`.
     """
 
@@ -48,16 +48,19 @@ _recent_kernels: deque[object] = deque(maxlen=4096)
 _warned: set[str] = set()
 
 
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"kmint.batch_invariant: {message}", stacklevel=3)
+
+
 def left_to_pytorch(call: str) -> Tensor:
     """`HAND_BACK`, after one warning for each kind of call that may then vary with the batch."""
-    if call not in _warned:
-        _warned.add(call)
-        message = f"kmint.batch_invariant: {call} is left to PyTorch, and may vary with the batch"
-        warnings.warn(message, stacklevel=2)
+    warn_once(f"{call} is left to PyTorch, and may vary with the batch")
     return HAND_BACK
 
 
-def _routed(name: str, version: Kernel | Composite, covered: Any) -> Kernel:
+def _routed(name: str, version: Kernel | Composite, overridden: Any) -> Kernel:
     kernel = version.kernel if isinstance(version, Composite) else version
     composite = kernel is not version
     backend = DispatchKeySet(getattr(DispatchKey, BACKEND))
@@ -71,18 +74,18 @@ def _routed(name: str, version: Kernel | Composite, covered: Any) -> Kernel:
                 result = kernel(*args, **keywords)
         except (ValueError, IndexError, NotImplementedError):
             # PyTorch raises its own error for a bad call. If it accepts the call, its result may vary with
-            # the batch, so ours stands.
-            if covered:
-                covered.call_boxed(keys, *args, **keywords)
+            # the batch, so kmint's error is raised.
+            if overridden:
+                overridden.call_boxed(keys, *args, **keywords)
             raise
         if result is not HAND_BACK:
             return result
-        if not covered:
+        if not overridden:
             raise NotImplementedError(
                 f"{name}: kmint cannot compute this call in {args[0].dtype}, and PyTorch is "
                 f"{torch.__version__}; batch-invariant mode needs 2.9 or newer to leave a call to it"
             )
-        return covered.call_boxed(keys, *args, **keywords)
+        return overridden.call_boxed(keys, *args, **keywords)
 
     return routed
 
@@ -95,7 +98,7 @@ def _current_kernel(name: str, key: str) -> Any:
 
 
 def install(overloads: Mapping[str, Kernel | Composite]) -> ExitStack:
-    """Closing the result uncovers PyTorch's kernels again, or an engine's: the dispatcher stacks them."""
+    """Closing the result restores PyTorch's kernels, or an engine's: the dispatcher keeps a stack."""
     library = torch.library.Library("aten", "IMPL")
     with ExitStack() as undo, warnings.catch_warnings():
         undo.callback(library._destroy)
@@ -106,8 +109,8 @@ def install(overloads: Mapping[str, Kernel | Composite]) -> ExitStack:
                 continue
             keys = (BACKEND, f"Autograd{BACKEND}") if isinstance(version, Composite) else (BACKEND,)
             # All are read first: a kernel for the backend hides a composite one from autograd's key.
-            for key, covered in [(key, _current_kernel(name, key)) for key in keys]:
-                routed = _routed(name, version, covered)
+            for key, overridden in [(key, _current_kernel(name, key)) for key in keys]:
+                routed = _routed(name, version, overridden)
                 library.impl(overload, routed, key, with_keyset=True, allow_override=True)
                 _recent_kernels.append(_current_kernel(name, key))
         return undo.pop_all()

@@ -27,10 +27,18 @@ def is_open_layer(k: int, n: int) -> bool:
     return torch._C._current_graph_task_id() != -1 or _LAYERS.is_open((k, n))
 
 
+def _note_tf32(a: Tensor) -> None:
+    if a.dtype == torch.float32 and getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":
+        dispatch.warn_once(
+            "TF32 is ignored, so FP32 products take several times as long; autocast avoids that"
+        )
+
+
 def _multiply(
     op: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     shape = b.shape
+    _note_tf32(a)
     # In eager attention's batched products, N and K follow the sequence's length.
     open_shape = len(shape) == 3 or is_open_layer(*shape)
     if out is not None:
@@ -59,6 +67,14 @@ def _products(op: str, rank: int) -> Callable[..., Tensor]:
     return kernel
 
 
+def scaled_sum(total: Tensor, alpha: float, term: Tensor, beta: float) -> Tensor:
+    """`alpha * total + beta * term`, in `total`. A beta of zero ignores the term, even if it is NaN."""
+    term = term.expand_as(total)
+    if alpha != 1:
+        total.mul_(alpha)
+    return total if beta == 0 else total.add_(term, alpha=beta)
+
+
 def _sums(op: str, rank: int) -> Callable[..., Tensor]:
     def kernel(
         term: Tensor,
@@ -79,12 +95,7 @@ def _sums(op: str, rank: int) -> Callable[..., Tensor]:
             raise ValueError(f"{op}: input is {term.dtype} and the result {dtype}; both must be {a.dtype}")
         if alpha == 1 and beta == 1 and term.shape == b.shape[-1:]:
             return _multiply(op, a, b, term, dtype, out)
-        total = _multiply(op, a, b, None, torch.float32)
-        term = term.expand_as(total)
-        if alpha != 1:
-            total.mul_(alpha)
-        if beta != 0:  # likewise, a zero ignores the term
-            total.add_(term, alpha=beta)
+        total = scaled_sum(_multiply(op, a, b, None, torch.float32), alpha, term, beta)
         return total.to(dtype) if out is None else resized(out, total.shape, dtype, a).copy_(total)
 
     return kernel
@@ -117,8 +128,10 @@ def _addmv(term: Tensor, a: Tensor, vector: Tensor, *, beta: float = 1, alpha: f
 
 
 def _linear(plain: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """PyTorch's rounds once or twice around the bias depending on whether `x` is contiguous, and a slice such
-    as `hidden[:, -1:]` is contiguous in a batch of one alone."""
+    """Always adds the bias before it rounds.
+
+    PyTorch's `linear` does so only if `x` is contiguous, and `hidden[:, -1:]` is so only in a batch of one.
+    """
     dtype, shape = x.dtype, weight.shape
     one_product = len(shape) == 2 and x.dim() > 0 and (bias is None or bias.dim() <= 1)
     # Decoding is bound by host time, and this path spares a layer its second trip through the dispatcher.
@@ -129,6 +142,7 @@ def _linear(plain: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
         and ("mm" in dispatch.installed if bias is None else bias.dtype == dtype)
         and not needs_grad(x, weight, bias)
     ):
+        _note_tf32(x)
         open_shape = is_open_layer(shape[1], shape[0])
         return product("linear", x, weight, bias, dtype, None, transpose=True, open_shape=open_shape)
     if bias is None or not one_product:
@@ -145,7 +159,7 @@ def _forms(name: str, kernel: Callable[..., Tensor]) -> dict[str, Callable[..., 
 
 
 OPS: dispatch.Ops = {
-    "mm": {**_forms("mm", _mm), "mv": _mv, "mv.out": out_form(_mv), "dot": _dot},
+    "mm": {**_forms("mm", _mm), "mv": _mv, "mv.out": out_form(_mv), "dot": _dot, "vdot": _dot},
     "addmm": {
         **_forms("addmm", _addmm),
         "addmm_": in_place_form(_addmm),

@@ -1,6 +1,7 @@
 """`_scaled_mm`: FP8 products. kmint has one way to accumulate, so `use_fast_accum` changes nothing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,8 @@ from torch import Tensor
 from .._bridge import call
 from .._fp8 import SCALE_LAYOUTS
 from . import dispatch
-from .products import is_open_layer
-from .results import FLOATS, returned
+from .products import is_open_layer, scaled_sum
+from .results import FLOATS, in_place_form, out_form, returned
 
 _BLOCK = 128
 
@@ -97,11 +98,31 @@ def _scaled_mm_v2(
     return _scaled_mm(a, b, a_scales[0], b_scales[0], bias, None, out_dtype, out=out)
 
 
+def _scaled_addmm(
+    term: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *scaling: Any,
+    beta: float = 1,
+    alpha: float = 1,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`scaling` is each operand's scales, recipes and swizzles, and perhaps the dimensions to contract."""
+    if term.dtype not in FLOATS or alpha == 0:  # that leaves no product to compute
+        return dispatch.HAND_BACK
+    arguments: list[Any] = [*scaling[:6], None, torch.float32, *scaling[6:]]
+    total = _scaled_mm_v2(a, b, *arguments)
+    return total if total is dispatch.HAND_BACK else scaled_sum(total, alpha, term, beta).to(term.dtype)
+
+
 OPS: dispatch.Ops = {
     "scaled_mm": {
         "_scaled_mm": _scaled_mm,
         "_scaled_mm.out": _scaled_mm,
         "_scaled_mm_v2": _scaled_mm_v2,
         "_scaled_mm_v2.out": _scaled_mm_v2,
+        "_scaled_addmm": _scaled_addmm,
+        "_scaled_addmm.out": out_form(_scaled_addmm),
+        "_scaled_addmm_": in_place_form(_scaled_addmm),
     }
 }

@@ -1,7 +1,7 @@
 """Which of aten's operators kmint serves at the moment.
 
 The dispatcher is the whole process's, while blocks open and close in any order across threads. So nothing is
-saved and restored. Each call and each open block is a request, and the mode follows from those that stand.
+saved and restored. Each call and each open block is a request, and the mode is the union of the live ones.
 """
 
 import functools
@@ -16,19 +16,30 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from . import attention, dispatch, grouped, norms, products, reductions, scaled, softmax
+from . import (
+    attention,
+    compiler,
+    convolution,
+    dispatch,
+    grouped,
+    norms,
+    products,
+    reductions,
+    scaled,
+    softmax,
+)
 
 # For each name that a caller can pick, the overloads that it replaces.
 _OPS = {
     name: overloads
-    for module in (products, grouped, scaled, attention, softmax, norms, reductions)
+    for module in (products, convolution, grouped, scaled, attention, softmax, norms, reductions)
     for name, overloads in module.OPS.items()
 }
 
 # Ordinary code calls the others with integers or dropout too, which must be handed back to PyTorch.
 _OPS_OF_TORCH_2_8 = frozenset({"mm", "addmm", "bmm", "log_softmax", "mean"})
 
-# A state of the mode is a set of parts: the names of ops, and this, which turns `torch.compile` off.
+# A state of the mode is a set of parts: the names of ops, and this, which makes compiled functions eager.
 _EAGER = "eager"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -61,11 +72,11 @@ def _wanted() -> frozenset[str]:
 
 
 def _start(part: str) -> ExitStack:
-    if part != _EAGER:
-        return dispatch.install(_OPS[part])
-    undo = ExitStack()
-    undo.enter_context(torch.compiler.set_stance("force_eager"))
-    return undo
+    with ExitStack() as undo:
+        undo.enter_context(compiler.eager_operators() if part == _EAGER else dispatch.install(_OPS[part]))
+        if part == "attention":
+            undo.enter_context(attention.without_shortcuts())
+        return undo.pop_all()
 
 
 def _update() -> None:
@@ -77,7 +88,7 @@ def _update() -> None:
 
 
 def _update_or(undo: Callable[[], object]) -> None:
-    """`torch.compile` refuses a change of stance in a compiled function. The mode then stays as it was."""
+    """`_update`, or `undo` if that fails, as it does inside a compiled function."""
     try:
         _update()
     except BaseException:
@@ -141,7 +152,10 @@ def _decorated(function: Callable[..., Any], parts: frozenset[str]) -> Callable[
         raise TypeError(f"batch_invariant: {function!r} cannot be decorated; use a with statement inside it")
     if inspect.iscoroutinefunction(function):
         return coroutine
-    return generator if inspect.isgeneratorfunction(function) else plain
+    if inspect.isgeneratorfunction(function):
+        return generator
+    # Compiled code that calls the function leaves its graph to do so: the mode cannot be switched in one.
+    return cast(Callable[..., Any], torch.compiler.disable(plain))
 
 
 def batch_invariant_ops() -> frozenset[str]:
@@ -157,11 +171,11 @@ class batch_invariant:  # noqa: N801
     decorator, it holds only for the block or the function. While blocks are open in several threads, each op
     that any of them asks for is routed.
 
-    `ops` picks among "mm", "addmm", "bmm", "grouped_mm", "scaled_mm", "attention", "softmax", "log_softmax",
-    "layer_norm", "rms_norm", "mean", "sum", "var", "norm" and "cumsum". The default is all of them.
+    `ops` picks among "mm", "addmm", "bmm", "convolution", "grouped_mm", "scaled_mm", "attention", "softmax",
+    "log_softmax", "layer_norm", "rms_norm", "mean", "sum", "var", "norm" and "cumsum". The default is all.
 
     Inductor replaces these operators with code of its own, which varies with the batch. So functions under
-    `torch.compile` run eagerly while the mode is on, unless `allow_compile` is set.
+    `torch.compile` run eagerly while the mode is on, but for `flex_attention`, unless `allow_compile` is set.
     """
 
     def __init__(
@@ -188,7 +202,7 @@ class batch_invariant:  # noqa: N801
         self._undo_call: Callable[[], object] | None = undo
 
     def _take_back_call(self) -> None:
-        """The call that made this object was not meant to last, once the object is a block or a decorator."""
+        """Making this object switched the mode. Undoes that, since it is used as a block or a decorator."""
         if self._undo_call:
             self._undo_call()
             self._undo_call = None
