@@ -438,9 +438,11 @@ typedef struct kmint_attention_args {
      * or the query's dtype is added, and hides a key where it is more than 8192 below its row's largest
      * value. */
     kmint_tensor4 mask;
-    kmint_tensor workspace; /* U8, of the size that kmint_attention_workspace gives: none without a mask */
-    int32_t causal;         /* nonzero hides from query i the keys after key i, with or without a mask */
-    float scale;            /* zero for 1 / sqrt(head_size) */
+    /* U8, of the size that kmint_attention_workspace gives. A call without a mask may leave it out, and is
+     * then slower, with the same bits. */
+    kmint_tensor workspace;
+    int32_t causal; /* nonzero hides from query i the keys after key i, with or without a mask */
+    float scale;    /* zero for 1 / sqrt(head_size) */
 } kmint_attention_args;
 
 KMINT_API kmint_status kmint_attention_workspace(const kmint_attention_args *args, size_t *bytes);

@@ -16,11 +16,15 @@ static size_t workspace_size(const kmint_tensor *workspace) {
     return workspace && workspace->data ? (size_t)workspace->shape[0] : 0;
 }
 
+bool km_sequence_has_room(const km_sequence *sequence) {
+    return sequence->taken <= workspace_size(sequence->workspace);
+}
+
 void *km_sequence_take(km_sequence *sequence, int64_t bytes) {
     const size_t offset = (size_t)km_round_up((int64_t)sequence->taken, PIECE_ALIGNMENT);
     if (bytes > 0)
         sequence->taken = offset + (size_t)bytes;
-    const bool fits = bytes > 0 && sequence->taken <= workspace_size(sequence->workspace);
+    const bool fits = bytes > 0 && km_sequence_has_room(sequence);
     return (fits ? (char *)sequence->workspace->data : made_up_address(KM_MAX_OPERANDS)) + offset;
 }
 
@@ -69,7 +73,7 @@ kmint_status km_sequence_describe(const km_op *op, const void *args, km_sequence
     }
     sequence->measuring = false;
     KM_TRY(compose(op, args, sequence));
-    if (sequence->taken > workspace_size(sequence->workspace))
+    if (!km_sequence_has_room(sequence))
         return km_fail(KMINT_ERROR_INVALID,
                        "%s: workspace has %zu bytes; this call needs %zu, as kmint_%s_workspace tells",
                        op->name, workspace_size(sequence->workspace), sequence->taken, op->name);

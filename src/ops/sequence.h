@@ -22,6 +22,9 @@ struct km_sequence {
  * one, and the call is refused before anything is launched. */
 void *km_sequence_take(km_sequence *sequence, int64_t bytes);
 
+/* Whether the workspace holds all that has been taken. */
+bool km_sequence_has_room(const km_sequence *sequence);
+
 /* A packed row-major matrix in the workspace. */
 kmint_tensor km_sequence_matrix(km_sequence *sequence, kmint_dtype dtype, int64_t rows, int64_t columns);
 

@@ -17,6 +17,7 @@
 // changes nothing, and a kernel may skip it.
 #pragma once
 
+#include "attention/floats.cuh"
 #include "attention/params.h"
 
 KM_CONSTANT(IN_DTYPE);   // of query and out
@@ -25,13 +26,6 @@ KM_CONSTANT(VALUE_SIZE); // the columns of value and out
 
 constexpr int BLOCK_KEYS = KM_BLOCK_KEYS(HEAD_SIZE, VALUE_SIZE);
 constexpr int SEGMENT_BLOCKS = KM_SEGMENT_KEYS / BLOCK_KEYS;
-
-constexpr float LOG2_E = 1.44269504088896341f;
-constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
-
-KM_DEVICE float minus_infinity() {
-    return bits_float(0xff800000);
-}
 
 // What turns scores into logits. An FP8 cache's codes are widened exactly, and its key scale applies here.
 template <bool HAS_SOFTCAP> struct ScoreScale {

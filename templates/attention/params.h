@@ -35,12 +35,41 @@ typedef struct km_int_vector {
     long long stride;
 } km_int_vector;
 
+/* Values of MASK_DTYPE beside F32, F16 and BF16. */
+enum { KM_MASK_NONE = 0, KM_MASK_BOOL = -1 };
+
+/* Masked rows can share matrix instructions if their first visible keys are equal modulo this. */
+enum { KM_MASK_PHASES = 32 };
+
+/* What a mask does inside a span: nothing, hide some keys, or add a bias to some visible ones. */
+enum { KM_SPAN_PLAIN, KM_SPAN_HOLES, KM_SPAN_BIASED };
+
+/* What one row of a mask lets a query see. */
+typedef struct km_key_span {
+    int first, end; /* no key outside [first, end) is visible; both are 0 if none is */
+    float floor;    /* a key whose mask value is below this is hidden */
+    int kind;
+} __attribute__((aligned(16))) km_key_span;
+
+/* A dense call's mask, and what the kernels in attention/mask/ make of it. */
+typedef struct km_attention_mask {
+    km_attention_view view;
+    int batch, heads, queries; /* the shape of `spans` and `order`: 1 where the spans cannot differ */
+    km_key_span *spans;
+    int *order;                  /* the queries in the order in which masked tiles take them, or null */
+    km_request *plain_requests;  /* of each entry: the queries that need no mask; null if heads differ */
+    km_request *masked_requests; /* of each entry: the others, which come first in `order` */
+} km_attention_mask;
+
 typedef struct km_attention_params {
     km_attention_view query, key, value, out;
     km_attention_view query_tail; /* holds the query's columns from query_columns on, if there are any */
     int query_columns;
     int batch, heads;
     km_divisor key_heads, group; /* `group` successive query heads share a key head */
+    /* Only for the portable kernel: if not 0, so many of those key heads are one head of key, and of value.
+     */
+    int key_repeats, value_repeats;
 
     /* Where the requests come from: attention/keys/requests.cuh. */
     km_request bounds;          /* every request of a dense call; otherwise the most queries and keys */
@@ -68,4 +97,6 @@ typedef struct km_attention_params {
     float *partial_sums;   /* [partial_rows, KM_PARTIAL_PITCH] */
     float *partial_states; /* [partial_rows, 2]: the reference and the total */
     float *folded_sums;    /* for each thread block, where a kernel has no room for them on the chip */
+
+    km_attention_mask mask;
 } km_attention_params;

@@ -44,7 +44,7 @@ KM_DEVICE u32 first_partial_row(const km_attention_params &p, u32 rows_before, u
 
 // The sum of the values of this lane and all lower ones.
 KM_DEVICE u32 warp_prefix_sum(u32 value) {
-    const int lane = threadIdx.x % KM_WARP;
+    const int lane = fresh(threadIdx.x) % KM_WARP;
 #pragma unroll
     for (int distance = 1; distance < KM_WARP; distance *= 2) {
         const u32 lower = shuffle(value, (lane - distance) & (KM_WARP - 1));
@@ -77,13 +77,13 @@ KM_DEVICE u32 item_in_round(u32 round) {
 }
 
 // A warp's position in the list of requests. Each lane looks at one request.
-template <int TILE_ROWS> struct Schedule {
+template <int ROWS> struct Schedule {
     int first_request = 0;
     u32 items_before = 0, partial_rows_before = 0;
 
     // All lanes call this together, with indices that never fall. False past the last item.
     KM_METHOD bool find(const km_attention_params &p, u32 index, Item &item) {
-        const int lane = threadIdx.x % KM_WARP;
+        const int lane = fresh(threadIdx.x) % KM_WARP;
         for (; first_request < p.batch; first_request += KM_WARP) {
             const km_request own =
                 first_request + lane < p.batch ? request_at(p, first_request + lane) : km_request{};
@@ -112,7 +112,7 @@ template <int TILE_ROWS> struct Schedule {
     }
 
     KM_DEVICE u32 tiles_of(const km_attention_params &p, const km_request &request) {
-        return (request.queries * p.group.value + TILE_ROWS - 1) / TILE_ROWS;
+        return (request.queries * p.group.value + ROWS - 1) / ROWS;
     }
 
     KM_DEVICE void place_in_request(const km_attention_params &p, u32 index, Item &item) {
@@ -126,6 +126,6 @@ template <int TILE_ROWS> struct Schedule {
             item.segment = segments.first + own_segment;
             item.partial_row += own_segment * item.request.queries * p.heads;
         }
-        item.first_row = (tiles_of(p, item.request) - 1 - tile) * TILE_ROWS;
+        item.first_row = (tiles_of(p, item.request) - 1 - tile) * ROWS;
     }
 };

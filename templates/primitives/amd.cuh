@@ -42,6 +42,16 @@ KM_DEVICE u32 fresh(u32 value) {
     return value;
 }
 
+template <typename Params> KM_DEVICE const Params &fresh_params([[maybe_unused]] const Params &params) {
+#ifdef __AMDGCN__
+    auto *address = __builtin_amdgcn_kernarg_segment_ptr();
+    asm volatile("" : "+s"(address));
+    return *(const Params *)address;
+#else
+    return params;
+#endif
+}
+
 KM_DEVICE u32 warp_max(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < KM_WARP; distance *= 2) {

@@ -42,6 +42,11 @@ KM_DEVICE u32 fresh(u32 value) {
     return value;
 }
 
+// The kernel's argument, for a compiler that would otherwise hold every field in a register throughout.
+template <typename Params> KM_DEVICE const Params &fresh_params(const Params &params) {
+    return params;
+}
+
 KM_DEVICE u32 warp_max(u32 value) {
     return __reduce_max_sync(~0u, value);
 }

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* These calls are small enough to take short tiles. Those of more than a few queries are given tall ones, as
+/* Masked calls this small take short tiles. Those of more than a few queries are given tall ones, as
  * they would be at real sizes. */
 static void pick_tiles(km_problem *problem, int queries) {
     if (problem->field[KM_ATTENTION_KERNEL] == KM_ATTENTION_SHORT_TILES && queries > 20)
@@ -33,6 +33,11 @@ Test(emulated_attention, mma_sync) {
     km_check_windowed_attention(&rig);
     km_check_attention_with_holes(&rig);
     km_check_additive_attention(&rig);
+    km_check_attention_scales(&rig);
+}
+
+Test(emulated_attention, a_window_whose_rows_start_their_segments_apart) {
+    km_check_windowed_attention(&(km_attention_rig){KMINT_BF16, 1, 1, 8, 8, 1040, run, "sm_100"});
 }
 
 Test(emulated_attention, mfma) {

@@ -175,6 +175,18 @@ def test_a_padded_batch_and_decoding_have_the_bits_of_a_prompt_alone(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_packed_sequences_have_the_bits_of_varlen_attention(size):
+    """The last sequence runs on the kernels that take no mask, and the others on the masked one."""
+    starts = torch.tensor([0, 1300, 1337, 2500], device="cuda", dtype=torch.int32)
+    inputs = operands("cuda", 8, 2, 2500, 2500, size, batch=1, dtype=torch.bfloat16)
+    sequence = torch.bucketize(torch.arange(2500, device="cuda"), starts, right=True)
+    dense = kmint.attention(*inputs, sequence == sequence[:, None], causal=True)
+    packed = kmint.varlen_attention(*(x[0].transpose(0, 1) for x in inputs), starts, max_length=1300)
+    assert same_bits(dense[0].transpose(0, 1), packed)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("mask", ["none", "boolean", "additive", "f32"])
 def test_gradients_from_pytorchs_fused_kernels(mask):
     inputs, padding = operands("cuda", 8, 2, 333, 333, 128, dtype=torch.bfloat16), left_padded([333, 290])
@@ -199,7 +211,8 @@ def test_memory_is_linear_in_the_length(masked):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kmint.attention(*inputs, causal=True)
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * inputs[0].nbytes
+    fixed = 10**7  # the workspace for folded sums, which is the same at every length
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * inputs[0].nbytes + fixed
     if not masked:
         gradients(kmint.attention, inputs, causal=True)
         assert torch.cuda.max_memory_allocated() - before < 20 * inputs[0].nbytes  # the scores would be 128

@@ -16,6 +16,7 @@ typedef struct pattern {
     int window; /* 0 for all of them */
     bool holes; /* every seventh is hidden */
     bool biased;
+    float scale; /* 0 for the default */
 } pattern;
 
 /* How a call holds the sequence. */
@@ -158,7 +159,8 @@ static kmint_tensor4 attend(const trial *t, const placement *place) {
         .key = new_tensor(rig->dtype, batch, rig->key_heads, keys, rig->head_size, place->odd),
         .value = new_tensor(rig->dtype, batch, rig->key_heads, keys, rig->value_size, place->odd),
         .out = new_tensor(rig->dtype, batch, rig->heads, queries, rig->value_size, place->odd),
-        .causal = place->causal};
+        .causal = place->causal,
+        .scale = t->pattern.scale};
     fill_input(t, place, QUERY, &args.query);
     fill_input(t, place, KEY, &args.key);
     fill_input(t, place, VALUE, &args.value);
@@ -190,7 +192,9 @@ static uint32_t *known_bits(const trial *t, int head, int query) {
 static int count_inaccurate(const trial *t, int head, int query) {
     const km_attention_rig *rig = t->rig;
     const int key_head = head / (rig->heads / rig->key_heads);
+    const double scale = t->pattern.scale != 0 ? t->pattern.scale : 1 / sqrt(rig->head_size);
     double sums[256] = {0}, sizes[256] = {0}, total = 0;
+    double largest = -INFINITY;
     for (int key = 0; key <= query; key++) {
         if (!sees(t, query, key))
             continue;
@@ -199,11 +203,13 @@ static int count_inaccurate(const trial *t, int head, int query) {
         double score = 0;
         for (int i = 0; i < rig->head_size; i++)
             score += (double)q[i] * k[i];
-        const double weight = exp(score / sqrt(rig->head_size) + bias_of(t, head, query, key));
-        total += weight;
+        const double logit = score * scale + bias_of(t, head, query, key);
+        const double earlier = exp(fmin(largest - logit, 0)), weight = exp(fmin(logit - largest, 0));
+        largest = fmax(largest, logit);
+        total = total * earlier + weight;
         for (int i = 0; i < rig->value_size; i++) {
-            sums[i] += weight * v[i];
-            sizes[i] += weight * fabs((double)v[i]);
+            sums[i] = sums[i] * earlier + weight * v[i];
+            sizes[i] = sizes[i] * earlier + weight * fabs((double)v[i]);
         }
     }
     const double unit = rig->dtype == KMINT_BF16 ? 0x1p-8 : rig->dtype == KMINT_F16 ? 0x1p-11 : 0x1p-17;
@@ -328,4 +334,14 @@ void km_check_additive_attention(const km_attention_rig *rig) {
          .hidden = -1e9, .stale = NAN},
     };
     check(rig, (pattern){.biased = true}, biased, KM_COUNT(biased));
+}
+
+void km_check_attention_scales(const km_attention_rig *rig) {
+    const placement places[] = {
+        {"causal", .causal = true},
+        {"decoding", .first_query = rig->length - 1, .queries = 1},
+        {"packing", .packed = true, .mask = KMINT_BOOL},
+    };
+    check(rig, (pattern){.scale = -0.2F}, places, KM_COUNT(places));
+    check(rig, (pattern){.scale = 1e12F}, places, KM_COUNT(places));
 }

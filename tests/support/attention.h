@@ -28,5 +28,8 @@ void km_check_attention_with_holes(const km_attention_rig *rig);
 /* Additive masks: each stand-in for minus infinity, and a bias that differs between heads. */
 void km_check_additive_attention(const km_attention_rig *rig);
 
+/* A negative scale, and one so large that a logit's rounding error would overflow a weight. */
+void km_check_attention_scales(const km_attention_rig *rig);
+
 /* The bytes from a tensor's first element to the end of its last. */
 size_t km_tensor4_bytes(const kmint_tensor4 *tensor);

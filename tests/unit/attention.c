@@ -60,23 +60,36 @@ Test(attention, refuses_what_it_cannot_honour) {
     KM_ASSERT_FAILS(describe(&args), KMINT_ERROR_UNSUPPORTED, "rows in all");
 }
 
-Test(attention, only_a_mask_needs_workspace_and_that_is_linear) {
-    size_t bytes;
-    kmint_attention_args args = call_of(8192, 8192, KMINT_DTYPE_NONE);
-    KM_ASSERT_OK(kmint_attention_workspace(&args, &bytes));
-    cr_assert_eq(bytes, 0);
-    args = call_of(8192, 8192, KMINT_BOOL);
-    KM_ASSERT_OK(kmint_attention_workspace(&args, &bytes));
-    cr_assert_eq(bytes, (size_t)2 * 8192 * 20);
+static int32_t kernel_of(const km_sequence *sequence, int launch) {
+    return sequence->calls[launch].problem.field[KM_ATTENTION_KERNEL];
 }
 
-Test(attention, a_masked_call_reaches_the_driver_as_three_launches) {
+Test(attention, a_call_without_a_mask_needs_no_workspace) {
+    kmint_attention_args args = call_of(1, 8192, KMINT_DTYPE_NONE);
+    km_sequence sequence;
+    KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
+    cr_assert(sequence.count == 2 && kernel_of(&sequence, 1) == KM_ATTENTION_MERGE);
+    args.workspace = (kmint_tensor){0};
+    KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
+    cr_assert(sequence.count == 1 && sequence.taken == 0);
+}
+
+Test(attention, a_mask_adds_workspace_that_is_linear) {
+    size_t plain, masked;
+    kmint_attention_args args = call_of(8192, 8192, KMINT_DTYPE_NONE);
+    KM_ASSERT_OK(kmint_attention_workspace(&args, &plain));
+    args = call_of(8192, 8192, KMINT_BOOL);
+    KM_ASSERT_OK(kmint_attention_workspace(&args, &masked));
+    cr_assert_eq(masked - plain, (size_t)2 * 8192 * 20 + 512);
+}
+
+Test(attention, a_masked_call_reaches_the_driver_as_four_launches) {
     const km_fake_cuda *fake = km_fake_cuda_install();
     kmint_context *context = km_test_context();
     const kmint_attention_args args = call_of(5, 7, KMINT_BOOL);
     for (int i = 0; i < 2; i++)
         KM_ASSERT_OK(kmint_attention(context, &args, NULL));
-    cr_assert(fake->launches == 6 && fake->loads == 3);
+    cr_assert(fake->launches == 8 && fake->loads == 4);
     cr_assert_eq(fake->last_launch()->grid[0], 2 * 8 * 2,
                  "20 rows of each entry and key head make two tiles");
     kmint_destroy(context);

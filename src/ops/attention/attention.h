@@ -28,7 +28,7 @@ typedef enum km_attention_kernel {
     KM_ATTENTION_GENERAL_TILES, /* for any alignment and strides, which the two above need not take */
     KM_ATTENTION_MERGE,         /* after the tiles, if a request may be split */
     KM_ATTENTION_SPANS,         /* before the tiles, if there is a mask */
-    KM_ATTENTION_ORDER          /* after the spans, if the mask differs between queries */
+    KM_ATTENTION_ORDER          /* after the spans: decides which tiles take which queries */
 } km_attention_kernel;
 
 enum { KM_SHORT_TILE_ROWS = 16, KM_MOST_SHORT_ROWS = 32 };
@@ -64,10 +64,10 @@ typedef struct km_attention_load {
 /* Decides which requests may be split, and takes the workspace: it sets split_queries and all after it. */
 void km_attention_take_workspace(km_sequence *sequence, km_attention_params *p, km_attention_load load);
 
-/* Appends the tiles' kernel and, if a request may be split, the merge. It sets key_rows and value_rows. The
- * views must have a stride of 0 along any dimension of size 1. Without folded_sums, the tiles are general. */
-void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km_attention_load load,
-                               kmint_dtype mask_dtype);
+/* Appends the unmasked tiles' kernel and, if a request may be split, the merge. It sets key_rows and
+ * value_rows. The views must have a stride of 0 along any dimension of size 1. Without folded_sums, the tiles
+ * are general. */
+void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km_attention_load load);
 
 /* Appends one launch. */
 void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p, km_attention_kernel kernel,
@@ -91,6 +91,13 @@ void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_
 void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_recipe *recipe);
 void km_attention_pack_hopper(const km_recipe *recipe, km_capacity capacity, km_call *call);
 
-/* ---- recipe.c: all other tiles, and the mask's kernels ---- */
-kmint_status km_attention_choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
-void km_attention_pack(const km_recipe *recipe, km_capacity capacity, km_call *call);
+/* ---- portable.c: all other tiles ---- */
+void km_attention_choose_portable(const int32_t *field, const km_arch *arch, km_recipe *recipe);
+void km_attention_pack_portable(const km_recipe *recipe, km_capacity capacity, km_call *call);
+
+/* ---- mask.c: the spans and the order ---- */
+void km_attention_choose_mask(const int32_t *field, const km_arch *arch, km_recipe *recipe);
+void km_attention_pack_mask(km_call *call);
+
+/* The templates' MASK_DTYPE. */
+int64_t km_attention_mask_constant(const int32_t *field);

@@ -1,11 +1,12 @@
-/* Checks a call of attention, and turns it into one to three launches, which all take the same argument. */
+/* Checks a call of dense attention, and turns it into launches. */
 #include "ops/attention/attention.h"
 
-#include "attention/portable/params.h"
+#include "attention/params.h"
 #include "base/error.h"
 #include "base/util.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -14,8 +15,8 @@
 /* The dimensions of every operand. */
 enum { BATCH, HEADS, ROWS, COLUMNS, RANK };
 
-/* Short tiles read the keys more often, but there are more of them to spread over the SMs. They serve a call
- * that fills no more than one for each set of keys, or about two for each SM of a large GPU. */
+/* Short tiles read the keys more often, but there are more of them to spread over the SMs. They serve a
+ * masked call that fills no more than one for each set of keys, or about two for each SM of a large GPU. */
 enum { FEW_SHORT_TILES = 256 };
 
 static kmint_status check_dtypes(const kmint_attention_args *args) {
@@ -88,62 +89,88 @@ static km_attention_view view_of(const kmint_tensor4 *tensor) {
     return (km_attention_view){tensor->data, strides[BATCH], strides[HEADS], strides[ROWS], strides[COLUMNS]};
 }
 
-/* Whether each row is contiguous, and made of whole, aligned runs of `run_bytes`, a power of two. */
-static bool has_aligned_runs(const kmint_tensor4 *tensor, int run_bytes) {
-    const km_attention_view view = view_of(tensor);
-    const int64_t steps = view.batch_stride | view.head_stride | view.row_stride | tensor->shape[COLUMNS];
-    const uint64_t bytes = (uintptr_t)view.data | (uint64_t)steps * (uint64_t)km_dtype_bytes(tensor->dtype);
-    return view.column_stride == 1 && (bytes & (uint64_t)(run_bytes - 1)) == 0;
-}
-
 static int common_divisor(int a, int b) {
     return b ? common_divisor(b, a % b) : a;
 }
 
-/* All of the kernels' argument but the workspace and the tiles. */
+/* All of the kernels' argument but the mask and the workspace. */
 static km_attention_params params_of(const kmint_attention_args *args) {
     const int64_t *shape = args->query.shape;
+    const int heads = (int)shape[HEADS], keys = (int)args->key.shape[ROWS];
+    const int key_group = heads / (int)args->key.shape[HEADS],
+              value_group = heads / (int)args->value.shape[HEADS];
+    const int group = common_divisor(key_group, value_group);
     const float scale = args->scale != 0 ? args->scale : (float)(1 / sqrt((double)shape[COLUMNS]));
-    km_attention_params p = {.query = view_of(&args->query),
-                             .key = view_of(&args->key),
-                             .value = view_of(&args->value),
-                             .mask = view_of(&args->mask),
-                             .out = view_of(&args->out),
-                             .batch = (int)shape[BATCH],
-                             .heads = (int)shape[HEADS],
-                             .queries = (int)shape[ROWS],
-                             .keys = (int)args->key.shape[ROWS],
-                             .key_group = (int)(shape[HEADS] / args->key.shape[HEADS]),
-                             .value_group = (int)(shape[HEADS] / args->value.shape[HEADS]),
-                             .scale = (float)(scale * M_LOG2E),
-                             .causal = args->causal != 0,
-                             .query_aligned = has_aligned_runs(&args->query, 16),
-                             .key_aligned = has_aligned_runs(&args->key, 16),
-                             .value_aligned = has_aligned_runs(&args->value, 16),
-                             .out_aligned = has_aligned_runs(&args->out, 4)};
-    p.packed_heads = p.mask.head_stride ? 1 : common_divisor(p.key_group, p.value_group);
-    p.span_batch = p.mask.batch_stride ? p.batch : 1;
-    p.span_heads = p.mask.head_stride ? p.heads : 1;
-    p.span_queries = p.mask.row_stride || p.causal ? p.queries : 1;
-    return p;
+    return (km_attention_params){
+        .query = view_of(&args->query),
+        .key = view_of(&args->key),
+        .value = view_of(&args->value),
+        .out = view_of(&args->out),
+        .query_columns = (int)shape[COLUMNS],
+        .batch = (int)shape[BATCH],
+        .heads = heads,
+        .key_heads = km_divisor_of((unsigned)(heads / group)),
+        .group = km_divisor_of((unsigned)group),
+        .key_repeats = key_group / group,
+        .value_repeats = value_group / group,
+        .bounds = {.queries = (int)shape[ROWS], .keys = keys, .first_position = args->causal ? 0 : keys - 1},
+        .window = INT_MAX,
+        .scale = (float)(scale * M_LOG2E)};
 }
 
-static km_attention_kernel tiles_for(const km_attention_params *p) {
-    const int64_t rows = (int64_t)p->queries * p->packed_heads;
-    const int64_t tiles = km_ceil_div(rows, KM_SHORT_TILE_ROWS) * p->batch * (p->heads / p->packed_heads);
+/* The tiles that take no mask. They only gain speed from their workspace, so they do without if it is short.
+ */
+static void add_plain_launches(km_sequence *sequence, km_attention_params p, bool causal) {
+    const km_request all = p.bounds;
+    const km_attention_load load = {(int64_t)p.batch * all.queries, all.queries,
+                                    causal ? km_min(all.queries, all.keys) : all.keys};
+    const size_t needed = sequence->taken;
+    km_attention_params fast = p;
+    km_attention_take_workspace(sequence, &fast, load);
+    if (sequence->measuring || km_sequence_has_room(sequence))
+        p = fast;
+    else
+        sequence->taken = needed;
+    km_attention_add_launches(sequence, &p, load);
+}
+
+static km_attention_mask take_mask_workspace(km_sequence *sequence, const kmint_attention_args *args) {
+    const int64_t *shape = args->query.shape;
+    km_attention_mask mask = {.view = view_of(&args->mask)};
+    mask.batch = mask.view.batch_stride ? (int)shape[BATCH] : 1;
+    mask.heads = mask.view.head_stride ? (int)shape[HEADS] : 1;
+    mask.queries = mask.view.row_stride || args->causal ? (int)shape[ROWS] : 1;
+    const int64_t spans = (int64_t)mask.batch * mask.heads * mask.queries;
+    mask.spans = km_sequence_take(sequence, spans * (int64_t)sizeof *mask.spans);
+    if (mask.queries > 1)
+        mask.order = km_sequence_take(sequence, spans * (int64_t)sizeof *mask.order);
+    if (mask.heads == 1) {
+        mask.plain_requests = km_sequence_take(sequence, shape[BATCH] * (int64_t)sizeof(km_request));
+        mask.masked_requests = km_sequence_take(sequence, shape[BATCH] * (int64_t)sizeof(km_request));
+    }
+    return mask;
+}
+
+static km_attention_kernel masked_tiles_for(const km_attention_params *p) {
+    const int64_t rows = (int64_t)p->bounds.queries * p->group.value;
+    const int64_t tiles = km_ceil_div(rows, KM_SHORT_TILE_ROWS) * p->batch * p->key_heads.value;
     return rows <= KM_SHORT_TILE_ROWS || tiles <= FEW_SHORT_TILES ? KM_ATTENTION_SHORT_TILES
                                                                   : KM_ATTENTION_TALL_TILES;
 }
 
-static void add_launch(km_sequence *sequence, km_attention_kernel kernel, kmint_dtype mask_dtype,
-                       const km_attention_params *params) {
-    km_call *call = &sequence->calls[sequence->count++];
-    call->empty = false;
-    call->problem = sequence->entry;
-    call->problem.op = KM_OP_ATTENTION_PART;
-    call->problem.field[KM_ATTENTION_MASK_DTYPE] = mask_dtype;
-    call->problem.field[KM_ATTENTION_KERNEL] = kernel;
-    memcpy(call->params, params, sizeof *params);
+/* The masked tiles come last, since the plain ones may have written some of their rows wrongly. */
+static void add_masked_launches(km_sequence *sequence, const kmint_attention_args *args,
+                                km_attention_params p) {
+    const kmint_dtype dtype = args->mask.dtype;
+    p.mask = take_mask_workspace(sequence, args);
+    km_attention_add_kernel(sequence, &p, KM_ATTENTION_SPANS, dtype);
+    if (p.mask.order || p.mask.plain_requests)
+        km_attention_add_kernel(sequence, &p, KM_ATTENTION_ORDER, dtype);
+    p.requests = p.mask.plain_requests;
+    if (p.requests)
+        add_plain_launches(sequence, p, args->causal);
+    p.requests = p.mask.masked_requests;
+    km_attention_add_kernel(sequence, &p, masked_tiles_for(&p), dtype);
 }
 
 kmint_status km_attention_compose(const void *arguments, km_sequence *sequence) {
@@ -160,18 +187,9 @@ kmint_status km_attention_compose(const void *arguments, km_sequence *sequence) 
                                    {[KM_ATTENTION_HEAD_SIZE] = (int32_t)args->query.shape[COLUMNS],
                                     [KM_ATTENTION_VALUE_SIZE] = (int32_t)args->value.shape[COLUMNS],
                                     [KM_ATTENTION_DTYPE] = args->query.dtype}};
-    km_attention_params params = params_of(args);
-    const kmint_dtype mask_dtype = args->mask.dtype;
-    if (km_tensor_given(&args->mask)) {
-        const int64_t spans = (int64_t)params.span_batch * params.span_heads * params.span_queries;
-        params.spans = km_sequence_take(sequence, spans * (int64_t)sizeof *params.spans);
-        add_launch(sequence, KM_ATTENTION_SPANS, mask_dtype, &params);
-        /* The order cannot matter where the shortest tile holds all the rows. */
-        if (params.span_queries > 1 && params.queries * params.packed_heads > KM_SHORT_TILE_ROWS) {
-            params.order = km_sequence_take(sequence, spans * (int64_t)sizeof *params.order);
-            add_launch(sequence, KM_ATTENTION_ORDER, mask_dtype, &params);
-        }
-    }
-    add_launch(sequence, tiles_for(&params), mask_dtype, &params);
+    if (km_tensor_given(&args->mask))
+        add_masked_launches(sequence, args, params_of(args));
+    else
+        add_plain_launches(sequence, params_of(args), args->causal);
     return KMINT_OK;
 }

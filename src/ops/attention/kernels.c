@@ -42,10 +42,12 @@ kmint_status km_attention_choose_kernel(const km_problem *problem, const km_arch
     const int32_t *field = problem->field;
     if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
         choose_merge(field, arch, recipe);
+    else if (field[KM_ATTENTION_KERNEL] >= KM_ATTENTION_SPANS)
+        km_attention_choose_mask(field, arch, recipe);
     else if (arch->matrix_unit == KM_WGMMA && suits_hopper(field))
         km_attention_choose_hopper(field, arch, recipe);
     else
-        return km_attention_choose(problem, arch, recipe);
+        km_attention_choose_portable(field, arch, recipe);
     return KMINT_OK;
 }
 
@@ -53,8 +55,10 @@ void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_
     static const char hopper[] = "attention/hopper/";
     if (call->problem.field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
         pack_merge(recipe, call);
+    else if (call->problem.field[KM_ATTENTION_KERNEL] >= KM_ATTENTION_SPANS)
+        km_attention_pack_mask(call);
     else if (strncmp(recipe->template_name, hopper, sizeof hopper - 1) == 0)
         km_attention_pack_hopper(recipe, capacity, call);
     else
-        km_attention_pack(recipe, capacity, call);
+        km_attention_pack_portable(recipe, capacity, call);
 }

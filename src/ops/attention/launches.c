@@ -92,7 +92,8 @@ static bool number_rows(const km_attention_params *p, const km_attention_view *v
 static km_attention_kernel choose_tiles(const int32_t *field, km_attention_params *p,
                                         km_attention_load load) {
     const kmint_dtype cache = km_attention_cache_dtype(field);
-    if (!p->folded_sums || p->bounds.keys == 0 || p->scale <= 0 || !is_aligned(field, p) ||
+    const bool is_unusual = p->bounds.keys == 0 || p->scale <= 0 || p->key_repeats != p->value_repeats;
+    if (!p->folded_sums || is_unusual || p->scale <= 0 || !is_aligned(field, p) ||
         !number_rows(p, &p->key, cache, &p->key_rows) || !number_rows(p, &p->value, cache, &p->value_rows))
         return KM_ATTENTION_GENERAL_TILES;
     return load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS ? KM_ATTENTION_SHORT_TILES
@@ -110,9 +111,8 @@ void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p
     memcpy(call->params, p, sizeof *p);
 }
 
-void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km_attention_load load,
-                               kmint_dtype mask_dtype) {
-    km_attention_add_kernel(sequence, p, choose_tiles(sequence->entry.field, p, load), mask_dtype);
+void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km_attention_load load) {
+    km_attention_add_kernel(sequence, p, choose_tiles(sequence->entry.field, p, load), KMINT_DTYPE_NONE);
     if (p->split_queries > 0)
         km_attention_add_kernel(sequence, p, KM_ATTENTION_MERGE, KMINT_DTYPE_NONE);
 }

@@ -256,7 +256,7 @@ static kmint_status compose(const naming *names, const kmint_paged_attention_arg
     const km_attention_load load = {shape[TOKENS], max_queries,
                                     names == &paged ? p.bounds.keys : max_queries};
     km_attention_take_workspace(sequence, &p, load);
-    km_attention_add_launches(sequence, &p, load, KMINT_DTYPE_NONE);
+    km_attention_add_launches(sequence, &p, load);
     return KMINT_OK;
 }
 

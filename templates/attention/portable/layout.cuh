@@ -1,70 +1,72 @@
-// The attention kernel's constants, and where its data lie in registers and in shared memory.
+// The portable attention kernel's constants, and where its data lie in registers and in shared memory.
 #pragma once
 
 #include "attention/mask/read.cuh"
+#include "attention/numerics.cuh"
+#include "attention/portable/row.h"
+#include "attention/schedule.cuh"
 
-KM_CONSTANT(IN_DTYPE);   // of query, key, value and out
-KM_CONSTANT(HEAD_SIZE);  // the columns of query and key
-KM_CONSTANT(VALUE_SIZE); // the columns of value and out
+KM_CONSTANT(CACHE_DTYPE); // of key and value: IN_DTYPE, or a kind of FP8
+KM_CONSTANT(SOFTCAP);     // whether there is one
 // None of the rest can change a bit of a result.
-KM_CONSTANT(TILE_ROWS); // the rows of a block's tile; a row is one query of one head
-KM_CONSTANT(TILE_KEYS); // the keys in a stage of the ring in shared memory
-KM_CONSTANT(STAGES);    // of that ring
-KM_CONSTANT(WARPS);     // in a team
-// 0: the block is one team, whose warps have rows of their own. 1: the tile is too short to divide, so all
-// warps share its rows, and form a pipeline of three teams: one for each role below.
-KM_CONSTANT(SHARED_ROWS);
+KM_CONSTANT(TILE_ROWS); // the rows of a thread block's tile; a row is one query of one head
+KM_CONSTANT(WARP_ROWS); // those of one warp
+// The warps that have the same rows. They divide a stage's keys to score them, exchange the scores through
+// shared memory, and divide the columns of the values.
+KM_CONSTANT(ROW_SHARERS);
+// How many fragments of a row's folded sums, which are seldom touched, lie in shared memory to spare
+// registers.
+KM_CONSTANT(SPILLED_FRAGMENTS);
+KM_CONSTANT(STAGE_KEYS);   // the keys in a stage of the ring in shared memory
+KM_CONSTANT(STAGES);       // of that ring
 KM_CONSTANT(ASYNC_COPY);   // whether there is cp.async
-KM_CONSTANT(SHARED_BYTES); // what the launch gives a block
+KM_CONSTANT(SHARED_BYTES); // what the launch gives a thread block
 
 using Element = element<IN_DTYPE>;
 constexpr int PER_PACKET = sizeof(Packet) / sizeof(Element);
 
-// ---- Warps ----
-
-// Where they share the rows, warps that score divide a stage's keys, and those that sum divide the columns of
-// the values. The sums then lag a stage behind the scores.
-enum Role { LOADS, SCORES, SUMS, ROLES };
-constexpr int SUMS_LAG = SHARED_ROWS ? TILE_KEYS : 0;
-
-constexpr int TEAM_THREADS = WARPS * KM_WARP;
-constexpr int THREADS = SHARED_ROWS ? ROLES * TEAM_THREADS : TEAM_THREADS;
-
-KM_DEVICE bool has_role(Role role) {
-    return !SHARED_ROWS || uniform(threadIdx.x / TEAM_THREADS) == role;
-}
+constexpr int ROW_WARPS = TILE_ROWS / WARP_ROWS;
+constexpr int WARPS = ROW_WARPS * ROW_SHARERS;
+constexpr int THREADS = WARPS * KM_WARP;
 
 // ---- Registers ----
 //
 // Scores and sums are held in fragments of 16 by 16. Four lanes, a quad, share each row of a fragment, with
-// four items each.
+// four items each. The keys of a fragment of scores are a *group*.
 constexpr int FRAGMENT = KM_KEY_GROUP, QUAD = 4, ITEMS = 4;
 constexpr int QUAD_STRIDE = KM_WARP == 32 ? 1 : 16; // between the lanes of a quad
 
-constexpr int ROW_SHARERS = SHARED_ROWS ? WARPS : 1;
-constexpr int WARP_ROWS = TILE_ROWS * ROW_SHARERS / WARPS;
 constexpr int LANE_ROWS = WARP_ROWS * QUAD / KM_WARP;
-constexpr int GROUPS = TILE_KEYS / FRAGMENT;      // of keys in a stage
-constexpr int WARP_GROUPS = GROUPS / ROW_SHARERS; // those that one warp scores
+constexpr int BLOCK_GROUPS = BLOCK_KEYS / FRAGMENT, STAGE_GROUPS = STAGE_KEYS / FRAGMENT;
+constexpr int SCORERS = ROW_SHARERS < STAGE_GROUPS ? ROW_SHARERS : STAGE_GROUPS; // the sharers that score
+constexpr int WARP_GROUPS = STAGE_GROUPS / SCORERS;                              // what each of them takes
 constexpr int HEAD_FRAGMENTS = (HEAD_SIZE + FRAGMENT - 1) / FRAGMENT;
 constexpr int VALUE_FRAGMENTS =
     (VALUE_SIZE + FRAGMENT * ROW_SHARERS - 1) / (FRAGMENT * ROW_SHARERS); // a warp's
-static_assert(WARP_ROWS % FRAGMENT == 0 && TILE_KEYS % (FRAGMENT * ROW_SHARERS) == 0);
+static_assert(WARP_ROWS % FRAGMENT == 0 && STAGE_KEYS % FRAGMENT == 0 && BLOCK_KEYS % STAGE_KEYS == 0);
 
 template <int COUNT> using Fragments = float[LANE_ROWS][COUNT][ITEMS];
 
-// The weighted sums of the values. One more fragment holds, as its first item, the sum of the weights.
-using Sums = Fragments<VALUE_FRAGMENTS + 1>;
-constexpr int TOTAL = VALUE_FRAGMENTS;
+// The weighted sums of the values.
+using Sums = Fragments<VALUE_FRAGMENTS>;
 
 // The weights of one group of keys.
 using Weights = float[LANE_ROWS][ITEMS];
 
-// A lane's part of one finished row.
-using Outputs = float[VALUE_FRAGMENTS][ITEMS];
+// A lane's part of one row of sums.
+using RowSums = float[VALUE_FRAGMENTS][ITEMS];
+
+// Calls visit(fragment, i) for each of a lane's items in a row of COUNT fragments.
+template <int COUNT, typename Visit> KM_DEVICE void for_each_item(Visit visit) {
+#pragma unroll
+    for (int fragment = 0; fragment < COUNT; fragment++)
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++)
+            visit(fragment, i);
+}
 
 KM_DEVICE int lane_index() {
-    return threadIdx.x % KM_WARP;
+    return fresh(threadIdx.x) % KM_WARP;
 }
 
 KM_DEVICE int place_in_quad() {
@@ -76,13 +78,18 @@ KM_DEVICE int row_in_warp(int r) {
     return (KM_WARP == 32 ? lane_index() / QUAD : lane_index() % FRAGMENT) + r * (KM_WARP / QUAD);
 }
 
-KM_DEVICE int warp_first_row() {
-    return SHARED_ROWS ? 0 : uniform(threadIdx.x / KM_WARP) * WARP_ROWS;
+// Which run of WARP_ROWS rows this warp has.
+KM_DEVICE int row_warp_index() {
+    return ROW_WARPS > 1 ? uniform(fresh(threadIdx.x) / KM_WARP / ROW_SHARERS) : 0;
 }
 
-// The warp's place among those of its team that have the same rows.
+KM_DEVICE int warp_first_row() {
+    return row_warp_index() * WARP_ROWS;
+}
+
+// The warp's place among those that have the same rows.
 KM_DEVICE int sharer_index() {
-    return SHARED_ROWS ? uniform(threadIdx.x / KM_WARP % WARPS) : 0;
+    return ROW_SHARERS > 1 ? uniform(fresh(threadIdx.x) / KM_WARP % ROW_SHARERS) : 0;
 }
 
 KM_DEVICE int warp_first_column() {
@@ -105,17 +112,35 @@ using Keys = Matrix<HEAD_SIZE, HEAD_FRAGMENTS>;
 using Queries = Keys;
 using Values = Matrix<VALUE_SIZE, VALUE_FRAGMENTS * ROW_SHARERS>;
 
+// Some keys, and the values of the keys that lie BLOCK_KEYS before them.
 struct Stage {
-    u8 keys[TILE_KEYS * Keys::PITCH];
-    u8 values[TILE_KEYS * Values::PITCH];
+    u8 keys[STAGE_KEYS * Keys::PITCH];
+    u8 values[STAGE_KEYS * Values::PITCH];
+};
+
+// A thread block's position in the schedule.
+struct Cursor {
+    Schedule<TILE_ROWS> schedule;
+    u32 round = 0;
+};
+
+// Where an item's keys and values lie.
+struct alignas(16) KeyOrigin {
+    const element<CACHE_DTYPE> *keys, *values; // of the item's head and, under a mask, of its entry
+    int request_index, first_key;
 };
 
 struct Shared {
+    Cursor cursor;
+    KeyOrigin origin;
     km_attention_row rows[TILE_ROWS];
     u8 queries[TILE_ROWS * Queries::PITCH];
     Stage ring[STAGES];
-#if SHARED_ROWS
-    Packet logits[2][GROUPS][LANE_ROWS][KM_WARP]; // a double buffer between the teams that score and sum
+#if SPILLED_FRAGMENTS
+    float folded_sums[LANE_ROWS][SPILLED_FRAGMENTS][THREADS][ITEMS];
+#endif
+#if ROW_SHARERS > 1
+    Packet scores[2][ROW_WARPS][STAGE_GROUPS][LANE_ROWS][KM_WARP]; // of alternate stages
 #endif
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);

@@ -1,146 +1,103 @@
-// The arithmetic that defines attention's bits, for every tile shape and family of instructions.
-//
-// A row's logits are its scores times the scale, plus the mask's bias, in base 2. It takes its keys in groups
-// of KM_KEY_GROUP from its first visible one, and keeps a reference logit. For each group in turn:
-//   1. If the group's largest logit is more than HEADROOM above the reference, it becomes the reference, and
-//      the sums are scaled down to match.
-//   2. Each key's weight is 2^(logit - reference), rounded to the inputs' dtype.
-//   3. The weights times the values are added to the sums, and the weights to the total.
-// The output is the sums over the total. A hidden key has a logit of minus infinity, so a group of them
-// changes nothing, and no step knows where a stage or a tile begins.
+// Applies the definition in attention/numerics.cuh to a warp's rows, a stage at a time.
 #pragma once
 
-#include "attention/portable/passes.cuh"
+#include "attention/portable/scores.cuh"
 
-// Weights reach 2^HEADROOM, which FP16 holds. In return the reference seldom moves after the first group.
-constexpr float HEADROOM = 8.0f;
-constexpr float LOG2_E = 1.44269504088896341f;
-
-// Turns the scores of WARP_GROUPS groups, from `first_key` on, into logits. Rows outside the pass get any.
-template <typename Math>
-KM_DEVICE void make_logits(const km_attention_params &p, const Pass &pass, int first_key,
-                           Fragments<WARP_GROUPS> &scores) {
-    const auto for_each_item = [&](int r, auto change) {
-#pragma unroll
-        for (int group = 0; group < WARP_GROUPS; group++)
-#pragma unroll
-            for (int i = 0; i < ITEMS; i++)
-                change(scores[r][group][i], first_key + group * FRAGMENT + Math::key_of(i));
-    };
-    if (pass.all_plain && first_key >= pass.all.first && first_key + WARP_GROUPS * FRAGMENT <= pass.all.end) {
-#pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++)
-            for_each_item(r, [&](float &score, int) { score = mul_rn(score, p.scale); });
-    } else if (pass.all_plain) {
-#pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++) {
-            const km_key_span span = lane_row(r).span;
-            for_each_item(r, [&](float &score, int key) {
-                score = key >= span.first && key < span.end ? mul_rn(score, p.scale) : minus_infinity();
-            });
-        }
-    } else {
-#pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++) {
-            const km_key_span span = lane_row(r).span;
-            const MaskRow mask(p, lane_row(r).mask);
-            for_each_item(r, [&](float &score, int key) {
-                const float bias = key >= span.first && key < span.end ? mask.bias(key) : minus_infinity();
-                // A dtype's lowest value stays finite, so that a row of nothing else is an average.
-                const float term = IS_ADDITIVE ? max_nan(mul_rn(bias, LOG2_E), LOWEST_FLOAT) : 0.0f;
-                score = hides(bias, span.floor) ? minus_infinity() : fma_rn(score, p.scale, term);
-            });
-        }
-    }
-}
-
-KM_DEVICE float largest_of(const float (&items)[ITEMS]) {
-    return max_nan(max_nan(items[0], items[1]), max_nan(items[2], items[3]));
-}
-
-// The running state of a warp's rows.
 template <typename Math> struct Softmax {
-    Sums sums = {};
-    float references[LANE_ROWS];
+    OnlineSoftmax segment[LANE_ROWS];
+    FoldedSoftmax folded[LANE_ROWS];
+    Sums sums = {}, folded_sums;
 
     KM_METHOD Softmax() {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++)
-            references[r] = LOWEST_FLOAT;
+            for_each_item<VALUE_FRAGMENTS>([&](int fragment, int i) { folded_sum(r, fragment, i) = 0.0f; });
     }
 
-    KM_METHOD bool outgrows(int r, float logit) const {
-        return add_rn(logit, -references[r]) > HEADROOM;
+    KM_METHOD float &folded_sum(int r, int fragment, int i) {
+#if SPILLED_FRAGMENTS
+        if (fragment < SPILLED_FRAGMENTS)
+            return shared().folded_sums[r][fragment][threadIdx.x][i];
+#endif
+        return folded_sums[r][fragment][i];
     }
 
-    // Step 1. Rows that keep their reference are multiplied by exactly 1.
-    KM_METHOD void move_reference(int r, const float (&logits)[ITEMS]) {
-        float largest = largest_of(logits);
+    // All lanes call this, and the next, with whether it applies to their r-th row.
+    KM_METHOD void fold_segment(int r, bool applies) {
+        const float total = segment[r].row_total(QUAD_STRIDE);
+        if (!applies)
+            return;
+        const FoldFactors factors = folded[r].add_segment(segment[r].reference, total);
+        segment[r] = {};
+        for_each_item<VALUE_FRAGMENTS>([&](int fragment, int i) {
+            folded_sum(r, fragment, i) = factors.fold(folded_sum(r, fragment, i), sums[r][fragment][i]);
+            sums[r][fragment][i] = 0.0f;
+        });
+    }
+
+    // Folds the last segment, and leaves the folded sums in `sums`.
+    KM_METHOD void finish(int r) {
+        fold_segment(r, true);
+        for_each_item<VALUE_FRAGMENTS>(
+            [&](int fragment, int i) { sums[r][fragment][i] = folded_sum(r, fragment, i); });
+    }
+
+    // Step 1, for the block that fills the queue.
+    KM_METHOD void start_block(int r, bool applies, const ScoreQueue &queue, float to_logit) {
+        float largest = minus_infinity();
+        for_each_item<BLOCK_GROUPS>(
+            [&](int group, int i) { largest = max_nan(largest, queue.scores[r][group][i]); });
 #pragma unroll
         for (int distance = QUAD_STRIDE; distance < QUAD * QUAD_STRIDE; distance *= 2)
             largest = max_nan(largest, bits_float(shuffle_xor(float_bits(largest), distance)));
-        const float reference = outgrows(r, largest) ? largest : references[r];
-        const float factor = exp2_unit(add_rn(references[r], -reference));
-        references[r] = reference;
-#pragma unroll
-        for (int fragment = 0; fragment <= TOTAL; fragment++)
-#pragma unroll
-            for (int i = 0; i < ITEMS; i++)
-                sums[r][fragment][i] = mul_rn(sums[r][fragment][i], factor);
+        if (!applies)
+            return;
+        const float factor = segment[r].raise_reference(mul_rn(largest, to_logit));
+        for_each_item<VALUE_FRAGMENTS>(
+            [&](int fragment, int i) { sums[r][fragment][i] = mul_rn(sums[r][fragment][i], factor); });
     }
 
-    // One vote shows whether step 1 has anything to do for any of a stage's keys.
-    KM_METHOD bool any_outgrows(const Fragments<GROUPS> &logits) const {
-        bool any = false;
+    // Takes in the stage at the front of the queue, whose keys start at `first_key`.
+    KM_METHOD void add_stage(const Pass &pass, const QueueScale &scale, int first_key,
+                             const ScoreQueue &queue, const u8 *values) {
+        const auto in_any_lane = [](bool holds) { return HAS_MASK ? warp_max(holds) != 0 : holds; };
+        float to_logit[LANE_ROWS];
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            float largest = largest_of(logits[r][0]);
-#pragma unroll
-            for (int group = 1; group < GROUPS; group++)
-                largest = max_nan(largest, largest_of(logits[r][group]));
-            any |= outgrows(r, largest);
+            to_logit[r] = scale.factor(is_biased(lane_row(r).span));
+            const bool starts_block = pass.row_starts<BLOCK_KEYS>(r, first_key);
+            if (!in_any_lane(starts_block))
+                continue;
+            const bool starts_segment = pass.row_starts<KM_SEGMENT_KEYS>(r, first_key);
+            if (in_any_lane(starts_segment))
+                fold_segment(r, starts_segment);
+            start_block(r, starts_block, queue, to_logit[r]);
         }
-        return warp_max(any);
+        if (pass.warp_sees(first_key))
+            add_weights(queue, to_logit, values);
     }
 
-    KM_METHOD void add_groups(const Fragments<GROUPS> &logits, const u8 *values, bool may_move) {
+    // Steps 2 and 3.
+    KM_METHOD void add_weights(const ScoreQueue &queue, const float (&to_logit)[LANE_ROWS],
+                               const u8 *values) {
+        Weights weights[STAGE_GROUPS];
 #pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            if (may_move) {
-#pragma unroll
-                for (int r = 0; r < LANE_ROWS; r++)
-                    move_reference(r, logits[r][group]);
-            }
-            Weights weights;
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const bool rounds = segment[r].needs_rounded_logits();
+            const float before = rounds ? to_logit[r] : 1.0f, after = rounds ? 1.0f : to_logit[r];
+            for_each_item<STAGE_GROUPS>([&](int group, int i) {
+                weights[group][r][i] = segment[r].add_key(mul_rn(queue.scores[r][group][i], before), after);
+            });
+        }
+        // FP32's code is too long to repeat, so the groups move up to it in turn.
+        constexpr int UNROLLED = IN_DTYPE == F32 ? 1 : STAGE_GROUPS;
+#pragma unroll UNROLLED
+        for (int group = 0; group < STAGE_GROUPS; group++) {
+            Math::add_values(sums, weights[0], values + Values::offset_of(group * FRAGMENT, 0));
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; r++)
-#pragma unroll
-                for (int i = 0; i < ITEMS; i++)
-                    weights[r][i] = exp2_unit(add_rn(logits[r][group][i], -references[r]));
-            Math::add_values(sums, weights, values + Values::offset_of(group * FRAGMENT, 0));
+                for_each_item<STAGE_GROUPS - 1>(
+                    [&](int later, int i) { weights[later][r][i] = weights[later + 1][r][i]; });
         }
-    }
-
-    KM_METHOD void add_stage(const Fragments<GROUPS> &logits, const u8 *values) {
-        const bool may_move = any_outgrows(logits);
-        // A copy without branches lets the groups overlap. Only a short 16-bit tile has the registers.
-        if (SHARED_ROWS && IN_DTYPE != F32 && !may_move)
-            add_groups(logits, values, false);
-        else
-            add_groups(logits, values, may_move);
-    }
-
-    KM_METHOD float total(int r) const {
-        return sums[r][TOTAL][0];
-    }
-
-    // A row that sees no key gives zeros. Adding 0 removes a zero's sign, which hidden values could decide.
-    KM_METHOD void finish(int r, Outputs &outputs) const {
-        const float reciprocal = total(r) == 0.0f ? 0.0f : div_rn(1.0f, total(r));
-#pragma unroll
-        for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++)
-#pragma unroll
-            for (int i = 0; i < ITEMS; i++)
-                outputs[fragment][i] = fma_rn(sums[r][fragment][i], reciprocal, 0.0f);
     }
 };

@@ -1,57 +1,59 @@
-// Writes finished rows, straight from the registers.
+// Writes finished rows, or their partial results, straight from the registers.
 #pragma once
 
-#include "attention/portable/layout.cuh"
+#include "attention/portable/load.cuh"
 
-KM_DEVICE bool all_finite(const Outputs &outputs) {
+KM_DEVICE bool all_finite(const RowSums &sums) {
     float zero = 0.0f; // turns to NaN at the first that is not
-#pragma unroll
-    for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++)
-#pragma unroll
-        for (int i = 0; i < ITEMS; i++)
-            zero = fma_rn(outputs[fragment][i], 0.0f, zero);
+    for_each_item<VALUE_FRAGMENTS>(
+        [&](int fragment, int i) { zero = fma_rn(sums[fragment][i], 0.0f, zero); });
     return zero == 0.0f;
 }
 
-template <typename Math>
-KM_DEVICE void store_row(const km_attention_params &p, const km_attention_row &row, const Outputs &outputs) {
-    // Items 0 and 1 of a fragment are adjacent columns, and so are 2 and 3. A word holds such a pair of F16
-    // or BF16, or one F32.
-    constexpr int PER_WORD = sizeof(u32) / sizeof(Element);
-    u32 words[VALUE_FRAGMENTS][ITEMS / PER_WORD];
-    const auto for_each = [](int step, auto visit) {
-#pragma unroll
-        for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++)
-#pragma unroll
-            for (int i = 0; i < ITEMS; i += step)
-                visit(fragment, i);
-    };
-    for_each(PER_WORD, [&](int fragment, int i) {
-        const float *items = outputs[fragment] + i;
-        if constexpr (IN_DTYPE == F32)
-            words[fragment][i] = float_bits(items[0]);
-        else
-            words[fragment][i / 2] = narrow_pair<IN_DTYPE>(items[0], items[1]);
-    });
-
-    Element *out = static_cast<Element *>(row.out);
+// Calls visit(column, low, high) for each of a lane's pairs of adjacent columns whose first one exists.
+template <typename Math, typename Visit> KM_DEVICE void for_each_pair(const RowSums &sums, Visit visit) {
     const int first_column = fresh(warp_first_column() + Math::column_of(0));
-    const auto column_of = [&](int fragment, int i) {
-        return first_column + (fragment * FRAGMENT + Math::column_of(i) - Math::column_of(0));
+    for_each_item<VALUE_FRAGMENTS>([&](int fragment, int i) {
+        const int column = first_column + (fragment * FRAGMENT + Math::column_of(i) - Math::column_of(0));
+        if (i % 2 == 0 && (VALUE_SIZE == Values::FILLED_COLUMNS || column < VALUE_SIZE))
+            visit(column, sums[fragment][i], sums[fragment][i | 1]);
+    });
+}
+
+template <typename Math>
+KM_DEVICE void store_partial_row(const km_attention_params &p, u32 partial_row, const FoldedSoftmax &softmax,
+                                 const RowSums &sums) {
+    const auto store_pair = [](float *to, float low, float high) {
+        *reinterpret_cast<u64 *>(to) = float_bits(low) | u64(float_bits(high)) << 32;
     };
-    const auto exists = [](int column) {
-        return VALUE_SIZE == Values::FILLED_COLUMNS || column < VALUE_SIZE;
-    };
-    if (p.out_aligned) {
-        for_each(PER_WORD, [&](int fragment, int i) {
-            if (exists(column_of(fragment, i)))
-                *reinterpret_cast<u32 *>(out + column_of(fragment, i)) = words[fragment][i / PER_WORD];
-        });
-    } else {
-        for_each(1, [&](int fragment, int i) {
-            if (exists(column_of(fragment, i)))
-                out[column_of(fragment, i) * p.out.column_stride] =
-                    Element(words[fragment][i / PER_WORD] >> i % PER_WORD * 16);
-        });
+    float *row = p.partial_sums + u64(partial_row) * KM_PARTIAL_PITCH(VALUE_SIZE);
+    for_each_pair<Math>(sums,
+                        [&](int column, float low, float high) { store_pair(row + column, low, high); });
+    if (sharer_index() == 0 && place_in_quad() == 0)
+        store_pair(p.partial_states + 2 * partial_row, softmax.reference, softmax.total);
+}
+
+template <typename Math>
+KM_DEVICE void store_row(const km_attention_params &p, const km_attention_row &row,
+                         const FoldedSoftmax &softmax, const RowSums &sums) {
+    if (!HAS_MASK && row.partial_row != NOT_SPLIT) {
+        store_partial_row<Math>(p, row.partial_row, softmax, sums);
+        return;
     }
+    const float factor = softmax.output_factor(p, row.head);
+    Element *out = static_cast<Element *>(row.out);
+    if (IN_DTYPE != F32 && has_aligned_runs<IN_DTYPE, 2>(p.out, VALUE_SIZE)) {
+        for_each_pair<Math>(sums, [&](int column, float low, float high) {
+            if constexpr (IN_DTYPE != F32)
+                *reinterpret_cast<u32 *>(out + column) =
+                    narrow_pair<IN_DTYPE>(output_of(low, factor), output_of(high, factor));
+        });
+        return;
+    }
+    for_each_pair<Math>(sums, [&](int column, float low, float high) {
+        Element *at = out + column * p.out.column_stride;
+        *at = narrow<IN_DTYPE>(output_of(low, factor));
+        if (VALUE_SIZE % 2 == 0 || column + 1 < VALUE_SIZE)
+            at[p.out.column_stride] = narrow<IN_DTYPE>(output_of(high, factor));
+    });
 }

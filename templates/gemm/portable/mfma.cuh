@@ -3,6 +3,7 @@
 // A lane reads a whole packet, and feeds one half of it to each of two instructions. That fixes the order
 // within every 64 bytes of K, which is the same in all kernels of this family.
 #include "gemm/portable/kernel.cuh"
+#include "primitives/fp8.cuh"
 #include "primitives/mfma.cuh"
 
 // How lanes read fragments of FRAGMENT_ROWS where each takes one packet of one row.
@@ -40,17 +41,10 @@ struct Mfma {
 
     // A word of FP8 as four BF16, exactly. F16 would not do: gfx90a's MFMA flushes its subnormals to zero.
     template <int DTYPE> KM_DEVICE u64 widen_word(u32 word) {
-        constexpr int MANTISSA = DTYPE == E4M3 || DTYPE == E4M3FNUZ ? 3 : 2;
-        constexpr int BIAS = (MANTISSA == 3 ? 7 : 15) + IS_FNUZ;
         u64 widened = 0;
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const u32 byte = word >> 8 * i & 0xff, magnitude = byte & 0x7f;
-            const u32 placed = (byte & 0x80) << 24 | magnitude << (23 - MANTISSA);
-            const u32 finite = float_bits(mul_rn(bits_float(placed), bits_float((254 - BIAS) << 23)));
-            const bool special = IS_FNUZ ? byte == 0x80 : magnitude >= (DTYPE == E4M3 ? 0x7f : 0x7c);
-            widened |= u64((special ? placed | (IS_FNUZ ? 0x7fc00000 : 0x7f800000) : finite) >> 16) << 16 * i;
-        }
+        for (int i = 0; i < 4; i++)
+            widened |= u64(float_bits(fp8_value<DTYPE>(word >> 8 * i & 0xff)) >> 16) << 16 * i;
         return widened;
     }
 

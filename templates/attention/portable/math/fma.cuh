@@ -58,16 +58,11 @@ struct Fma {
         const int first_lane = lane_index() - place_in_quad() * QUAD_STRIDE;
         float all_weights[LANE_ROWS][FRAGMENT];
 #pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++) {
-            float total = 0.0f;
+        for (int r = 0; r < LANE_ROWS; r++)
 #pragma unroll
-            for (int key = 0; key < FRAGMENT; key++) {
+            for (int key = 0; key < FRAGMENT; key++)
                 all_weights[r][key] = bits_float(
                     shuffle(float_bits(weights[r][key / QUAD]), first_lane + key % QUAD * QUAD_STRIDE));
-                total = add_rn(total, all_weights[r][key]);
-            }
-            sums[r][TOTAL][0] = add_rn(sums[r][TOTAL][0], total);
-        }
 #pragma unroll
         for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {
             float partial[LANE_ROWS][ITEMS] = {};

@@ -30,14 +30,11 @@ struct Mfma {
     }
 
     KM_DEVICE void add_values(Sums &sums, const Weights &weights, const u8 *values) {
-        constexpr u64 FOUR_ONES = IN_DTYPE == BF16 ? 0x3f803f803f803f80 : 0x3c003c003c003c00;
         u64 y[LANE_ROWS];
 #pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++) {
+        for (int r = 0; r < LANE_ROWS; r++)
             y[r] = narrow_pair<IN_DTYPE>(weights[r][0], weights[r][1]) |
                    u64(narrow_pair<IN_DTYPE>(weights[r][2], weights[r][3])) << 32;
-            mfma<IN_DTYPE, IN_DTYPE>(sums[r][TOTAL], FOUR_ONES, y[r]);
-        }
         values += Values::offset_of(key_of(0), row_in_warp(0));
 #pragma unroll
         for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {

@@ -50,8 +50,6 @@ struct MmaSync {
     }
 
     KM_DEVICE void add_values(Sums &sums, const Weights &weights, const u8 *values) {
-        constexpr u32 TWO_ONES = IN_DTYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
-        const u32 ones[] = {TWO_ONES, TWO_ONES};
         u32 x[ROW_FRAGMENTS][4], y[4];
 #pragma unroll
         for (int m = 0; m < ROW_FRAGMENTS; m++) {
@@ -60,13 +58,12 @@ struct MmaSync {
                 const float *pair = weights[2 * m + word % 2] + word / 2 * 2;
                 x[m][word] = narrow_pair<IN_DTYPE>(pair[0], pair[1]);
             }
-            multiply(sums[2 * m][TOTAL], sums[2 * m + 1][TOTAL], x[m], ones);
         }
         values += Values::offset_of(lane_index() % 16, lane_index() / 16 * 8);
 #pragma unroll
         for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {
             load_matrices<4, true>(y, values + Values::offset_of(0, fragment * FRAGMENT));
-            multiply<TOTAL + 1>(sums, fragment, x, y);
+            multiply<VALUE_FRAGMENTS>(sums, fragment, x, y);
         }
     }
 };
