@@ -8,15 +8,15 @@
 
 enum { KM_MAX_OPTIONS = 12 };
 
-/* All that the compiler sees. It owns its strings; jit/unit.h builds and frees it. */
+/* All that the compiler sees. jit/unit.h builds and frees it. */
 typedef struct km_unit {
     const km_arch *arch;
     char *entry; /* the kernel function's name */
     km_buffer source;
+    km_buffer constants;   /* a user's, as the members of a JSON object, for messages */
     kmint_header *headers; /* sorted by name */
     size_t header_count;
-    /* For a built-in kernel, each header without its comments, which the key hashes. NULL for a user's. */
-    const char **bare_headers;
+    bool built_in;                           /* its headers are kmint's embedded templates, and not copies */
     const char *options[KM_MAX_OPTIONS + 1]; /* those that affect the code, architecture aside; NULL ends */
     /* Optional. Once it is true, and stays so, the compile fails early if the compiler can be cancelled. */
     const atomic_bool *cancel;

@@ -149,10 +149,10 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
     if (loaded_version >= FIRST_WITH_OWN_CACHE)
         options[count++] = "--no-cache";
     /* This leaves out textures and the device runtime, which no template uses. A user's kernel may. */
-    if (loaded_version >= FIRST_WITH_MINIMAL && unit->bare_headers)
+    if (loaded_version >= FIRST_WITH_MINIMAL && unit->built_in)
         options[count++] = "--minimal";
     /* NVRTC would lift the whole process's limit on the stack while it parses. No template needs that. */
-    if (unit->bare_headers)
+    if (unit->built_in)
         options[count++] = "--modify-stack-limit=false";
     const int result = km_rtc_compile(&nvrtc, unit, options, code, log);
     if (result == KM_RTC_INVALID_OPTION)

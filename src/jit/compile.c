@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
-#include "jit/includes.h"
+#include "jit/user/includes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -32,8 +32,10 @@ kmint_status km_compile_record(const km_request *request, const km_compiler_info
                                km_record *record) {
     const km_unit *unit = request->unit;
     km_buffer code = {0}, log = {0}, options = {0}, headers = {0};
-    kmint_status status = unit->bare_headers ? km_compiler_for(unit->arch->vendor)->compile(unit, &code, &log)
-                                             : km_compile_confined(unit, &code, &log);
+    kmint_status status = unit->built_in ? km_compiler_for(unit->arch->vendor)->compile(unit, &code, &log)
+                                         : km_compile_confined(unit, &code, &log);
+    if (status == KMINT_ERROR_COMPILE && unit->constants.size > 0)
+        km_set_error("with the constants {%.1000s}, %s", unit->constants.data, kmint_last_error());
     if (status == KMINT_OK) {
         km_unit_print_options(unit, &options);
         km_unit_print_headers(unit, &headers);

@@ -4,8 +4,8 @@
 typedef struct km_template {
     const char *name; /* its path under templates/ */
     const char *text;
-    _Atomic(char *) bare_code; /* the text without comments or layout, made at its first use */
+    const char *digest; /* a hash of the text without its comments, indentation and line breaks */
 } km_template;
 
 /* In the order of their names. A NULL name ends them. */
-extern km_template km_templates[];
+extern const km_template km_templates[];

@@ -1,6 +1,7 @@
 #include "manifest/kernels.h"
 
 #include "base/error.h"
+#include "jit/user/source.h"
 #include "manifest/array.h"
 
 #include <stddef.h>

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/util.h"
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "manifest/json_file.h"
 
 #include <inttypes.h>

@@ -1,6 +1,7 @@
 /* Loaded kernels, and the entry points for users' own. */
 #include "runtime/context.h"
 
+#include "jit/user/source.h"
 #include "manifest/stored.h"
 
 #include <stdlib.h>

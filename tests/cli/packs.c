@@ -1,5 +1,6 @@
 /* Packs that serve less than their user thinks, and the memory that baking one takes. */
 #include "jit/settings.h"
+#include "jit/user/source.h"
 #include "manifest/kernels.h"
 #include "manifest/manifest.h"
 #include "manifest/stored.h"

@@ -1,7 +1,7 @@
 /* The hipRTC table, with the real compiler, and kmint's declarations of HIP against HIP's own. */
 #include "support/hiprtc.h"
 
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "support/calls.h"
 #include "support/test.h"
 

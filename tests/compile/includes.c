@@ -1,7 +1,7 @@
 /* A user's kernel can include its own headers, however it spells them, and nothing on the disk. */
 #include "base/util.h"
 #include "jit/compile.h"
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "support/hiprtc.h"
 #include "support/test.h"
 
@@ -74,6 +74,16 @@ static void check_both_compilers_cases(const char *target) {
         NULL};
     assert_refused(target, refused);
 
+    static const char *const refused_unread[][2] = {
+        {"#define H __has_include\n#if H(\"@\")\n#endif", "uses __has_include with no operand"},
+        {"#define CALL(f) f(\"@\")\n#if CALL(__has_include_next)\n#endif", "with no operand"},
+        {"#define HAS(what) __has_##what\n#if HAS(include)(\"@\")\n#endif", "uses __has_ with no operand"},
+        {"#undef KMINT_HEADER_\n#define KMINT_HEADER_(x) x\n#define H \"@\"\n#include H", "is reserved"},
+        {"#define kmint_header @>\n#define H \"a.h\"\n#include H", "is reserved"}};
+    for (size_t i = 0; i < KM_COUNT(refused_unread); i++)
+        KM_ASSERT_FAILS(compile(target, refused_unread[i][0], i % 2), KMINT_ERROR_INVALID,
+                        refused_unread[i][1]);
+
     static const char sound[] =
         "#define NAME \"a.h\"\n#include NAME\n"
         "#define IN_LIB(name) <lib/name>\n#include IN_LIB(b.h)\n"
@@ -86,7 +96,9 @@ static void check_both_compilers_cases(const char *target) {
         "#define QUOTE(include) #include\n"
         "static_assert(sizeof R\"(\n#include <x>\n)\" == 15 && sizeof QUOTE(ab) == 3);\n"
         "static_assert(A == 1 && b == 2 && __LINE__ == 24);\n"
-        "#define HAS(name) __has_include(<name.h>)\n#if !HAS(a) || HAS(stdint)\n#error\n#endif";
+        "#define HAS(name) __has_include(<name.h>)\n#if !HAS(a) || HAS(stdint)\n#error\n#endif\n"
+        "#ifndef __has_include\n#define __has_include(name) 0\n#endif\n"
+        "struct set { int include(const char *); };\nusing result = decltype(set().include(\"a\"));";
     KM_ASSERT_OK(compile(target, sound, false));
 }
 
@@ -99,6 +111,8 @@ Test(includes, hiprtc) {
     km_need_hiprtc();
     check_both_compilers_cases("gfx942");
     static const char *const refused[] = {"#import \"@\"",
+                                          "asm(\".include \\\"@\\\"\");",
+                                          "asm(R\"(.INCBIN \"@\")\");",
                                           "#inc\\ \nlude \"@\"",
                                           "// a\r#include \"@\"",
                                           "\xC2\xA0#include \"@\"",

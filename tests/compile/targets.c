@@ -2,7 +2,7 @@
  * its matrix instructions. An op joins by a manifest in entries/. */
 #include "base/dtype.h"
 #include "base/util.h"
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "manifest/manifest.h"
 #include "ops/gemm/gemm.h"
 #include "support/calls.h"

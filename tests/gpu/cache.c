@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "jit/settings.h"
+#include "jit/user/source.h"
 #include "runtime/runtime.h"
 #include "support/numbers.h"
 

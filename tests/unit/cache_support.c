@@ -1,4 +1,5 @@
 #include "unit/cache_support.h"
+#include "jit/user/source.h"
 
 #include <pthread.h>
 #include <signal.h>

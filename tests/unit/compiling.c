@@ -2,6 +2,7 @@
  * trials. */
 #include "base/util.h"
 #include "jit/settings.h"
+#include "jit/user/source.h"
 #include "runtime/runtime.h"
 #include "support/calls.h"
 #include "support/fake_cuda/state.h"

@@ -1,5 +1,5 @@
 /* The CUDA driver table over the fake driver: what a stream can use, and what old drivers lack. */
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "support/calls.h"
 #include "support/fake_cuda/state.h"
 #include "support/test.h"

@@ -1,12 +1,18 @@
 /* Units and their keys: what reaches the compiler reaches the key, and nothing else does. */
 #include "jit/unit.h"
 
-#include "jit/lexer.h"
+#include "jit/compile.h"
+#include "jit/templates.h"
+#include "jit/user/lexer.h"
+#include "jit/user/source.h"
 #include "manifest/json_file.h"
+#include "support/program.h"
 #include "support/test.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static const km_arch *arch_named(const char *target) {
     const km_arch *arch;
@@ -149,34 +155,41 @@ Test(unit, templates_are_embedded_as_they_are_on_disk) {
     }
 }
 
-static const km_recipe made_up = {.template_name = "main.cuh", .entry = "run"};
+static void write_template(const char *folder, const char *text) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/main.cuh", folder);
+    mkdir(folder, 0700);
+    km_write_file(path, text);
+}
 
-static km_key_text key_of_template(const char *text) {
-    km_template files[] = {{"main.cuh", text, NULL}, {"other.cuh", "int other;", NULL}, {0}};
-    km_unit unit;
-    KM_ASSERT_OK(km_unit_from_templates(&made_up, arch_named("h100"), files, &unit));
-    const km_key key = km_unit_key(&unit);
-    km_unit_free(&unit);
-    free(files[0].bare_code);
-    free(files[1].bare_code);
-    return km_key_format(key);
+/* The build's table for a folder of templates: one row for each, with its digest. */
+static const char *embed(const char *folder) {
+    const km_run *run = km_shell("cmake -DTEMPLATES=\"$PWD/%s\" -DOUTPUT=table.c -P '" KM_SOURCE_DIR
+                                 "/src/jit/embed.cmake' && grep '(const char' table.c",
+                                 folder);
+    cr_assert(run->out[0], "%s", run->err);
+    return run->out;
 }
 
 static void compare_templates(const char *const (*pairs)[2], bool same_key) {
+    km_enter_scratch();
     for (; (*pairs)[0]; pairs++) {
-        const km_key_text first = key_of_template((*pairs)[0]), second = key_of_template((*pairs)[1]);
-        cr_assert_eq(strcmp(first.hex, second.hex) == 0, same_key, "%s\nand\n%s", (*pairs)[0], (*pairs)[1]);
+        write_template("first", (*pairs)[0]);
+        write_template("second", (*pairs)[1]);
+        cr_assert_eq(strcmp(embed("first"), embed("second")) == 0, same_key, "%s\nand\n%s", (*pairs)[0],
+                     (*pairs)[1]);
     }
+    km_leave_scratch();
 }
 
 Test(unit, a_templates_comments_do_not_change_the_key) {
     static const char *const pairs[][2] = {
         {"int a;\n", "/* Two\n * lines. */\nint a; // it's \"one\n\n// more\n"},
-        {"f(1, -x);", "f(/*count=*/1, // why\n  -/**/x);"},
+        {"f(1, -x);", "f(1, // why\n  /*sign=*/-x);"},
         {"#define F(x) x + 1\nint a;",
          "#define F(x) /* one\n two */ \\\n    x + /* 3 */ \\\n 1 // 4\nint a;"},
         {"int a;", "// #include \"other.cuh\"\nint a;"},
-        {"#include \"other.cuh\"\n", "/* a */ # /* b */ include /* c */ \"other.cuh\" // d\n"},
+        {"#include \"other.cuh\"\n", "/* a */ #include /* c */ \"other.cuh\" // d\n"},
         {"int a;", "// continued \\\nint b;\nint a;"},
         {"a = 1'000; c = '\"';", "a = 1'000; /* ' */ c = '\"'; // \""},
         {"asm(\"a;\" \"b;\");", "asm(\"a;\" // first\n    \"b;\");"},
@@ -185,9 +198,10 @@ Test(unit, a_templates_comments_do_not_change_the_key) {
 }
 
 Test(unit, a_templates_code_does) {
-    static const char *const pairs[][2] = {{"asm(\"a; // b\");", "asm(\"a; // c\");"},
-                                           {"s = \"\\\"/* a */\";", "s = \"\\\"/* b */\";"},
-                                           {"s = R\"x(\")\" /* a */)x\";", "s = R\"x(\")\" /* b */)x\";"},
+    static const char *const pairs[][2] = {{"a; /* 1 */ b; /* 2 */", "a; /* 1 */ c; /* 2 */"},
+                                           {"// /*\na; // */", "// /*\nb; // */"},
+                                           {"/* // */ a;", "/* // */ b;"},
+                                           {"a[1]; b[2];", "a[1]; b[3];"},
                                            {"s = \"a b\";", "s = \"a  b\";"},
                                            {"#define F (x)\n", "#define F(x)\n"},
                                            {"#define F a\nb\n", "#define F a b\n"},
@@ -197,38 +211,26 @@ Test(unit, a_templates_code_does) {
     compare_templates(pairs, false);
 }
 
-Test(unit, every_line_of_every_template_may_take_a_comment) {
-    for (const km_template *file = km_templates; file->name; file++) {
-        km_buffer commented = {0}, code = {0}, again = {0};
-        for (km_token token = km_first_token(file->text, KM_NVIDIA); token.kind != KM_TOKEN_END;
-             token = km_next_token(token)) {
-            const bool ends_line = token.kind == KM_TOKEN_NEWLINE;
-            km_buffer_printf(&commented, "%s%.*s",
-                             ends_line           ? " // it's new"
-                             : token.after_space ? " /*\n*/"
-                                                 : "",
-                             (int)(token.end - token.start), token.start);
-        }
-        km_append_bare_code(file->text, &code);
-        km_append_bare_code(commented.data, &again);
-        cr_assert(strcmp(code.data, again.data) == 0, "%s", file->name);
-        cr_assert(!strstr(code.data, "__LINE__"), "%s uses __LINE__, which the key does not see", file->name);
-        km_buffer_free(&commented);
-        km_buffer_free(&code);
-        km_buffer_free(&again);
-    }
+static bool holds(km_token token, const char *part) {
+    return memmem(token.start, (size_t)(token.end - token.start), part, strlen(part));
 }
 
-Test(unit, an_error_in_a_template_names_its_line) {
-    km_template files[] = {{"main.cuh", "/* One,\n * two. */\n// Three.\nint a = absent;\n", NULL},
-                           {"primitives/nvidia.cuh", "", NULL},
-                           {0}};
+Test(unit, no_template_holds_code_that_its_key_would_miss) {
+    for (const km_template *file = km_templates; file->name; file++)
+        for (km_token token = km_first_token(file->text, KM_NVIDIA); token.kind != KM_TOKEN_END;
+             token = km_next_token(token))
+            if (holds(token, "//") || holds(token, "/*") || km_token_is(token, "__LINE__") ||
+                (token.kind != KM_TOKEN_NEWLINE && holds(token, "\n")))
+                cr_assert_fail("%s has %.*s", file->name, (int)(token.end - token.start), token.start);
+}
+
+Test(unit, a_failed_compile_names_the_kernel_and_its_constants) {
     km_unit unit;
-    km_buffer code = {0}, log = {0};
-    KM_ASSERT_OK(km_unit_from_templates(&made_up, arch_named("h100"), files, &unit));
-    KM_ASSERT_FAILS(km_nvrtc.compile(&unit, &code, &log), KMINT_ERROR_COMPILE, "main.cuh(4): error");
+    km_buffer sealed = {0};
+    const km_compiler_info *compiler;
+    KM_ASSERT_OK(km_nvrtc.open(&compiler));
+    KM_ASSERT_OK(km_unit_from_source(&sample, arch_named("h100"), &unit));
+    KM_ASSERT_FAILS(km_compile_record(&(km_request){.unit = &unit}, compiler, &sealed, &(km_record){0}),
+                    KMINT_ERROR_COMPILE, "with the constants {\"A\": 1, \"B\": 2}, run did not compile");
     km_unit_free(&unit);
-    km_buffer_free(&log);
-    free(files[0].bare_code);
-    free(files[1].bare_code);
 }

@@ -1,5 +1,5 @@
 /* Users' own kernels, with the real compiler and the fake driver. */
-#include "jit/unit.h"
+#include "jit/user/source.h"
 #include "support/calls.h"
 #include "support/fake_cuda/state.h"
 #include "support/test.h"

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "cli/places.h"
 #include "jit/packs.h"
+#include "jit/user/source.h"
 #include "manifest/stored.h"
 
 #include <errno.h>

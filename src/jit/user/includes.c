@@ -5,13 +5,14 @@
  *   any other name              becomes a name that no file has
  *   a macro                     is wrapped, so that what it expands to becomes the middle of a longer name
  *
- * Each header gets aliases with those longer names, which no file on the disk has. */
-#include "jit/includes.h"
+ * Each header gets aliases with those longer names, which no file on the disk has. A source that would get
+ * round the rewriting is refused. This guards the cache against mistakes: it is no sandbox. */
+#include "jit/user/includes.h"
 
 #include "base/error.h"
 #include "base/util.h"
-#include "jit/lexer.h"
 #include "jit/unit.h"
+#include "jit/user/lexer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -42,6 +43,18 @@ static bool ends_line(km_token token) {
     return token.kind == KM_TOKEN_NEWLINE || token.kind == KM_TOKEN_END;
 }
 
+static bool is_any_of(km_token token, const char *const *spellings) {
+    while (*spellings && !km_token_is(token, *spellings))
+        spellings++;
+    return *spellings != NULL;
+}
+
+#define IS_ANY_OF(token, ...) is_any_of(token, (const char *const[]){__VA_ARGS__, NULL})
+
+static bool tests_for_file(km_token word) {
+    return IS_ANY_OF(word, "__has_include", "__has_include_next", "__has_embed");
+}
+
 /* Reads the operand that follows the scanner's token. A macro's runs to the end of the line, or to the
  * parenthesis that closes __has_include. In a macro's body, <name> may hold its parameters. */
 static void read_operand(scanner *s, operand *found) {
@@ -69,26 +82,23 @@ static bool next_operand(scanner *s, operand *found) {
         bool names_file = false;
         if (word.kind == KM_TOKEN_NEWLINE) {
             s->in_directive = s->in_macro = false;
-        } else if (!s->in_directive && (km_token_is(word, "#") || km_token_is(word, "%:"))) {
+        } else if (!s->in_directive && IS_ANY_OF(word, "#", "%:")) {
             s->in_directive = true;
             word = km_next_token(word);
-            names_file = km_token_is(word, "include") || km_token_is(word, "include_next") ||
-                         km_token_is(word, "import") || km_token_is(word, "embed");
+            names_file = IS_ANY_OF(word, "include", "include_next", "import", "embed");
             s->in_macro = km_token_is(word, "define");
             if (s->in_macro && km_next_token(word).kind == KM_TOKEN_WORD)
                 s->token = km_next_token(word); /* its name, which may be __has_include */
             /* Clang sees no comment in these two. */
-            if (word.vendor == KM_AMD && (km_token_is(word, "warning") || km_token_is(word, "error")))
+            if (word.vendor == KM_AMD && IS_ANY_OF(word, "warning", "error"))
                 s->token = km_read_rest_of_line(word);
-        } else if (km_token_is(word, "__has_include") || km_token_is(word, "__has_include_next") ||
-                   km_token_is(word, "__has_embed")) {
+        } else if (tests_for_file(word)) {
             names_file = km_token_is(km_next_token(word), "(");
         }
         if (names_file) {
             s->token = *word.start == '_' ? km_next_token(word) : word;
             read_operand(s, found);
-            found->skips_own_folder =
-                km_token_is(word, "include_next") || km_token_is(word, "__has_include_next");
+            found->skips_own_folder = IS_ANY_OF(word, "include_next", "__has_include_next");
             s->token = km_next_token(s->token);
             return true;
         }
@@ -96,7 +106,49 @@ static bool next_operand(scanner *s, operand *found) {
     return false;
 }
 
+/* Refuses the names in `macros`, and a __has_include that a macro would give its operand to, or would paste
+ * together from __has_. Directives and `defined` may name it without an operand. */
+static kmint_status check_words(const char *name, const char *text, km_vendor vendor) {
+    bool is_macro_name = false;
+    for (km_token word = km_first_token(text, vendor); word.kind != KM_TOKEN_END;
+         word = km_next_token(word)) {
+        const int length = (int)(word.end - word.start);
+        if (IS_ANY_OF(word, "KMINT_HEADER_", "KMINT_QUOTED_", "kmint_header"))
+            return km_fail(KMINT_ERROR_INVALID, "kernel: %s uses the name %.*s, which is reserved", name,
+                           length, word.start);
+        if (km_token_is(word, "__has_") ||
+            (tests_for_file(word) && !is_macro_name && !km_token_is(km_next_token(word), "(")))
+            return km_fail(KMINT_ERROR_INVALID,
+                           "kernel: %s uses %.*s with no operand; write __has_include(name), so that kmint "
+                           "can keep it from the disk",
+                           name, length, word.start);
+        is_macro_name =
+            IS_ANY_OF(word, "defined", "define", "undef", "ifdef", "ifndef", "elifdef", "elifndef") ||
+            (is_macro_name && km_token_is(word, "("));
+    }
+    return KMINT_OK;
+}
+
+/* AMD's assembler reads files too. A directive's operand starts with a quote, escaped or not. */
+static kmint_status check_assembly(const char *name, const char *text) {
+    for (const char *const *directive = (const char *const[]){".include", ".incbin", NULL}; *directive;
+         directive++)
+        for (const char *at = text; (at = strcasestr(at, *directive));) {
+            at += strlen(*directive);
+            at += strspn(at, " \t");
+            if (*at == '"' || *at == '\\')
+                return km_fail(KMINT_ERROR_INVALID,
+                               "kernel: %s uses the assembler's %s; pass the file as a header, so that the "
+                               "cache sees it change",
+                               name, *directive);
+        }
+    return KMINT_OK;
+}
+
 kmint_status km_check_includes(const char *name, const char *text, km_vendor vendor) {
+    KM_TRY(check_words(name, text, vendor));
+    if (vendor == KM_AMD)
+        KM_TRY(check_assembly(name, text));
     scanner s = {.token = km_first_token(text, vendor)};
     for (operand found; next_operand(&s, &found);)
         if (found.name[0] == '/')
@@ -197,12 +249,12 @@ static kmint_status confine(const km_unit *unit, km_unit *confined) {
 }
 
 kmint_status km_compile_confined(const km_unit *unit, km_buffer *code, km_buffer *log) {
-    km_unit confined = {.arch = unit->arch, .entry = strdup(unit->entry)};
+    km_unit confined = {.arch = unit->arch, .cancel = unit->cancel, .entry = strdup(unit->entry)};
     memcpy(confined.options, unit->options, sizeof confined.options);
     kmint_status status = confined.entry ? confine(unit, &confined) : km_out_of_memory();
     if (status == KMINT_OK)
         status = km_compiler_for(unit->arch->vendor)->compile(&confined, code, log);
-    if (status == KMINT_ERROR_COMPILE && strstr(km_buffer_text(log), ALIAS_PREFIX))
+    if (status == KMINT_ERROR_COMPILE && strstr(km_buffer_text(log), ALIAS_PREFIX "\""))
         km_set_error("a macro makes an #include name a file that is not among the kernel's headers; pass the "
                      "file as a header, so that the cache sees it change. %s",
                      kmint_last_error());

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "backend/arch.h"
-#include "base/buffer.h"
+
+#include <stddef.h>
 
 typedef enum km_token_kind {
     KM_TOKEN_END,
@@ -15,7 +16,6 @@ typedef enum km_token_kind {
 typedef struct km_token {
     km_token_kind kind;
     const char *start, *end; /* may span continued lines */
-    bool after_space;        /* white space or a comment stands before it */
     km_vendor vendor;        /* whose compiler is followed, where the two differ */
 } km_token;
 
@@ -29,9 +29,5 @@ km_token km_read_header_name(km_token token, char *name, size_t size);
 /* Extends the token to the end of its line, over anything that looks like a comment or a quote. */
 km_token km_read_rest_of_line(km_token token);
 
-/* These two join a token's continued lines. */
+/* Joins the token's continued lines. */
 bool km_token_is(km_token token, const char *spelling);
-void km_token_append(km_token token, km_buffer *text);
-
-/* Appends the source without comments, and with only the spaces and line ends that change its meaning. */
-void km_append_bare_code(const char *source, km_buffer *code);

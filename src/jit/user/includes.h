@@ -3,7 +3,8 @@
 
 #include "backend/backend.h"
 
-/* Refuses a source that names an absolute path in any #include. `name` is for the message. */
+/* Refuses a source that names an absolute path in any #include, or that could read a file in a way that
+ * km_compile_confined does not see. `name` is for the message. */
 kmint_status km_check_includes(const char *name, const char *text, km_vendor vendor);
 
 /* Compiles a copy of the unit in which an #include can find nothing but the unit's own headers. Whether an

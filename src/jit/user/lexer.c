@@ -1,4 +1,4 @@
-#include "jit/lexer.h"
+#include "jit/user/lexer.h"
 
 #include <string.h>
 
@@ -87,9 +87,8 @@ static bool is_raw_prefix(km_token word) {
 }
 
 km_token km_first_token(const char *text, km_vendor vendor) {
-    text = joined(text, vendor);
-    const char *at = skip_space_and_comments(text, vendor);
-    km_token token = {KM_TOKEN_SYMBOL, at, at + 1, at != text, vendor};
+    const char *at = skip_space_and_comments(joined(text, vendor), vendor);
+    km_token token = {KM_TOKEN_SYMBOL, at, at + 1, vendor};
     if (!*at) {
         token.kind = KM_TOKEN_END;
         token.end = at;
@@ -138,48 +137,4 @@ bool km_token_is(km_token token, const char *spelling) {
     for (; at < token.end && *at == *spelling; at = next(at, token.vendor))
         spelling++;
     return at >= token.end && !*spelling;
-}
-
-void km_token_append(km_token token, km_buffer *text) {
-    const size_t size = (size_t)(token.end - token.start);
-    const bool is_raw = token.kind == KM_TOKEN_LITERAL && is_in_word(*token.start);
-    if (is_raw || !memchr(token.start, '\\', size)) {
-        km_buffer_append(text, token.start, size);
-        return;
-    }
-    for (const char *at = token.start; at < token.end; at = next(at, token.vendor))
-        km_buffer_append(text, at, 1);
-}
-
-/* Whether two tokens would read as one if the space between them went. */
-static bool would_merge(km_token left, km_token right) {
-    static const char operators[] = "++ -- -> << >> <= >= == != && || += -= *= /= %= &= |= ^= :: ## // /*";
-    if (left.kind == KM_TOKEN_SYMBOL && right.kind == KM_TOKEN_SYMBOL)
-        return strstr(operators, (const char[]){*left.start, *right.start, '\0'});
-    return left.kind != KM_TOKEN_SYMBOL && right.kind != KM_TOKEN_SYMBOL;
-}
-
-void km_append_bare_code(const char *source, km_buffer *code) {
-    km_token previous = {.kind = KM_TOKEN_SYMBOL, .start = ";"};
-    int place = -1; /* of the token in its directive, whose # is 0; -1 outside one */
-    bool defines = false, spaced = false;
-    for (km_token token = km_first_token(source, KM_NVIDIA); token.kind != KM_TOKEN_END;
-         token = km_next_token(token)) {
-        spaced |= token.after_space || token.kind == KM_TOKEN_NEWLINE;
-        if (token.kind == KM_TOKEN_NEWLINE) {
-            if (place >= 0)
-                km_buffer_append(code, "\n", 1);
-            place = -1;
-            continue;
-        }
-        place += place >= 0 || *token.start == '#';
-        defines = place == 1 ? km_token_is(token, "define") : defines;
-        /* A space after a macro's name decides whether the parenthesis holds its parameters. */
-        const bool follows_macro_name = defines && place == 3 && *token.start == '(';
-        if (spaced && (follows_macro_name || would_merge(previous, token)))
-            km_buffer_append(code, " ", 1);
-        km_token_append(token, code);
-        previous = token;
-        spaced = false;
-    }
 }
