@@ -411,13 +411,17 @@ KMINT_API kmint_status kmint_softmax_topk(kmint_context *context, const kmint_se
 
 typedef struct kmint_row_args {
     size_t size;
-    kmint_tensor input; /* as in kmint_select_args */
-    kmint_tensor out;   /* the input's dtype or FP32: [rows, columns], or [rows] for kmint_row_mean */
+    /* As in kmint_select_args. kmint_row_mean takes any strides. So does a softmax of at most 512 columns,
+     * which also takes [batch, rows, columns]. */
+    kmint_tensor input;
+    kmint_tensor out;   /* the input's dtype or FP32, and its shape; [rows] for kmint_row_mean */
     int32_t open_shape; /* nonzero where the column count follows the data, as in kmint_gemm_args */
 } kmint_row_args;
 
 KMINT_API kmint_status kmint_log_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
 KMINT_API kmint_status kmint_softmax(kmint_context *context, const kmint_row_args *args, void *stream);
+
+/* The bits of kmint_row_sum with the column count as its divisor. */
 KMINT_API kmint_status kmint_row_mean(kmint_context *context, const kmint_row_args *args, void *stream);
 
 /* ---- Attention ---- */
@@ -517,6 +521,7 @@ typedef struct kmint_sum_args {
     kmint_tensor input; /* [rows, columns] or [batch, rows, columns] in FP32, BF16 or FP16; columns >= 1 */
     kmint_tensor out;   /* the input's dtype or FP32, and its shape; the last size is 1 for kmint_row_sum */
     int32_t squares;    /* for kmint_row_sum alone: nonzero to sum the squares of the elements */
+    float divisor;      /* for kmint_row_sum alone: divides each sum before it is rounded; zero for 1 */
 } kmint_sum_args;
 
 KMINT_API kmint_status kmint_row_sum(kmint_context *context, const kmint_sum_args *args, void *stream);

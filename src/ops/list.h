@@ -1,4 +1,4 @@
-/* The one list of ops. A line gives an op its id, KM_OP_ID, and names its table, km_op_name. Manifests know
+/* The one list of ops. A line gives an op its id, KM_OP_ID, and names its table, km_op_NAME. Manifests know
  * every op by that name. The kind of line says what else is made of it:
  *
  *   SINGLE    one launch: the entry point kmint_name, a function of the extension and a PyTorch operator

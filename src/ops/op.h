@@ -88,9 +88,21 @@ KM_OPS(KM_OP_TABLE, KM_OP_TABLE, KM_OP_TABLE)
 /* For the layers above. An op names another's table directly, as km_op_gemm. */
 const km_op *km_op_at(km_op_id id);
 
+/* For ops' own messages. Unlike km_op_at, it makes no op depend on the others' tables. */
+#define KM_OP_NAME(id, name, args) #name,
+static inline const char *km_op_name(int32_t id) {
+    static const char *const names[] = {KM_OPS(KM_OP_NAME, KM_OP_NAME, KM_OP_NAME)};
+    return names[id];
+}
+
 /* `expand` and `entry_of` for an op without buckets, whose entry is its one problem. */
-kmint_status km_expand_as_is(const km_problem *entry, km_problem_visitor visit, void *user);
-km_problem km_entry_as_is(const km_problem *problem);
+static inline kmint_status km_expand_as_is(const km_problem *entry, km_problem_visitor visit, void *user) {
+    return visit(entry, user);
+}
+
+static inline km_problem km_entry_as_is(const km_problem *problem) {
+    return *problem;
+}
 
 /* Appends an entry or a problem as a one-line JSON object, in the form that manifests use. */
 void km_problem_print(const km_problem *problem, km_buffer *text);

@@ -20,7 +20,7 @@ typedef struct km_sort_params {
 } km_sort_params;
 
 typedef struct km_sort_and_quantize_params {
-    km_team_params quantize;
+    km_layer_params quantize;
     km_sort_params sort;
     unsigned quantizing_blocks; /* these come first in the grid */
 } km_sort_and_quantize_params;

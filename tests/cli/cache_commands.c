@@ -49,7 +49,7 @@ Test(cache_commands, a_moved_install_and_cache_hit_on_another_hopper_card) {
 
     const char *key = km_report_text(succeeds("kmint ls --cache other/cache --json"), "/entries/0/key");
     const km_run *shown = succeeds("kmint show %s --cache other/cache --json", key);
-    cr_assert_str_eq(km_report_text(shown, "/problem/op"), "row_mean");
+    cr_assert_str_eq(km_report_text(shown, "/problem/op"), "row_sum");
     cr_assert_eq(km_report_count(shown, "/recipe/constants/KM_ARCH"), 90);
     km_assert_contains(km_report_text(shown, "/headers"), km_report_text(shown, "/recipe/template"));
 }

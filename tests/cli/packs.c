@@ -49,11 +49,11 @@ static void keep_line(void *lines, kmint_log_level level, const char *line) {
     km_buffer_printf(lines, "%s\n", line);
 }
 
-static kmint_status take_mean(kmint_context *context, int64_t columns) {
+static kmint_status take_softmax(kmint_context *context, int64_t columns) {
     const kmint_row_args args = {.size = sizeof args,
                                  .input = kmint_matrix((void *)(1 << 30), KMINT_F32, 1, columns),
-                                 .out = kmint_vector((void *)(1 << 20), KMINT_F32, 1)};
-    return kmint_row_mean(context, &args, NULL);
+                                 .out = kmint_matrix((void *)(1 << 20), KMINT_F32, 1, columns)};
+    return kmint_softmax(context, &args, NULL);
 }
 
 /* The log says `fault` once, each miss's error says it, and so does doctor. With NULL, none blames a pack. */
@@ -64,8 +64,8 @@ static void assert_reported(const char *packs, const char *fault) {
         kmint_create(&(kmint_options){sizeof(kmint_options), .cache = "empty", .packs = packs,
                                       .compile = KMINT_COMPILE_NEVER, .log = keep_line, .log_user = &log},
                      &context));
-    for (int64_t columns = 100; columns < 102; columns++)
-        KM_ASSERT_FAILS(take_mean(context, columns), KMINT_ERROR_NOT_CACHED,
+    for (int64_t columns = 1000; columns < 1002; columns++)
+        KM_ASSERT_FAILS(take_softmax(context, columns), KMINT_ERROR_NOT_CACHED,
                         fault ? fault : "is not cached, and");
     kmint_destroy(context);
     const km_run *doctor = km_exited(km_shell("KMINT_PACKS=%s " DOCTOR, packs), fault != NULL);
@@ -81,7 +81,7 @@ static void assert_reported(const char *packs, const char *fault) {
 
 Test(cli_packs, one_of_another_release_or_gpu_or_with_damage_is_reported) {
     km_fake_cuda_install();
-    km_write_file("m.json", "{\"problems\": [{\"op\": \"row_mean\", \"columns\": 64, \"dtype\": \"f32\"}]}");
+    km_write_file("m.json", "{\"problems\": [{\"op\": \"softmax\", \"columns\": 64, \"dtype\": \"f32\"}]}");
     succeeds("for card in a100 h100; do kmint pack m.json --target $card -o $card.pack || exit; done");
     assert_reported("h100.pack", NULL);
     assert_reported("a100.pack:h100.pack", NULL);

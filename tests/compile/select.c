@@ -41,13 +41,14 @@ Test(select, sample) {
     check(rows_of(KM_OP_SAMPLE, KMINT_BF16, 600001, 0), "LDG.E.64 STAS ATOMS.ADD UCGABAR_ARV");
 }
 
-Test(select, log_softmax_and_row_mean) {
+Test(select, softmax_and_row_sum) {
     km_problem open = rows_of(KM_OP_LOG_SOFTMAX, KMINT_F32, 4096, 0);
     check(open, "LDG.E.128 STG.E.128");
     open.field[KM_TILES_OPEN_SHAPE] = 1;
     check(open, "LDG.E.128 STG.E.128");
     check(rows_of(KM_OP_LOG_SOFTMAX, KMINT_BF16, 128256, 0), "LDG.E.64 STG.E.64");
-    check(rows_of(KM_OP_ROW_MEAN, KMINT_F32, 4096, 0), "LDG.E.128");
+    check(rows_of(KM_OP_SOFTMAX, KMINT_F32, 500, 0), "LDG.E.128 STG.E.128");
+    check((km_problem){KM_OP_ROW_SUM, {0, KMINT_F32}}, "LDG.E.128");
 }
 
 Test(quantize, short_and_long_segments) {

@@ -138,6 +138,38 @@ static void check_softmax(const logits *input, km_op_id op, km_emulation emulati
     free(args.out.data);
 }
 
+/* A short row has the bits of the same row with masked columns appended, which the kernel for long rows
+ * takes. */
+static void check_short_softmax(const logits *input, int64_t columns, bool transposed,
+                                km_emulation emulation) {
+    enum { LONG = 600 };
+    const kmint_dtype dtype = input->tensor.dtype;
+    const km_op_id op = emulation.reversed ? KM_OP_SOFTMAX : KM_OP_LOG_SOFTMAX;
+    const kmint_row_args padded = {sizeof padded, output(dtype, LONG), output(KMINT_F32, LONG), 1};
+    kmint_row_args args = {sizeof args, output(dtype, columns), output(KMINT_F32, columns), 1};
+    const int64_t row_stride = transposed ? 1 : columns, column_stride = transposed ? ROWS : 1;
+    args.input.strides[0] = args.out.strides[0] = row_stride;
+    args.input.strides[1] = args.out.strides[1] = column_stride;
+    for (int64_t i = 0; i < (int64_t)ROWS * LONG; i++) {
+        const int64_t row = i / LONG, column = i % LONG;
+        const double x = km_get(input->tensor.data, dtype, (size_t)(row * COLUMNS + column));
+        km_put(padded.input.data, dtype, (size_t)i, column < columns ? x : -INFINITY);
+        if (column < columns)
+            km_put(args.input.data, dtype, (size_t)(row * row_stride + column * column_stride), x);
+    }
+    km_emulate(op, &padded, emulation);
+    km_emulate(op, &args, emulation);
+    int wrong = 0;
+    for (int64_t row = 0; row < ROWS; row++)
+        for (int64_t column = 0; column < columns; column++)
+            wrong += !is_near(((const float *)args.out.data)[row * row_stride + column * column_stride],
+                              ((const float *)padded.out.data)[row * LONG + column], 0);
+    cr_expect_eq(wrong, 0, "%ld columns on %s: %d differ", columns, emulation.target, wrong);
+    void *const blocks[] = {padded.input.data, padded.out.data, args.input.data, args.out.data};
+    for (size_t i = 0; i < KM_COUNT(blocks); i++)
+        free(blocks[i]);
+}
+
 static void check_mean(const logits *input, km_emulation emulation) {
     const kmint_row_args args = {sizeof args, input->tensor, output(KMINT_F32, 0), 1};
     km_emulate(KM_OP_ROW_MEAN, &args, emulation);
@@ -163,6 +195,9 @@ static void check_family(const char *target, kmint_dtype dtype) {
         check_softmax(input, KM_OP_SOFTMAX, emulation);
         check_greedy(input, emulation);
         check_mean(input, emulation);
+        static const int64_t short_widths[] = {1, 3, 21, 128, 509, 512};
+        for (size_t i = 0; i < 2 * KM_COUNT(short_widths); i++)
+            check_short_softmax(input, short_widths[i / 2], i % 2, emulation);
     }
 }
 

@@ -56,7 +56,8 @@ static void check_sums(km_op_id op, const char *target, kmint_dtype in, kmint_dt
         const shape s = shapes[i / 2];
         const bool running = op == KM_OP_CUMSUM, second = i % 2;
         const kmint_sum_args args = {sizeof args, random_tensor(s, in),
-                                     allocate(s, out, running ? s.columns : 1), second && !running};
+                                     allocate(s, out, running ? s.columns : 1),
+                                     .squares = second && !running};
         km_emulate(op, &args, (km_emulation){.target = target, .reversed = second});
         int wrong = 0;
         for (int64_t row = 0; row < s.batch * s.rows; row++)

@@ -110,7 +110,7 @@ Test(gemm_bits, a_shard_of_whole_blocks_has_the_bits_of_the_whole_layer) {
 }
 
 /* A change to any of these hashes needs a new numerics version. */
-enum { GOLDEN_VERSION = 2 };
+enum { GOLDEN_VERSION = 3 };
 
 static const struct {
     int64_t k;

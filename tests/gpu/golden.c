@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { GOLDEN_VERSION = 2, MOST_RESULTS = 128, MOST_CASES = 256 };
+enum { GOLDEN_VERSION = 3, MOST_RESULTS = 128, MOST_CASES = 256 };
 
 /* Null when calls are only validated, to find the ops that they use. */
 static kmint_context *context;

@@ -55,24 +55,26 @@ void logits_assert_close(double found, double wanted, double bound, const logits
 void logits_assert_golden(const void *results, size_t bytes, uint64_t hash) {
     if (km_gpu_device()->arch->version != 90)
         cr_skip_test("the hashes are those of sm_90, and this is %s", km_gpu_device()->arch->name);
-    cr_assert_eq(kmint_numerics_version(), 2, "a new numerics version needs its hashes");
+    cr_assert_eq(kmint_numerics_version(), 3, "a new numerics version needs its hashes");
     const uint64_t found = XXH3_64bits(results, bytes);
     cr_expect_eq(found, hash, "the hash is 0x%016lx, not 0x%016lx", found, hash);
 }
 
-void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_tiles_geometry geometry) {
+void logits_launch_with(kmint_context *context, km_op_id op, const void *args, logits_geometry geometry) {
     km_call call;
     km_recipe recipe = {0};
     const km_plan *plan = NULL;
     KM_ASSERT_OK(km_op_at(op)->describe(args, &call));
-    km_select_recipe(&call.problem, km_gpu_device()->arch, geometry, &recipe);
+    call.problem.field[KM_TILES_BLOCKS] = geometry.blocks;
+    call.problem.field[KM_TILES_WARPS] = geometry.warps;
+    KM_ASSERT_OK(km_op_at(op)->choose(&call.problem, km_gpu_device()->arch, &recipe));
     KM_ASSERT_OK(km_plan_from_recipe(context, &call.problem, &recipe, &plan));
     KM_ASSERT_OK(km_plan_launch(plan, &call, NULL));
 }
 
-km_tiles_geometry logits_geometry(size_t index) {
+logits_geometry logits_geometry_at(size_t index) {
     static const int shapes[][2] = {{1, 1}, {1, 3}, {1, 16}, {2, 8}, {4, 5}, {8, 1}, {16, 16}};
     if (index >= KM_COUNT(shapes) || (shapes[index][0] > 1 && !km_gpu_device()->arch->clusters))
-        return (km_tiles_geometry){0};
-    return (km_tiles_geometry){.blocks = shapes[index][0], .warps = shapes[index][1], .kept_steps = 2};
+        return (logits_geometry){0};
+    return (logits_geometry){.blocks = shapes[index][0], .warps = shapes[index][1]};
 }

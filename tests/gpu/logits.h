@@ -29,8 +29,13 @@ void logits_assert_close(double found, double wanted, double bound, const logits
 /* Fails the test unless the hash of some results is the one that this numerics version has on sm_90. */
 void logits_assert_golden(const void *results, size_t bytes, uint64_t hash);
 
-/* Runs an op as its public function does, but deals out its rows by the given geometry. */
-void logits_launch_with(kmint_context *context, km_op_id op, const void *args, km_tiles_geometry geometry);
+/* The blocks that share a row, and the warps in each. */
+typedef struct logits_geometry {
+    int blocks, warps;
+} logits_geometry;
+
+/* Runs an op as its public function does, but with the given geometry. */
+void logits_launch_with(kmint_context *context, km_op_id op, const void *args, logits_geometry geometry);
 
 /* The geometries that the device allows, from one warp for a whole row to the most blocks; then no blocks. */
-km_tiles_geometry logits_geometry(size_t index);
+logits_geometry logits_geometry_at(size_t index);

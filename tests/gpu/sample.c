@@ -16,7 +16,7 @@ typedef struct answer {
 
 /* `variant` chooses the options. A geometry of zero is the library's own. */
 static answer run(kmint_context *context, kmint_tensor input, const km_draw *draws, int variant,
-                  km_tiles_geometry geometry) {
+                  logits_geometry geometry) {
     const size_t rows = (size_t)input.shape[0];
     km_draw *settings = km_gpu_copy_of(draws, rows * sizeof *draws);
     int64_t *tokens = km_gpu_alloc(rows * sizeof *tokens);
@@ -36,7 +36,7 @@ static answer run(kmint_context *context, kmint_tensor input, const km_draw *dra
     return got;
 }
 
-static void assert_same(const answer *got, const answer *all, int64_t first_row, km_tiles_geometry geometry) {
+static void assert_same(const answer *got, const answer *all, int64_t first_row, logits_geometry geometry) {
     const size_t rows = (size_t)got->args.logits.shape[0];
     cr_assert(memcmp(got->tokens, all->tokens + first_row, rows * sizeof *got->tokens) == 0 &&
                   memcmp((const void *)got->logs, all->logs + first_row, rows * sizeof *got->logs) == 0,
@@ -48,7 +48,7 @@ static void assert_same(const answer *got, const answer *all, int64_t first_row,
  * a radix select, so the geometries also compare the kernel's two methods. */
 static void check(kmint_dtype dtype, int64_t columns, int64_t patterns, int64_t kinds, int variant) {
     kmint_context *context = km_gpu_start();
-    const km_tiles_geometry chosen = {0};
+    const logits_geometry chosen = {0};
     const logits_layout packed = {.rows = patterns * kinds};
     const logits source = logits_make(dtype, patterns, columns);
     const kmint_tensor input = logits_upload(&source, packed);
@@ -56,9 +56,9 @@ static void check(kmint_dtype dtype, int64_t columns, int64_t patterns, int64_t 
     const answer all = run(context, input, draws, variant, chosen);
     cr_expect_eq(km_count_wrong_draws(&source, &all.args, draws, all.tokens, all.logs, true), 0);
 
-    for (size_t i = 0; logits_geometry(i).blocks; i++) {
-        const answer got = run(context, input, draws, variant, logits_geometry(i));
-        assert_same(&got, &all, 0, logits_geometry(i));
+    for (size_t i = 0; logits_geometry_at(i).blocks; i++) {
+        const answer got = run(context, input, draws, variant, logits_geometry_at(i));
+        assert_same(&got, &all, 0, logits_geometry_at(i));
     }
     for (int64_t rows = 1, turn = 0; 3 * rows <= packed.rows; rows = 2 * rows + 1, turn++) {
         const logits_layout layout = {rows, (packed.rows - rows) / (turn + 2), turn % 8, turn % 3};
@@ -98,7 +98,7 @@ Test(sample, golden_hash_on_sm_90) {
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 32000);
     km_draw *draws = km_draws_make(MOST_ROWS, LOGITS_PATTERNS, 1);
     const answer got = run(context, logits_upload(&source, (logits_layout){.rows = MOST_ROWS}), draws, 0,
-                           (km_tiles_geometry){0});
+                           (logits_geometry){0});
     logits_assert_golden(got.tokens, sizeof got.tokens + sizeof got.logs, 0x78a0900818d9427c);
     free(draws);
     free(source.host);

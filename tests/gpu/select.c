@@ -13,7 +13,7 @@ typedef struct request {
     int64_t k;
     const float *temperatures; /* on the host; optional */
     bool logarithms;
-    km_tiles_geometry geometry; /* zero for the library's own */
+    logits_geometry geometry; /* zero for the library's own */
 } request;
 
 /* On the host, packed. */
@@ -196,9 +196,9 @@ static void check_same_bits(kmint_context *context, kmint_dtype dtype, int64_t c
     const logits source = logits_make(dtype, LOGITS_PATTERNS, columns);
     const kmint_tensor all = logits_upload(&source, packed);
     const answer best = run(context, all, (request){.op = KM_OP_SOFTMAX_TOPK, .k = KM_SELECT_MOST_K});
-    for (size_t i = 0; logits_geometry(i).blocks; i++)
+    for (size_t i = 0; logits_geometry_at(i).blocks; i++)
         for (const int64_t *k = few_ks; *k; k++)
-            check_same(context, all, 0, (request){KM_OP_SOFTMAX_TOPK, *k, .geometry = logits_geometry(i)},
+            check_same(context, all, 0, (request){KM_OP_SOFTMAX_TOPK, *k, .geometry = logits_geometry_at(i)},
                        best);
     for (int64_t rows = 1, turn = 0; rows <= most_rows; rows = 2 * rows + 1, turn++) {
         const logits_layout layout = {rows, 3 * turn, turn % 8, turn % 3};
@@ -286,8 +286,9 @@ Test(sanitize, select) {
     kmint_context *context = km_gpu_start();
     const logits source = logits_make(KMINT_F32, LOGITS_PATTERNS, 8193);
     const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = LOGITS_THREE_LEVELS + 1});
-    for (size_t i = 0; logits_geometry(i).blocks; i++)
+    for (size_t i = 0; logits_geometry_at(i).blocks; i++)
         for (int64_t k = 1; k <= 1000; k *= 10)
-            check(context, &source, input, (request){KM_OP_SOFTMAX_TOPK, k, .geometry = logits_geometry(i)});
+            check(context, &source, input,
+                  (request){KM_OP_SOFTMAX_TOPK, k, .geometry = logits_geometry_at(i)});
     free(source.host);
 }

@@ -12,8 +12,8 @@ typedef struct request {
     km_op_id op;
     kmint_dtype out_dtype;
     bool open_shape;
-    int64_t spacing;            /* untouched elements after each of the output's */
-    km_tiles_geometry geometry; /* zero for the library's own */
+    int64_t spacing;          /* untouched elements after each of the output's */
+    logits_geometry geometry; /* zero for the library's own */
 } request;
 
 static int64_t width_of(km_op_id op, int64_t columns) {
@@ -108,7 +108,7 @@ static void check(kmint_context *context, request ask, kmint_dtype dtype, int64_
         const request varied = {ask.op, ask.out_dtype, turn % 2 == 0, .spacing = turn == 1};
         check_same(context, &source, (logits_layout){count, 3 * turn, turn % 8, turn % 3}, varied, first);
     }
-    for (size_t i = 0; (ask.geometry = logits_geometry(i)).blocks; i++)
+    for (size_t i = 0; ask.op != KM_OP_ROW_MEAN && (ask.geometry = logits_geometry_at(i)).blocks; i++)
         check_same(context, &source, packed, ask, first);
     km_gpu_free(input.data);
     free(first);
@@ -119,6 +119,8 @@ static void check_shapes(km_op_id op) {
     kmint_context *context = km_gpu_start();
     const request wide = {.op = op, .out_dtype = KMINT_F32};
     check(context, wide, KMINT_F32, 1, LOGITS_PATTERNS, 100000);
+    check(context, wide, KMINT_BF16, 21, LOGITS_PATTERNS, 400);
+    check(context, wide, KMINT_F16, 500, LOGITS_PATTERNS, 400);
     check(context, wide, KMINT_F32, 130, LOGITS_PATTERNS, 400);
     check(context, wide, KMINT_F32, 4096, LOGITS_PATTERNS, 400);
     check(context, wide, KMINT_F32, 129280, LOGITS_PATTERNS, 150);
@@ -144,22 +146,14 @@ Test(row_mean, longest_row) {
     check(km_gpu_start(), (request){.op = KM_OP_ROW_MEAN, .out_dtype = KMINT_F32}, KMINT_F32, 1 << 24, 2, 1);
 }
 
-static void check_golden(km_op_id op, uint64_t hash) {
+Test(log_softmax, golden_hash_on_sm_90) {
     kmint_context *context = km_gpu_start();
     const logits source = logits_make(KMINT_BF16, LOGITS_PATTERNS, 600001); /* has parts of several tiles */
     const kmint_tensor input = logits_upload(&source, (logits_layout){.rows = LOGITS_PATTERNS});
-    char *out = run(context, input, (request){.op = op, .out_dtype = KMINT_F32});
-    logits_assert_golden(out, sizeof(float) * LOGITS_PATTERNS * (size_t)width_of(op, source.columns), hash);
+    char *out = run(context, input, (request){.op = KM_OP_LOG_SOFTMAX, .out_dtype = KMINT_F32});
+    logits_assert_golden(out, sizeof(float) * LOGITS_PATTERNS * (size_t)source.columns, 0xf455f78bea6532ff);
     free(out);
     free(source.host);
-}
-
-Test(log_softmax, golden_hash_on_sm_90) {
-    check_golden(KM_OP_LOG_SOFTMAX, 0xf455f78bea6532ff);
-}
-
-Test(row_mean, golden_hash_on_sm_90) {
-    check_golden(KM_OP_ROW_MEAN, 0xaabed671d0b410d0);
 }
 
 Test(log_softmax, offsets_past_32_bits) {

@@ -93,7 +93,7 @@ def test_a_temperature_of_zero_or_below_is_greedy(device, temperature):
 
 def test_softmax_has_the_bits_of_softmax_topk(device):
     logits = randn(device, 3, V).float()
-    result = softmax_rows(logits, None, None, open_shape=True)
+    result = softmax_rows("softmax", logits, None, None, open_shape=True)
     assert_close(result, logits.double().softmax(-1))
     probabilities, indices = kmint.softmax_topk(logits, V)
     assert same_bits(result.gather(-1, indices), probabilities)

@@ -2,7 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/util.h"
-#include "ops/rows/tiles/route.h"
+#include "ops/rows/teams/route.h"
 #include "support/numbers.h"
 
 #include <math.h>

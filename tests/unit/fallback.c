@@ -210,7 +210,7 @@ Test(fallback, an_open_entry_stands_in_for_rows_of_any_length) {
     assert_stands_in("{'op': 'log_softmax', 'open_shape': true}", 1,
                      "{'op': 'log_softmax', 'columns': 50257}");
     assert_stands_in("{'op': 'softmax', 'open_shape': true}", 1, "{'op': 'softmax', 'columns': 3}");
-    assert_stands_in("{'op': 'row_mean', 'open_shape': true}", 1, "{'op': 'row_mean', 'columns': 700}");
+    assert_stands_in("{'op': 'softmax', 'open_shape': true}", 1, "{'op': 'softmax', 'columns': 200}");
 }
 
 Test(fallback, any_layer_stands_in_for_all_of_its_dtypes_in_any_layout) {

@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "jit/unit.h"
 #include "ops/tensor.h"
+#include "rows/teams/params.h"
 #include "rows/tiles/kernels/sample/params.h"
 #include "support/numbers.h"
 #include "support/test.h"
@@ -26,11 +27,9 @@ static kmint_select_args select_args(km_op_id op, int64_t rows, int64_t columns,
     return args;
 }
 
-static kmint_row_args row_args(km_op_id op, int64_t rows, int64_t columns, bool open) {
+static kmint_row_args row_args(int64_t rows, int64_t columns, bool open) {
     return (kmint_row_args){sizeof(kmint_row_args), kmint_matrix(address(1), KMINT_F32, rows, columns),
-                            op == KM_OP_ROW_MEAN ? kmint_vector(address(2), KMINT_F32, rows)
-                                                 : kmint_matrix(address(2), KMINT_F32, rows, columns),
-                            open};
+                            kmint_matrix(address(2), KMINT_F32, rows, columns), open};
 }
 
 static kmint_sample_args sample_args(int64_t rows, int64_t columns) {
@@ -41,17 +40,17 @@ static kmint_sample_args sample_args(int64_t rows, int64_t columns) {
                                .tokens = kmint_vector(address(4), KMINT_I32, rows)};
 }
 
-static const km_op_id ops[] = {KM_OP_ARGMAX,  KM_OP_TOPK,        KM_OP_SOFTMAX_TOPK, KM_OP_SAMPLE,
-                               KM_OP_SOFTMAX, KM_OP_LOG_SOFTMAX, KM_OP_ROW_MEAN};
+static const km_op_id ops[] = {KM_OP_ARGMAX, KM_OP_TOPK,    KM_OP_SOFTMAX_TOPK,
+                               KM_OP_SAMPLE, KM_OP_SOFTMAX, KM_OP_LOG_SOFTMAX};
 
 static bool takes_row_args(km_op_id op) {
-    return op == KM_OP_SOFTMAX || op == KM_OP_LOG_SOFTMAX || op == KM_OP_ROW_MEAN;
+    return op == KM_OP_SOFTMAX || op == KM_OP_LOG_SOFTMAX;
 }
 
 static kmint_status describe(km_op_id op, int64_t rows, int64_t columns, int64_t k, bool open,
                              km_call *call) {
     const kmint_select_args selecting = select_args(op, rows, columns, k);
-    const kmint_row_args rowwise = row_args(op, rows, columns, open);
+    const kmint_row_args rowwise = row_args(rows, columns, open);
     const kmint_sample_args sampling = sample_args(rows, columns);
     if (op == KM_OP_SAMPLE)
         return km_op_sample.describe(&sampling, call);
@@ -86,7 +85,7 @@ Test(select, refuses_sizes_out_of_range) {
     } while (0)
 #define SELECT_REFUSES(op, ...) ASSERT_REFUSED(kmint_select_args, op, select_args(op, 3, 100, 4), __VA_ARGS__)
 #define SAMPLE_REFUSES(...) ASSERT_REFUSED(kmint_sample_args, KM_OP_SAMPLE, sample_args(3, 100), __VA_ARGS__)
-#define ROW_REFUSES(op, ...) ASSERT_REFUSED(kmint_row_args, op, row_args(op, 3, 100, false), __VA_ARGS__)
+#define ROW_REFUSES(op, ...) ASSERT_REFUSED(kmint_row_args, op, row_args(3, 1000, false), __VA_ARGS__)
 
 Test(select, refuses_bad_tensors) {
     SELECT_REFUSES(KM_OP_ARGMAX, args.input.strides[1] = 2, INVALID, "[100, 2]; its column stride must be 1");
@@ -127,11 +126,14 @@ Test(select, sample_refuses_bad_settings) {
 }
 
 Test(select, row_ops_refuse_bad_outputs) {
-    ROW_REFUSES(KM_OP_LOG_SOFTMAX, args.out.dtype = KMINT_BF16, UNSUPPORTED, "out is bf16");
-    ROW_REFUSES(KM_OP_LOG_SOFTMAX, args.out.shape[1] = 99, INVALID, "input is [3, 100] but out is [3, 99]");
+    ROW_REFUSES(KM_OP_LOG_SOFTMAX, args.out.dtype = KMINT_BF16, UNSUPPORTED, "output's dtype is bf16");
+    ROW_REFUSES(KM_OP_LOG_SOFTMAX, args.out.shape[1] = 99, INVALID, "input is [3, 1000] but out is [3, 99]");
     ROW_REFUSES(KM_OP_LOG_SOFTMAX, args.out = args.input, INVALID, "overlaps input");
-    ROW_REFUSES(KM_OP_ROW_MEAN, args.out.rank = 2, INVALID, "out has 2 dimensions");
-    ROW_REFUSES(KM_OP_ROW_MEAN, args.out = (kmint_tensor){0}, INVALID, "it must be given");
+    ROW_REFUSES(KM_OP_SOFTMAX, args.out = (kmint_tensor){0}, INVALID, "it must be given");
+    ROW_REFUSES(KM_OP_SOFTMAX, args.input.strides[1] = 2, INVALID, "its column stride must be 1");
+    ROW_REFUSES(KM_OP_SOFTMAX, args.input = kmint_matrices(address(1), KMINT_F32, 2, 3, 1000), INVALID,
+                "with three dimensions it must have from 1 to 512 columns");
+    ROW_REFUSES(KM_OP_SOFTMAX, args.input.shape[1] = 100, INVALID, "out is [3, 1000]; it must be [3, 100]");
 }
 
 Test(select, checks_and_completes_entries) {
@@ -141,10 +143,10 @@ Test(select, checks_and_completes_entries) {
     KM_ASSERT_FAILS(km_op_topk.complete(&entry), KMINT_ERROR_INVALID, "k is missing");
     entry.field[KM_TILES_K] = 17;
     KM_ASSERT_FAILS(km_op_topk.complete(&entry), KMINT_ERROR_INVALID, "k is 17");
-    entry = (km_problem){KM_OP_ROW_MEAN, {[KM_TILES_COLUMNS] = 16, [KM_TILES_OPEN_SHAPE] = 1}};
-    KM_ASSERT_FAILS(km_op_row_mean.complete(&entry), KMINT_ERROR_INVALID, "columns must be left out");
+    entry = (km_problem){KM_OP_SOFTMAX, {[KM_TILES_COLUMNS] = 16, [KM_TILES_OPEN_SHAPE] = 1}};
+    KM_ASSERT_FAILS(km_op_softmax.complete(&entry), KMINT_ERROR_INVALID, "columns must be left out");
     entry = (km_problem){KM_OP_LOG_SOFTMAX, {[KM_TILES_COLUMNS] = 16, [KM_TILES_OUT_DTYPE] = KMINT_F16}};
-    KM_ASSERT_FAILS(km_op_log_softmax.complete(&entry), KMINT_ERROR_UNSUPPORTED, "out_dtype is f16");
+    KM_ASSERT_FAILS(km_op_log_softmax.complete(&entry), KMINT_ERROR_UNSUPPORTED, "output's dtype is f16");
     entry.field[KM_TILES_OUT_DTYPE] = KMINT_F32;
     KM_ASSERT_OK(km_op_log_softmax.complete(&entry));
     const km_problem canonical = {KM_OP_LOG_SOFTMAX, {[KM_TILES_COLUMNS] = 16, [KM_TILES_DTYPE] = KMINT_F32}};
@@ -178,13 +180,19 @@ static int64_t random_size(uint64_t *seed, int64_t most) {
 
 static void check_launch(km_call *call, const km_arch *arch) {
     km_recipe recipe = {0};
-    KM_ASSERT_OK(km_select_choose(&call->problem, arch, &recipe));
-    km_tiles_pack(&recipe, (km_capacity){arch->sms, 16}, call);
+    const km_op *op = km_op_at((km_op_id)call->problem.op);
+    KM_ASSERT_OK(op->choose(&call->problem, arch, &recipe));
+    op->pack(&recipe, (km_capacity){arch->sms, 16}, call);
+    if (strstr(recipe.entry, "short")) {
+        const km_team_params *team = (const km_team_params *)call->params;
+        cr_assert_geq((uint64_t)call->grid[0] * call->grid[1] * team->teams, team->all_rows);
+        cr_assert_leq(team->team_size, (unsigned)arch->warp);
+        return;
+    }
     const km_tiles_params *params = (const km_tiles_params *)call->params;
     const uint64_t covered =
         (uint64_t)params->steps * call->grid[0] * recipe.block.threads[0] * KM_LANE_VALUES;
-    const uint64_t rows =
-        (uint64_t)call->grid[1] * call->grid[2] * (params->row_per_warp ? params->warps : 1);
+    const uint64_t rows = (uint64_t)call->grid[1] * call->grid[2];
     cr_assert(covered >= params->columns && rows >= params->rows && call->grid[1] <= UINT16_MAX &&
                   call->grid[2] <= UINT16_MAX &&
                   recipe.block.threads[0] <= (call->problem.op == KM_OP_SAMPLE ? KM_SAMPLE_THREADS : 1024) &&
@@ -221,7 +229,10 @@ Test(select, only_ops_with_an_open_shape_fall_back_to_it) {
         km_call closed, open;
         KM_ASSERT_OK(describe(ops[i], 3, 5000, 1, false, &closed));
         KM_ASSERT_OK(describe(ops[i], 3, 5000, 1, true, &open));
-        cr_assert_eq(km_op_at(ops[i])->generalize(&closed.problem), takes_row_args(ops[i]));
+        cr_assert_eq(km_op_at(ops[i])->generalize != NULL, takes_row_args(ops[i]));
+        if (!takes_row_args(ops[i]))
+            continue;
+        cr_assert(km_op_at(ops[i])->generalize(&closed.problem));
         cr_assert_arr_eq(&closed.problem, &open.problem, sizeof open.problem);
         cr_assert_not(km_op_at(ops[i])->generalize(&closed.problem));
     }
@@ -234,7 +245,7 @@ static km_key key_for(km_op_id op, int64_t rows, int64_t columns, int64_t k, boo
     km_unit unit = {0};
     KM_ASSERT_OK(km_arch_find("h100", &arch));
     KM_ASSERT_OK(describe(op, rows, columns, k, open, &call));
-    KM_ASSERT_OK(km_select_choose(&call.problem, arch, &recipe));
+    KM_ASSERT_OK(km_op_at(op)->choose(&call.problem, arch, &recipe));
     KM_ASSERT_OK(km_unit_from_recipe(&recipe, arch, &unit));
     const km_key key = km_unit_key(&unit);
     km_unit_free(&unit);
@@ -250,8 +261,8 @@ Test(select, rows_and_k_share_kernels) {
     cr_assert(same_key(key_for(KM_OP_SOFTMAX_TOPK, 1, 32000, 2, false),
                        key_for(KM_OP_SOFTMAX_TOPK, 99, 32000, 256, false)));
     cr_assert(same_key(key_for(KM_OP_TOPK, 1, 16, 4, false), key_for(KM_OP_TOPK, 1, 100, 10, false)));
-    cr_assert(
-        same_key(key_for(KM_OP_LOG_SOFTMAX, 1, 7, 1, true), key_for(KM_OP_LOG_SOFTMAX, 99, 999999, 1, true)));
+    cr_assert(same_key(key_for(KM_OP_LOG_SOFTMAX, 1, 513, 1, true),
+                       key_for(KM_OP_LOG_SOFTMAX, 99, 999999, 1, true)));
     cr_assert(
         same_key(key_for(KM_OP_TOPK, 1, 5000, 257, false), key_for(KM_OP_TOPK, 99, 131072, 2048, false)));
     cr_assert(

@@ -1,7 +1,7 @@
 /* row_sum, cumsum and layer_norm, without a GPU: what they refuse, and launches too large to emulate. */
 #include "base/util.h"
 #include "ops/op.h"
-#include "rows/sums/params.h"
+#include "rows/teams/params.h"
 #include "support/test.h"
 
 enum { ROWS = 3, COLUMNS = 20 };
@@ -15,7 +15,7 @@ static void assert_refused(const km_op *op, const void *args, kmint_status statu
 
 Test(sums, refuses_bad_tensors) {
     const kmint_sum_args good = {sizeof good, kmint_matrix(input, KMINT_F32, ROWS, COLUMNS),
-                                 kmint_matrix(out, KMINT_F32, ROWS, 1), 0};
+                                 kmint_matrix(out, KMINT_F32, ROWS, 1), .squares = 0};
     assert_refused(&km_op_cumsum, &good, KMINT_ERROR_INVALID, "out is [3, 1]; it must be [3, 20]");
     kmint_sum_args args[] = {good, good, good, good};
     args[0].out.dtype = KMINT_BF16;
@@ -26,6 +26,19 @@ Test(sums, refuses_bad_tensors) {
     assert_refused(&km_op_row_sum, &args[2], KMINT_ERROR_INVALID, "overlaps input");
     args[3].squares = 1;
     assert_refused(&km_op_cumsum, &args[3], KMINT_ERROR_INVALID, "squares is set");
+}
+
+Test(sums, a_mean_is_a_row_sum_over_the_column_count) {
+    kmint_row_args args = {sizeof args, kmint_matrix(input, KMINT_F32, ROWS, COLUMNS),
+                           kmint_vector(out, KMINT_F32, ROWS), 0};
+    km_call call;
+    KM_ASSERT_OK(km_op_row_mean.describe(&args, &call));
+    cr_assert_eq(call.problem.op, KM_OP_ROW_SUM);
+    cr_assert_eq(((const km_sum_params *)call.params)->divisor, COLUMNS);
+    args.out.shape[0] = 2;
+    assert_refused(&km_op_row_mean, &args, KMINT_ERROR_INVALID, "row_mean: the input is [3, 20] but out is");
+    args.out.rank = 2;
+    assert_refused(&km_op_row_mean, &args, KMINT_ERROR_INVALID, "out has 2 dimensions");
 }
 
 Test(sums, layer_norm_refuses_bad_tensors) {
@@ -50,17 +63,17 @@ Test(sums, the_largest_launches_cover_their_rows_within_the_kernels_limits) {
         const kmint_sum_args args = {sizeof args,
                                      i % 2 ? kmint_transposed(kmint_matrix(far, KMINT_BF16, columns, rows))
                                            : kmint_matrix(far, KMINT_BF16, rows, columns),
-                                     kmint_matrix(out, KMINT_F32, rows, 1), 0};
+                                     kmint_matrix(out, KMINT_F32, rows, 1), .squares = 0};
         km_call call;
         KM_ASSERT_OK(km_op_row_sum.describe(&args, &call));
         km_op_row_sum.pack(NULL, (km_capacity){132, 1}, &call);
-        const km_sums_params *params = (const km_sums_params *)call.params;
+        const km_team_params *params = (const km_team_params *)call.params;
         const int64_t team = INT64_C(1) << params->team_shift;
-        cr_expect_leq(team << params->spacing_shift, KM_SUMS_THREADS);
-        cr_expect_leq(params->steps, 1U << KM_SUMS_STEP_BITS);
-        cr_expect_geq(params->steps * team * KM_SUMS_RUN, columns);
-        cr_expect_geq((int64_t)call.grid[0] * call.grid[1] * (KM_SUMS_THREADS / team), rows);
-        cr_expect_leq((int64_t)call.grid[0] * KM_SUMS_THREADS, UINT32_MAX);
+        cr_expect_leq(team << params->spacing_shift, KM_SPACED_THREADS);
+        cr_expect_leq(params->steps, 1U << KM_SUM_STEP_BITS);
+        cr_expect_geq(params->steps * team * 16, columns);
+        cr_expect_geq((int64_t)call.grid[0] * call.grid[1] * (KM_SPACED_THREADS / team), rows);
+        cr_expect_leq((int64_t)call.grid[0] * KM_SPACED_THREADS, UINT32_MAX);
         cr_expect_leq(call.grid[1], UINT16_MAX);
     }
 }

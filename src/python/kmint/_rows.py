@@ -130,38 +130,25 @@ def log_softmax(
     columns follows the data.
     """
     if not needs_grad(logits):
-        return log_softmax_rows(logits, out_dtype, out, open_shape)
+        return softmax_rows("log_softmax", logits, out_dtype, out, open_shape)
     refuse_out("log_softmax", out)
     result: Tensor = _LogSoftmax.apply(logits, out_dtype, open_shape)  # type: ignore[no-untyped-call]
     return result
 
 
-def log_softmax_rows(
-    logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool
+def softmax_rows(
+    op: str, logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool
 ) -> Tensor:
-    """`log_softmax` below autograd."""
-    x = as_kernel_rows("log_softmax", logits)
-    result = output("log_softmax", out, logits.shape, dtype, x)
-    return copy_back(result, call("log_softmax", input=x, out=row_buffer(result), open_shape=open_shape)[0])
-
-
-def softmax_rows(logits: Tensor, dtype: torch.dtype | None, out: Tensor | None, open_shape: bool) -> Tensor:
-    """The softmax of each row, below autograd. Its values have the bits of `softmax_topk`'s."""
-    x = as_kernel_rows("softmax", logits)
-    result = output("softmax", out, logits.shape, dtype, x)
-    return copy_back(result, call("softmax", input=x, out=row_buffer(result), open_shape=open_shape)[0])
-
-
-def mean_rows(x: Tensor, dtype: torch.dtype, open_shape: bool) -> Tensor:
-    """The mean of each row, below autograd."""
-    out = output("row_mean", None, x.shape[:-1], dtype, x)
-    return call("row_mean", input=as_kernel_rows("row_mean", x), out=out, open_shape=open_shape)[0]
+    """The op `softmax` or `log_softmax`, below autograd. Its values have the bits of `softmax_topk`'s."""
+    x = as_kernel_rows(op, logits)
+    result = output(op, out, logits.shape, dtype, x)
+    return copy_back(result, call(op, input=x, out=row_buffer(result), open_shape=open_shape, fold=True)[0])
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, dtype: torch.dtype | None, open_shape: bool) -> Tensor:
-        result = log_softmax_rows(logits, dtype, None, open_shape)
+        result = softmax_rows("log_softmax", logits, dtype, None, open_shape)
         ctx.save_for_backward(result)
         ctx.dtype = logits.dtype
         return result

@@ -1,4 +1,4 @@
-// Thread indices and reductions within a warp. Nothing here depends on a template's constants.
+// Thread indices, and reductions within a thread or a warp. Nothing here depends on a template's constants.
 #pragma once
 
 KM_DEVICE u32 lane_index() {
@@ -23,11 +23,25 @@ template <typename T> KM_DEVICE T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
+// Combines values[FIRST] and the COUNT - 1 after it in a balanced binary tree.
+template <int COUNT, int FIRST = 0, typename Values, typename Combine>
+KM_DEVICE float reduce_tree(const Values &values, Combine combine) {
+    if constexpr (COUNT == 1)
+        return values[FIRST];
+    else
+        return combine(reduce_tree<COUNT / 2, FIRST>(values, combine),
+                       reduce_tree<COUNT / 2, FIRST + COUNT / 2>(values, combine));
+}
+
+KM_DEVICE float shuffle_xor_float(float value, u32 mask) {
+    return bits_float(shuffle_xor(float_bits(value), int(mask)));
+}
+
 // A butterfly reduction, so every lane gets the same bits.
 KM_DEVICE float warp_sum(float value) {
 #pragma unroll
     for (int distance = 1; distance < KM_WARP; distance *= 2)
-        value = add_rn(value, bits_float(shuffle_xor(float_bits(value), distance)));
+        value = add_rn(value, shuffle_xor_float(value, distance));
     return value;
 }
 
@@ -35,7 +49,7 @@ KM_DEVICE u64 shuffle_u64(u64 value, u32 lane) {
     return u64(shuffle(u32(value >> 32), int(lane))) << 32 | shuffle(u32(value), int(lane));
 }
 
-// The sum over each aligned run of LANES lanes.
+// The sum over each aligned group of LANES lanes.
 template <int LANES = KM_WARP> KM_DEVICE u64 warp_total(u64 value) {
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2)

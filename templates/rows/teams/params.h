@@ -1,45 +1,92 @@
-/* The argument of the quantiser, the gate and RMSNorm. Both the host and the templates include this file.
+/* The arguments of the kernels in which a team of threads takes a row. Both the host and the templates
+ * include this file.
  *
- * A *run* is KM_RUN adjacent columns, which one thread loads and stores together. A *team* of threads takes a
- * *segment*: a whole row, or a slice of one where nothing is reduced along the row. At each *step* the team's
- * threads take adjacent runs. */
+ * A *team* is some or all of a block's threads. A *run* is the adjacent columns that one thread loads and
+ * stores together. In each *step* along the row, the team's threads take adjacent runs. */
 #pragma once
 
-enum { KM_RUN = 8 };
+/* How a kernel's teams are formed. */
+enum {
+    KM_TEAM_PER_SLICE, /* KM_SLICE_TEAM adjacent threads take a slice of a row, where no row is reduced */
+    KM_TEAM_PER_ROW,   /* a power of two of a warp's lanes, or else the whole block, take a row */
+    KM_TEAM_SPACED     /* a power of two of evenly spaced threads take a row */
+};
 
-/* The team of a slice. One of its steps covers the 128 columns that share a block scale. */
-enum { KM_SLICE_TEAM = 16 };
-
-/* Where the scales of FP8 results come from. */
-enum { KM_SCALE_PER_ROW, KM_SCALE_PER_BLOCK, KM_SCALE_STATIC };
+enum {
+    KM_SLICE_TEAM = 16,      /* with runs of 8, one step covers the 128 columns that share a block scale */
+    KM_SPACED_THREADS = 512, /* in a block of spaced teams */
+    KM_SUM_STEP_BITS = 18    /* the sum of a row takes at most 2 to this power of steps */
+};
 
 /* [batch, rows, columns]. Strides count bytes. */
 typedef struct km_team_view {
     void *data; /* null for an operand that is absent */
-    long long batch_stride;
-    long long row_stride;
-    long long column_stride;
+    long long batch_stride, row_stride, column_stride;
 } km_team_view;
 
+/* Every kernel's argument starts with this. */
 typedef struct km_team_params {
-    unsigned lines; /* batch * rows */
+    unsigned long long all_rows; /* batch * rows */
     unsigned rows;
-    unsigned columns;    /* of the result */
-    unsigned segments;   /* in a row */
-    unsigned steps;      /* in a segment */
-    unsigned team_size;  /* a power of two up to a warp, or else the whole block */
-    unsigned team_shift; /* a thread's index, shifted by this, is its team's within the block */
-    unsigned teams;      /* in a block */
-    unsigned aligned;    /* every run is contiguous and aligned for one access, and strides fit in 32 bits */
-    unsigned held;       /* also, no run is partial, and a thread's runs all fit in its registers */
-    unsigned ue8m0;      /* scales are rounded up to powers of two */
-    float epsilon, weight_offset, inverse_columns; /* RMSNorm */
-    unsigned rows_ahead;    /* RMSNorm: a block prefetches the row this far past its own; 0 for none */
-    unsigned first_key_row; /* RMSNorm: a batch's rows from this one on take key_weight */
-
-    km_team_view input;
-    km_team_view second; /* the gate's `up`, or RMSNorm's residual */
-    km_team_view out, codes;
-    km_team_view scales;                      /* read if they are static, else written */
-    km_team_view weight, key_weight, sum_out; /* RMSNorm */
+    unsigned columns;       /* that a team walks */
+    unsigned slices;        /* in a row */
+    unsigned steps;         /* in a row, or in a slice */
+    unsigned team_size;     /* in threads */
+    unsigned team_shift;    /* the base-2 logarithm of the team's size, rounded up */
+    unsigned spacing_shift; /* a spaced team's threads are 1 << spacing_shift apart */
+    unsigned teams;         /* in a block */
+    unsigned held;          /* all runs are whole and aligned, and fit in registers; strides fit in 32 bits */
+    km_team_view input, out;
 } km_team_params;
+
+/* Where the scales of FP8 results come from. */
+enum { KM_SCALE_PER_ROW, KM_SCALE_PER_BLOCK, KM_SCALE_STATIC };
+
+/* The quantiser, the gate and RMSNorm. */
+typedef struct km_layer_params {
+    km_team_params team;
+    km_team_view second; /* the gate's `up`, or RMSNorm's residual */
+    km_team_view codes;
+    km_team_view scales; /* read if they are static, else written */
+    unsigned ue8m0;      /* scales are rounded up to powers of two */
+
+    /* RMSNorm: */
+    float epsilon, weight_offset, inverse_columns;
+    unsigned rows_ahead;    /* a block prefetches the row this far past its own; 0 for none */
+    unsigned first_key_row; /* a batch's rows from this one on take key_weight */
+    km_team_view weight, key_weight, sum_out;
+} km_layer_params;
+
+/* row_sum and cumsum. */
+typedef struct km_sum_params {
+    km_team_params team;
+    unsigned squares; /* whether the elements are squared before they are added */
+    float divisor;    /* of the finished sum */
+} km_sum_params;
+
+typedef struct km_layer_norm_params {
+    km_team_params team;
+    km_team_view weight, bias; /* one element per column, in the input's dtype */
+    km_team_view mean, rstd;   /* one FP32 element per row */
+    float eps;
+} km_layer_norm_params;
+
+typedef struct km_short_softmax_params {
+    km_team_params team;
+    unsigned log_probabilities;
+} km_short_softmax_params;
+
+enum { KM_ROUTE_WARPS = 4 }; /* in a block of the router; each has a token */
+
+typedef struct km_route_params {
+    km_team_params team; /* its input is the logits, and its `out` the weights */
+    km_team_view bias, experts;
+    unsigned bias_dtype;
+    unsigned k;
+    unsigned top_groups;
+    unsigned sigmoid; /* otherwise softmax */
+    unsigned renormalize;
+    float scale;
+    unsigned shared_experts; /* the columns after the first k */
+    float shared_weight;
+} km_route_params;

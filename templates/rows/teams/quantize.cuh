@@ -3,10 +3,10 @@
 
 #include "rows/teams/results.cuh"
 
-KM_DEVICE void quantize_segment(const km_team_params &p) {
-    take_segment(p, [&](const auto &segment) {
-        const auto input = segment.template row_of<IN_DTYPE>(p.input);
+KM_DEVICE void quantize_rows(const km_layer_params &p) {
+    with_team(p.team, [&](const auto &team) {
+        const auto input = team.template row_of<IN_DTYPE>(p.team.input);
         begin_after_previous_kernel();
-        write_results(segment, kept(segment, [=](u32 column) { return input.load(column); }));
+        write_results(p, team, hold_runs(team, [=](u32 column) { return input.load(column); }));
     });
 }

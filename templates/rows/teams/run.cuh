@@ -1,11 +1,11 @@
 // A run of adjacent elements in registers, and its loads and stores.
 #pragma once
 
-#include "rows/teams/params.h"
+KM_CONSTANT(RUN); // the columns in a run
 
-template <int TYPE> struct alignas(sizeof(element<TYPE>) == 1 ? 8 : 16) Run {
+template <int TYPE> struct alignas(RUN * sizeof(element<TYPE>) < 16 ? RUN * sizeof(element<TYPE>) : 16) Run {
     static constexpr int BITS = 8 * sizeof(element<TYPE>), PER_WORD = 32 / BITS;
-    u32 word[KM_RUN / PER_WORD];
+    u32 word[RUN / PER_WORD];
 
     KM_METHOD element<TYPE> bits(int i) const {
         return element<TYPE>(word[i / PER_WORD] >> i % PER_WORD * BITS);
@@ -20,7 +20,7 @@ template <int TYPE> struct alignas(sizeof(element<TYPE>) == 1 ? 8 : 16) Run {
 template <int TYPE, typename Value> KM_DEVICE Run<TYPE> rounded_run(Value value) {
     Run<TYPE> run;
 #pragma unroll
-    for (int i = 0; i < KM_RUN / Run<TYPE>::PER_WORD; i++) {
+    for (int i = 0; i < RUN / Run<TYPE>::PER_WORD; i++) {
         if constexpr (TYPE == F32)
             run.word[i] = float_bits(value(i));
         else
@@ -35,7 +35,7 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
     u8 *start;
     i64 stride; // in bytes
     u32 length; // columns from here on read as zero, and are not written
-    bool present, aligned;
+    bool present;
 
     KM_METHOD Run<TYPE> *run_at(u32 column) const {
         return reinterpret_cast<Run<TYPE> *>(start + u64(column) * sizeof(element<TYPE>));
@@ -45,17 +45,18 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         return reinterpret_cast<element<TYPE> *>(start + column * stride);
     }
 
-    KM_METHOD bool is_one_access(u32 column) const {
-        return present && (WHOLE_RUNS ? column < length : aligned && column + KM_RUN <= length);
+    KM_METHOD bool is_vectorized(u32 column) const {
+        const bool aligned = stride == sizeof(element<TYPE>) && u64(start) % alignof(Run<TYPE>) == 0;
+        return present && (WHOLE_RUNS ? column < length : aligned && column + RUN <= length);
     }
 
     KM_METHOD Run<TYPE> load(u32 column) const {
         Run<TYPE> run = {};
-        if (is_one_access(column)) {
+        if (is_vectorized(column)) {
             run = *run_at(column);
         } else if (!WHOLE_RUNS && present) {
 #pragma unroll
-            for (int i = 0; i < KM_RUN; i++)
+            for (int i = 0; i < RUN; i++)
                 if (column + i < length)
                     run.word[i / run.PER_WORD] |= u32(*element_at(column + i)) << i % run.PER_WORD * run.BITS;
         }
@@ -63,11 +64,11 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
     }
 
     KM_METHOD void store(u32 column, const Run<TYPE> &run) const {
-        if (is_one_access(column)) {
+        if (is_vectorized(column)) {
             *run_at(column) = run;
         } else if (!WHOLE_RUNS && present) {
 #pragma unroll
-            for (int i = 0; i < KM_RUN; i++)
+            for (int i = 0; i < RUN; i++)
                 if (column + i < length)
                     *element_at(column + i) = run.bits(i);
         }

@@ -1,17 +1,16 @@
-// A team's segment: where it lies, the walk over its runs, and reductions across the team.
+// A thread's place in its team, the walk over its runs, and reductions across the team. rows/teams/params.h
+// defines these words. Widths and team sizes are run-time values, so one kernel serves many.
 //
-// Widths and team sizes are run-time values, so one kernel serves many. Each kernel has two bodies, with the
-// same bits. The HELD one loads each run once and keeps it in registers. The other takes any layout and
-// length, and loads a run again in each pass.
+// A Team<true> *holds* its row: it loads each run once, with vector accesses, and keeps it in registers. A
+// Team<false> takes any strides and length, and loads a run again in each pass. Both give the same bits.
 #pragma once
 
 #include "rows/shared/warp.cuh"
+#include "rows/teams/params.h"
 #include "rows/teams/run.cuh"
 
-KM_CONSTANT(IN_DTYPE);   // of the input, and of the result before any quantising
-KM_CONSTANT(FP8_DTYPE);  // of the codes; 0 for none
-KM_CONSTANT(SCALE_KIND); // KM_SCALE_*
-KM_CONSTANT(WHOLE_ROWS); // a segment is a row, not a slice
+KM_CONSTANT(IN_DTYPE);   // of the input
+KM_CONSTANT(TEAM_KIND);  // KM_TEAM_*
 KM_CONSTANT(HELD_STEPS); // the most runs that a thread keeps in registers
 
 // In a block. Most launches have fewer.
@@ -19,50 +18,75 @@ constexpr int MOST_THREADS = 1024;
 
 // Combines a value across aligned groups of `lanes` lanes, or the whole warp if that is fewer. All get the
 // same bits.
-template <typename Combine> KM_DEVICE u32 reduce_lanes(u32 value, u32 lanes, Combine combine) {
+template <typename Combine> KM_DEVICE float reduce_lanes(float value, u32 lanes, Combine combine) {
 #pragma unroll
     for (u32 distance = 1; distance < KM_WARP; distance *= 2)
         if (distance < lanes)
-            value = combine(value, shuffle_xor(value, distance));
+            value = combine(value, shuffle_xor_float(value, distance));
     return value;
 }
 
-template <bool HELD> struct Segment {
+template <bool HELD = false> struct Team {
     const km_team_params &p;
     u32 size; // of the team
     u32 rank; // this thread's, in the team
     u32 batch, row;
-    u32 first; // this thread's first column
-    bool live; // teams past the last row touch no memory, but take part in their warp's shuffles
+    u32 first;      // this thread's first column
+    bool live;      // teams past the last row touch no memory, but take part in shuffles and barriers
+    u32 buffer = 0; // the half of shared memory that the next `exchange` uses
 
-    KM_METHOD explicit Segment(const km_team_params &params) : p(params) {
-        size = WHOLE_ROWS ? p.team_size : KM_SLICE_TEAM;
-        const u32 team = WHOLE_ROWS ? threadIdx.x >> p.team_shift : threadIdx.x / KM_SLICE_TEAM;
-        const u32 index = blockIdx.x * p.teams + team;
-        const u32 line = WHOLE_ROWS ? index : index / p.segments;
-        rank = threadIdx.x - team * size;
-        live = line < p.lines;
-        batch = p.rows == p.lines ? 0 : line / p.rows;
-        row = line - batch * p.rows;
-        first = ((WHOLE_ROWS ? 0 : index - line * p.segments) * HELD_STEPS * size + rank) * KM_RUN;
+    // Where rows are adjacent in memory and columns are not, the host spaces a team's threads out, so that
+    // adjacent threads take adjacent rows and their loads coalesce.
+    KM_METHOD explicit Team(const km_team_params &params) : p(params) {
+        constexpr bool SLICED = TEAM_KIND == KM_TEAM_PER_SLICE, SPACED = TEAM_KIND == KM_TEAM_SPACED;
+        const u32 spacing_shift = SPACED ? p.spacing_shift : 0, place = threadIdx.x >> spacing_shift;
+        const u32 team = SLICED ? place / KM_SLICE_TEAM : place >> p.team_shift;
+        const u32 in_block = (team << spacing_shift) + threadIdx.x % (1u << spacing_shift);
+        size = SLICED ? KM_SLICE_TEAM : p.team_size;
+        rank = place - team * size;
+        first = rank * RUN;
+        if constexpr (SPACED) {
+            take_row((u64(blockIdx.y) * gridDim.x + blockIdx.x) * p.teams + in_block);
+        } else {
+            const u32 index = blockIdx.x * p.teams + in_block;
+            take_row(SLICED ? index / p.slices : index);
+            first += SLICED ? index % p.slices * HELD_STEPS * size * RUN : 0;
+        }
+    }
+
+    // `index` counts through the batch.
+    template <typename Index> KM_METHOD void take_row(Index index) {
+        live = index < Index(p.all_rows);
+        batch = p.rows == Index(p.all_rows) ? 0 : u32(index / p.rows);
+        row = u32(index) - batch * p.rows;
+    }
+
+    KM_METHOD u32 column(u32 step) const {
+        return first + step * size * RUN;
     }
 
     KM_METHOD u8 *start_of(const km_team_view &view) const {
         return static_cast<u8 *>(view.data) + batch * view.batch_stride + row * view.row_stride;
     }
 
-    // With few rows, a launch takes as long as one SM needs to issue a row's instructions. So the held body
-    // counts on strides of 32 bits.
+    // With few rows, a launch takes as long as one SM needs to issue a row's instructions. So a team that
+    // holds its row uses the cheaper 32-bit strides.
     template <int TYPE>
     KM_METHOD Row<TYPE, HELD> row_of(const km_team_view &view, bool present = true) const {
         u8 *start = HELD ? static_cast<u8 *>(view.data) + u64(batch) * u32(view.batch_stride) +
                                u64(row) * u32(view.row_stride)
                          : start_of(view);
-        return {start, view.column_stride, live ? p.columns : 0, present, p.aligned != 0};
+        return {start, view.column_stride, live ? p.columns : 0, present};
     }
 
     template <int TYPE> KM_METHOD Row<TYPE, HELD> optional_row_of(const km_team_view &view) const {
         return row_of<TYPE>(view, view.data != nullptr);
+    }
+
+    // Writes the row's one element of an output, if that output is present.
+    template <int TYPE> KM_METHOD void store_per_row(const km_team_view &view, float value) const {
+        if (live && rank == 0 && view.data)
+            *reinterpret_cast<element<TYPE> *>(start_of(view)) = narrow<TYPE>(value);
     }
 
     // Calls visit(slot, column) for each of this thread's runs in order, those past the row's end too. A held
@@ -71,46 +95,68 @@ template <bool HELD> struct Segment {
         if constexpr (HELD) {
 #pragma unroll
             for (int step = 0; step < HELD_STEPS; step++)
-                visit(step, first + step * size * KM_RUN);
+                visit(step, column(step));
         } else {
 #pragma unroll 1
             for (u32 step = 0; step < p.steps; step++)
-                visit(0, first + step * size * KM_RUN);
+                visit(0, column(step));
         }
     }
 
-    // Combines a value across the team, for which 0 must change nothing. A kernel's first reduction is number
-    // 0 and its second number 1, so that neither needs a barrier to protect the other's shared memory.
-    template <typename Combine> KM_METHOD u32 reduce(int number, u32 value, Combine combine) const {
+    // For a team of adjacent threads: combines a value across it, for which 0 must change nothing. A kernel's
+    // first reduction is number 0 and its second number 1, so that they use different shared memory.
+    template <typename Combine> KM_METHOD float reduce(int number, float value, Combine combine) const {
         if (size <= KM_WARP)
             return reduce_lanes(value, size, combine);
-        u32 *of_warp = reinterpret_cast<u32 *>(shared_memory()) + number * MOST_THREADS / KM_WARP;
+        float *of_warp = reinterpret_cast<float *>(shared_memory()) + number * MOST_THREADS / KM_WARP;
         value = reduce_lanes(value, KM_WARP, combine);
         if (lane_index() == 0)
             of_warp[warp_index()] = value;
         sync_block();
-        return reduce_lanes(lane_index() * KM_WARP < size ? of_warp[lane_index()] : 0, KM_WARP, combine);
+        return reduce_lanes(lane_index() * KM_WARP < size ? of_warp[lane_index()] : 0.0f, KM_WARP, combine);
+    }
+
+    // For a spaced team: the value of the thread whose rank is this one's XOR `distance`. Two buffers need
+    // only one barrier, since no thread writes a buffer again until all have passed the barrier after their
+    // reads.
+    KM_METHOD float exchange(float value, u32 distance) {
+        const u32 threads_apart = distance << p.spacing_shift;
+        if (threads_apart < KM_WARP)
+            return shuffle_xor_float(value, threads_apart);
+        float *slots = reinterpret_cast<float *>(shared_memory()) + buffer * KM_SPACED_THREADS;
+        buffer ^= 1;
+        slots[threadIdx.x] = value;
+        sync_block();
+        return slots[threadIdx.x ^ threads_apart];
+    }
+
+    // For a spaced team: combines a value across it, in a balanced binary tree over the ranks.
+    template <typename Combine> KM_METHOD float butterfly(float value, Combine combine) {
+#pragma unroll 1
+        for (u32 distance = 1; distance < size; distance *= 2)
+            value = combine(value, exchange(value, distance));
+        return value;
     }
 };
 
-// The runs that make(column) gives: made once, here, if they are held, and otherwise whenever they are asked
-// for.
-template <bool HELD, typename Make> KM_DEVICE auto kept(const Segment<HELD> &segment, Make make) {
+// Returns a function (slot, column) that gives the run make(column). A team that holds its row makes every
+// run now. Any other makes a run each time that it is asked for.
+template <bool HELD, typename Make> KM_DEVICE auto hold_runs(const Team<HELD> &team, Make make) {
     if constexpr (HELD) {
         decltype(make(0)) runs[HELD_STEPS];
-        segment.walk([&](int slot, u32 column) { runs[slot] = make(column); });
+        team.walk([&](int slot, u32 column) { runs[slot] = make(column); });
         return [=](int slot, u32) { return runs[slot]; };
     } else {
         return [=](int, u32 column) { return make(column); };
     }
 }
 
-// A kernel's body: calls work(segment), which must wait for the previous kernel.
-template <typename Work> KM_DEVICE void take_segment(const km_team_params &p, Work work) {
+// Calls work(team) with a team that holds its row where it can. `work` must wait for the previous kernel.
+template <typename Work> KM_DEVICE void with_team(const km_team_params &p, Work work) {
     if (__builtin_expect(p.held, 1))
-        work(Segment<true>(p));
+        work(Team<true>(p));
     else
-        work(Segment<false>(p));
+        work(Team<false>(p));
 }
 
 // These kernels are short, and use few registers and hardly any shared memory. So the next one, usually a

@@ -1,4 +1,5 @@
-/* The argument of the selection and row kernels. Both the host and the templates include this file.
+/* The argument of the kernels that cut a long row into tiles. Both the host and the templates include this
+ * file.
  *
  * A row is cut into *tiles* of KM_LANE_VALUES columns for each lane of a warp, and its tiles into at most
  * KM_MOST_PARTS *parts* of equal length. One warp sums a part, and one warp sums the parts, each in a fixed
@@ -18,8 +19,7 @@ enum { KM_TILES_HEADER_BYTES = 64 };
 #define KM_ROWS_FUNCTION static inline
 #endif
 
-/* The sizes that steer a running top-k: see rows/tiles/select/candidates.cuh and
- * rows/tiles/select/running_topk.cuh. */
+/* The sizes that steer a running top-k: see candidates.cuh and running_topk.cuh in rows/tiles/select/. */
 typedef struct km_topk_limits {
     unsigned k;
     unsigned groups;       /* whose maxima give a threshold: from 2k to 512, and a power of two above 64 */
@@ -40,8 +40,7 @@ KM_ROWS_FUNCTION km_topk_limits km_topk_limits_for(unsigned k, unsigned threads)
     return limits;
 }
 
-/* A radix select (rows/tiles/select/radix_select.cuh) has two histograms and a list of keys in shared memory.
- */
+/* A radix select has two histograms and a list of keys in shared memory. */
 enum { KM_RADIX_BINS = 1024, KM_RADIX_LIST_KEYS = 4096 };
 enum { KM_RADIX_SHARED_BYTES = 2 * (8 * KM_RADIX_BINS + 800) + 16 + 8 * KM_RADIX_LIST_KEYS };
 
@@ -50,6 +49,15 @@ typedef struct km_tiles_output {
     long long row_stride;
     long long column_stride;
 } km_tiles_output;
+
+/* Where arrays start in shared memory, in bytes. */
+typedef struct km_tiles_offsets {
+    unsigned gathered; /* the keys that the first block receives from every warp or block */
+    unsigned maxima, candidates, staged_columns;
+    unsigned fragments; /* top-k's staging buffer, or softmax's saved tiles */
+    unsigned radix;
+    unsigned settings, raw_slots; /* the sampler's settings, and its second sum for each part */
+} km_tiles_offsets;
 
 typedef struct km_tiles_params {
     const void *input;
@@ -66,16 +74,9 @@ typedef struct km_tiles_params {
     unsigned part_shift;  /* a part is 1 << part_shift tiles */
     unsigned steps;       /* the tiles that each warp takes, counting those past the row's end */
     unsigned early_steps; /* those whose tiles are prefetched while the previous kernel still runs */
-
-    unsigned row_per_warp; /* the mean: no row is longer than a tile, and each warp has its own */
-    unsigned kept_steps;   /* softmax: the steps whose tiles stay in shared memory for the second pass */
+    unsigned saved_steps; /* softmax: those whose tiles stay in shared memory for the second pass */
 
     km_topk_limits top;
     unsigned staging_slack; /* the fragments that top-k's staging buffer may hold at the start of a step */
-
-    /* Offsets into shared memory. */
-    unsigned gathered_at; /* the keys that the first block receives from every warp or block */
-    unsigned maxima_at, candidates_at, staged_columns_at;
-    unsigned fragments_at; /* top-k's staging buffer, or softmax's kept tiles */
-    unsigned radix_at;
+    km_tiles_offsets offsets;
 } km_tiles_params;

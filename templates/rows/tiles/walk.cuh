@@ -1,11 +1,12 @@
 // The walk along a row. The warps that share the row take its parts (see rows/tiles/params.h) round-robin. In
 // each *step* a warp works on one tile in registers, while its next tile is being loaded.
-//
-// Uses the constants IN_DTYPE and COLUMNS.
 #pragma once
 
-#include "rows/tiles/order.cuh"
+#include "rows/shared/order.cuh"
 #include "rows/tiles/params.h"
+
+KM_CONSTANT(IN_DTYPE); // of the input
+KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
 
 // A lane holds VECTORS vectors of adjacent columns, and a warp's access to each vector is coalesced. Every
 // dtype and alignment has this same assignment of columns to lanes, and therefore the same order of
@@ -50,26 +51,18 @@ struct Values {
             at[i] = vector_value(fragment.vector[i / VECTOR_WIDTH], i % VECTOR_WIDTH);
     }
 
-    // A balanced tree reduction of the values.
-    template <int FIRST = 0, int COUNT = KM_LANE_VALUES, typename Join>
-    KM_METHOD float fold(Join join) const {
-        if constexpr (COUNT == 1)
-            return at[FIRST];
-        else
-            return join(fold<FIRST, COUNT / 2>(join), fold<FIRST + COUNT / 2, COUNT / 2>(join));
-    }
-
     KM_METHOD u32 max_ordinal() const {
-        return ordinal_of(fold([](float a, float b) { return max_nan(a, b); }));
+        return ordinal_of(reduce_tree<KM_LANE_VALUES>(at, max_nan));
     }
 
     KM_METHOD float sum() const {
-        return fold([](float a, float b) { return add_rn(a, b); });
+        return reduce_tree<KM_LANE_VALUES>(at, add_rn);
     }
 };
 
-// A row as one warp sees it. Columns past its end read as PADDING.
-template <u32 PADDING> struct RowOf {
+// The block's row as one warp sees it. All warps of all blocks along the grid's x share it. Columns past its
+// end read as -inf: that *padding* ranks after every column, and adds nothing to a softmax.
+struct Row {
     const km_tiles_params &params;
     u32 index;
     const element<IN_DTYPE> *data;
@@ -79,19 +72,16 @@ template <u32 PADDING> struct RowOf {
     bool at_end = false; // whether `sweep` has left `next` at the last step, and not the first
     Fragment next;       // the tile of the next step
 
-    KM_METHOD RowOf(const km_tiles_params &p, u32 row, u32 own_warp, u32 all_warps)
-        : params(p), index(row), data(static_cast<const element<IN_DTYPE> *>(p.input) + row * p.input_stride),
+    KM_METHOD explicit Row(const km_tiles_params &p)
+        : params(p), index(row_index()),
+          data(static_cast<const element<IN_DTYPE> *>(p.input) + index * p.input_stride),
           columns(COLUMNS ? COLUMNS : p.columns),
-          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift), warp(own_warp),
-          warps(all_warps) {
+          part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift),
+          warp(blockIdx.x * p.warps + converged_warp_index()), warps(gridDim.x * p.warps) {
 #pragma unroll 1
         for (u32 step = 0; step < p.early_steps; step++)
             prefetch(step);
     }
-
-    // The block's row, which all of its warps share with those of the other blocks along x.
-    KM_METHOD explicit RowOf(const km_tiles_params &p)
-        : RowOf(p, row_index(), blockIdx.x * p.warps + converged_warp_index(), gridDim.x * p.warps) {}
 
     template <typename T> KM_METHOD T *output(const km_tiles_output &to, u32 column) const {
         return static_cast<T *>(to.data) + index * to.row_stride + column * to.column_stride;
@@ -152,7 +142,7 @@ template <u32 PADDING> struct RowOf {
         const int left = int(columns - first);
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
-            const u32 bits = int(column_offset(i)) < left ? from[column_offset(i)] : PADDING;
+            const u32 bits = int(column_offset(i)) < left ? from[column_offset(i)] : MINUS_INFINITY;
             u32 &word =
                 next.vector[i / VECTOR_WIDTH].word[IN_DTYPE == F32 ? i % VECTOR_WIDTH : i % VECTOR_WIDTH / 2];
             word = IN_DTYPE == F32 || i % 2 == 0 ? bits : word | bits << 16;
@@ -182,7 +172,7 @@ template <u32 PADDING> struct RowOf {
         const Fragment taken = next;
         if (step + 1 < params.steps)
             load(step + 1);
-        else // released earlier, the next kernel's blocks would all land on the few SMs that are idle
+        else // not sooner, or the next kernel's blocks would all land on the few SMs that are idle
             release_next_kernel();
         return taken;
     }
@@ -203,6 +193,3 @@ template <u32 PADDING> struct RowOf {
         at_end = !at_end;
     }
 };
-
-// The padding ranks after every column, even -inf, and adds nothing to a softmax.
-using Row = RowOf<MINUS_INFINITY>;

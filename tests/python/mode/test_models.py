@@ -7,9 +7,9 @@ import kmint
 
 from . import families
 
-EXPERT_KERNELS = {"row_mean", "grouped_matmul", "row_sum"}
+EXPERT_KERNELS = {"grouped_matmul", "row_sum"}
 OWN_KERNELS = {
-    **dict.fromkeys(("llama", "qwen3", "gemma3_text"), frozenset({"row_mean"})),
+    **dict.fromkeys(("llama", "qwen3", "gemma3_text"), frozenset({"row_sum"})),
     **dict.fromkeys(("qwen3_moe", "mixtral"), EXPERT_KERNELS),
     "gpt2": {"layer_norm"},
 }

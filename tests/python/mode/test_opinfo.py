@@ -20,7 +20,7 @@ ROUTED = {
     **dict.fromkeys(("log_softmax", "nn.functional.cross_entropy"), "log_softmax"),
     **dict.fromkeys(("native_layer_norm", "nn.functional.layer_norm"), "layer_norm"),
     "nn.functional.rms_norm": "rms_norm",
-    **dict.fromkeys(("mean", "nn.functional.mse_loss"), "row_mean"),
+    **dict.fromkeys(("mean", "nn.functional.mse_loss"), "row_sum"),
     **dict.fromkeys(("sum", "logsumexp", "var", "var.unbiased", "std", "var_mean", "std_mean"), "row_sum"),
     **dict.fromkeys(("norm", "norm.fro", "linalg.vector_norm", "nn.functional.normalize"), "row_sum"),
     "cumsum": "cumsum",

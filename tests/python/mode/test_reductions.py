@@ -6,7 +6,7 @@ from checks import assert_close, randn, same_bits
 from torch.nn import functional
 
 import kmint
-from kmint._mode import reductions, softmax, sums
+from kmint._mode import softmax, sums
 
 F32 = torch.float32
 
@@ -66,17 +66,12 @@ def test_rows_that_are_too_long_for_one_launch(device, monkeypatch, name):
             (sums, "LONG_ROW"),
             (sums, "LONGEST_SCAN"),
             (softmax, "MOST_COLUMNS"),
-            (reductions, "MOST_COLUMNS"),
         ):
             monkeypatch.setattr(module, limit, 1024)
         monkeypatch.setattr(sums, "PIECE", 256)
         cut = OPERATORS[name](x)
     torch.testing.assert_close(cut.double(), OPERATORS[name](x.double()), rtol=1e-5, atol=1e-4)
-    if device == "cuda" and name not in (
-        "mean",
-        "softmax",
-        "log_softmax",
-    ):  # those have a formula for long rows
+    if device == "cuda" and name not in ("softmax", "log_softmax"):  # those have a formula for long rows
         assert same_bits(cut, uncut)
 
 
@@ -149,7 +144,7 @@ def test_mean(device, calls, dim, keepdim, dtype):
     with kmint.batch_invariant():
         result = x.mean(dim, keepdim, dtype=dtype)
         out = torch.mean(x, dim, keepdim, dtype=dtype, out=result.new_empty(0))
-    assert [op for op, _ in calls] == ["row_mean"] * 2
+    assert [op for op, _ in calls] == ["row_sum"] * 2
     assert result.dtype == (dtype or x.dtype)
     assert_close(result, x.double().mean(dim, keepdim))
     assert same_bits(out, result)

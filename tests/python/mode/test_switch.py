@@ -43,11 +43,11 @@ def test_it_nests_and_restores_after_an_exception(device, calls):
 
     with kmint.batch_invariant():
         with kmint.batch_invariant(ops=["mean"]):
-            assert routed() == ["row_mean"]
+            assert routed() == ["row_sum"]
         with pytest.raises(KeyError), kmint.batch_invariant(False):
             raise KeyError(routed())
         assert calls == []
-        assert routed() == ["gemm", "row_mean"]
+        assert routed() == ["gemm", "row_sum"]
     assert routed() == []
 
 

@@ -43,8 +43,3 @@ def log_softmax(input, out, **_):
 @stands_in
 def softmax(input, out, **_):
     store(out, np.exp(_log_softmax(wide(input))))
-
-
-@stands_in
-def row_mean(input, out, **_):
-    store(out, wide(input).sum(-1) / input.shape[-1])

@@ -5,8 +5,8 @@ from standin import stands_in, store, wide
 
 
 @stands_in
-def row_sum(input, out, squares=False, **_):
-    store(out, (wide(input) ** (2 if squares else 1)).sum(-1))
+def row_sum(input, out, squares=False, divisor=0, **_):
+    store(out, (wide(input) ** (2 if squares else 1)).sum(-1) / (divisor or 1))
 
 
 @stands_in

@@ -1,8 +1,8 @@
-/* The table of the gate as an op of its own. */
+/* The gate of a gated MLP, as an op of its own. */
 #include "base/error.h"
 #include "ops/rows/teams/results.h"
 
-/* Each at its kmint_activation, less 1. */
+/* A name's index is its kmint_activation minus 1. */
 static const char *const activations[] = {"silu", "gelu_tanh", NULL};
 
 static const km_field fields[] = {
@@ -36,22 +36,15 @@ static kmint_status describe(const void *arguments, km_call *call) {
     if (args->activation > KMINT_ACTIVATION_GELU_TANH)
         return km_fail(KMINT_ERROR_INVALID, "act_and_mul: activation is %d; it must be a kmint_activation",
                        (int)args->activation);
-    const km_team_operands checked = {.input = &args->input,
-                                      .columns = args->input.shape[last] / 2,
-                                      .out = &args->out,
-                                      .codes = &args->codes,
-                                      .codes_name = "codes",
-                                      .scales = &args->scales,
-                                      .static_scale = &args->static_scale,
-                                      .ue8m0 = args->ue8m0 != 0};
-    KM_TRY(km_team_describe(KM_OP_ACT_AND_MUL, &checked, call));
+    const int64_t columns = args->input.shape[last] / 2;
+    KM_TRY(km_team_describe(KM_OP_ACT_AND_MUL, KM_TEAM_OPERANDS(args, columns), call));
     call->problem.field[KM_ACT_AND_MUL_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH;
-    if (call->empty || checked.columns == 0)
+    if (call->empty || columns == 0)
         return KMINT_OK;
     kmint_tensor up = args->input;
-    up.data = (char *)up.data + checked.columns * up.strides[last] * km_dtype_bytes(up.dtype);
-    km_team_params *params = km_team_params_of(call);
-    params->second = km_team_view_of(params, &up);
+    up.data = (char *)up.data + columns * up.strides[last] * km_dtype_bytes(up.dtype);
+    km_layer_params *params = km_layer_params_of(call);
+    params->second = km_team_view_of(&params->team, &up);
     return KMINT_OK;
 }
 

@@ -1,4 +1,4 @@
-/* The FP8 quantiser's table. */
+/* The FP8 quantiser. */
 #include "base/error.h"
 #include "ops/rows/teams/results.h"
 
@@ -18,7 +18,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
     const kmint_quantize_args *args = arguments;
     KM_TRY(km_check_operands("quantize_fp8", operands, args));
     const km_team_operands checked = {.input = &args->input,
-                                      .columns = args->input.shape[args->input.rank - 1],
+                                      .columns = km_columns_of(&args->input),
                                       .out = &none,
                                       .codes = &args->out,
                                       .codes_name = "out",

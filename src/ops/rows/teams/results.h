@@ -1,9 +1,8 @@
-/* What the quantiser, the gate and RMSNorm share: their results, which may be FP8, and the teams of threads
- * that take their rows (see templates/rows/teams/params.h). No kernel is compiled for one width, row count or
- * layout. */
+/* What the quantiser, the gate and RMSNorm share: results that may be FP8, and the choice of their teams. */
 #pragma once
 
 #include "ops/rows/teams/quantize.h"
+#include "ops/rows/teams/team.h"
 
 extern const char *const km_scale_names[];
 
@@ -28,8 +27,13 @@ typedef struct km_team_operands {
     bool ue8m0;
 } km_team_operands;
 
-static inline km_team_params *km_team_params_of(km_call *call) {
-    return (km_team_params *)call->params;
+/* The same, from the argument struct of an op that has both `out` and `codes`. */
+#define KM_TEAM_OPERANDS(args, columns)                                                                      \
+    (&(km_team_operands){&(args)->input, columns, &(args)->out, &(args)->codes, &(args)->scales,             \
+                         &(args)->static_scale, "codes", (args)->ue8m0 != 0})
+
+static inline km_layer_params *km_layer_params_of(km_call *call) {
+    return (km_layer_params *)call->params;
 }
 
 /* Checks the results against the input, and sets all of the call that the three ops share. */
@@ -39,9 +43,6 @@ kmint_status km_team_describe(km_op_id op, const km_team_operands *operands, km_
  * the call as `view`. */
 kmint_status km_team_add_like_result(km_call *call, const kmint_tensor *input, const char *name,
                                      const kmint_tensor *tensor, km_team_view *view);
-
-/* The view of a tensor whose runs the kernel moves. It notes in `params` if they are not aligned. */
-km_team_view km_team_view_of(km_team_params *params, const kmint_tensor *tensor);
 
 kmint_status km_team_complete(km_problem *entry);
 kmint_status km_team_expand(const km_problem *entry, km_problem_visitor visit, void *user);

@@ -1,4 +1,4 @@
-/* RMSNorm's table. The residual, the weight's presence and its offset need no kernel of their own. */
+/* RMSNorm. The residual, the weight's presence and its offset need no kernel of their own. */
 #include "base/error.h"
 #include "base/util.h"
 #include "ops/rows/teams/results.h"
@@ -46,7 +46,7 @@ static kmint_status complete(km_problem *entry) {
 }
 
 static kmint_status add_weight(const kmint_rms_norm_args *args, km_call *call) {
-    km_team_params *params = km_team_params_of(call);
+    km_layer_params *params = km_layer_params_of(call);
     const kmint_tensor *weight = &args->weight;
     if (!km_tensor_given(weight)) {
         params->weight_offset = 1; /* the kernel reads zeros */
@@ -56,10 +56,7 @@ static kmint_status add_weight(const kmint_rms_norm_args *args, km_call *call) {
                              "rms_norm: weight_offset is %g, but there is no weight to add it to",
                              args->weight_offset);
     }
-    if (weight->shape[0] != params->columns)
-        return km_fail(KMINT_ERROR_INVALID, "rms_norm: input is %s but weight is %s; it must be [%u]",
-                       km_shape_text(&args->input).text, km_shape_text(weight).text, params->columns);
-    params->weight = km_team_view_of(params, weight);
+    KM_TRY(km_team_add_vector("rms_norm", &params->team, &args->input, "weight", weight, &params->weight));
     params->weight_offset =
         args->weight_offset == 0 ? -0.0F : args->weight_offset; /* adding -0 changes no bit */
     call->problem.field[KM_RMS_NORM_WEIGHT_DTYPE] =
@@ -68,23 +65,23 @@ static kmint_status add_weight(const kmint_rms_norm_args *args, km_call *call) {
 }
 
 static kmint_status add_key_weight(const kmint_rms_norm_args *args, km_call *call) {
-    km_team_params *params = km_team_params_of(call);
+    km_layer_params *params = km_layer_params_of(call);
     const kmint_tensor *weight = &args->weight, *key_weight = &args->key_weight;
     const bool given = km_tensor_given(key_weight);
-    if (given ? args->key_heads < 1 || args->key_heads > params->rows : args->key_heads != 0)
+    if (given ? args->key_heads < 1 || args->key_heads > params->team.rows : args->key_heads != 0)
         return km_fail(KMINT_ERROR_INVALID,
                        "rms_norm: input is %s and key_heads is %" PRId64
                        "; it must be from 1 to %u with a key_weight, and 0 without",
-                       km_shape_text(&args->input).text, args->key_heads, params->rows);
-    params->first_key_row = params->rows - (unsigned)args->key_heads;
+                       km_shape_text(&args->input).text, args->key_heads, params->team.rows);
+    params->first_key_row = params->team.rows - (unsigned)args->key_heads;
     if (!given)
         return KMINT_OK;
     if (!km_tensor_given(weight) || key_weight->dtype != weight->dtype ||
-        key_weight->shape[0] != params->columns)
+        key_weight->shape[0] != params->team.columns)
         return km_fail(KMINT_ERROR_INVALID,
                        "rms_norm: key_weight is %s in %s; it needs a weight of the same shape and dtype",
                        km_shape_text(key_weight).text, km_dtype_name(key_weight->dtype));
-    params->key_weight = km_team_view_of(params, key_weight);
+    params->key_weight = km_team_view_of(&params->team, key_weight);
     return KMINT_OK;
 }
 
@@ -97,16 +94,8 @@ static kmint_status describe(const void *arguments, km_call *call) {
     if (km_tensor_given(&args->residual_out) && !km_tensor_given(&args->residual))
         return km_fail(KMINT_ERROR_INVALID,
                        "rms_norm: residual_out is given, but there is no residual to add");
-    const km_team_operands checked = {.input = &args->input,
-                                      .columns = args->input.shape[args->input.rank - 1],
-                                      .out = &args->out,
-                                      .codes = &args->codes,
-                                      .codes_name = "codes",
-                                      .scales = &args->scales,
-                                      .static_scale = &args->static_scale,
-                                      .ue8m0 = args->ue8m0 != 0};
-    KM_TRY(km_team_describe(KM_OP_RMS_NORM, &checked, call));
-    km_team_params *params = km_team_params_of(call);
+    KM_TRY(km_team_describe(KM_OP_RMS_NORM, KM_TEAM_OPERANDS(args, km_columns_of(&args->input)), call));
+    km_layer_params *params = km_layer_params_of(call);
     KM_TRY(km_team_add_like_result(call, &args->input, "residual", &args->residual, &params->second));
     KM_TRY(
         km_team_add_like_result(call, &args->input, "residual_out", &args->residual_out, &params->sum_out));
@@ -130,13 +119,14 @@ static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     /* Measured on an H100, where four times as much is slower than none. */
     enum { PREFETCHED_BYTES_PER_SM = 32 * 1024 };
     km_team_pack(recipe, capacity, call);
-    km_team_params *params = km_team_params_of(call);
+    km_layer_params *params = km_layer_params_of(call);
     const int64_t row_bytes = (int64_t)call->problem.field[KM_QUANTIZE_COLUMNS] *
                               (params->second.data ? 2 : 1) *
                               km_dtype_bytes((kmint_dtype)call->problem.field[KM_QUANTIZE_DTYPE]);
     const int64_t ahead = (int64_t)capacity.sms * PREFETCHED_BYTES_PER_SM / km_max(row_bytes, 1);
-    /* With fewer rows, most blocks start at once. */
-    if (params->teams == 1 && params->rows == params->lines && params->rows >= 4 * ahead)
+    /* With fewer rows most blocks start at once, and prefetching gains nothing. */
+    if (params->team.teams == 1 && params->team.rows == params->team.all_rows &&
+        params->team.rows >= 4 * ahead)
         params->rows_ahead = (unsigned)ahead;
 }
 

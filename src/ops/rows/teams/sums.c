@@ -1,29 +1,74 @@
-/* The tables of row_sum, cumsum and layer_norm. Every size and stride is a run-time argument, so one kernel
- * serves an op at a pair of dtypes. */
+/* row_sum, row_mean, cumsum and layer_norm, which add in the tree of templates/rows/teams/tree.cuh. One
+ * kernel serves an op at a pair of dtypes. */
 #include "base/error.h"
 #include "base/util.h"
-#include "ops/op.h"
-#include "rows/sums/params.h"
+#include "ops/rows/shared/entry.h"
+#include "ops/rows/teams/team.h"
 
-#include <inttypes.h>
-#include <string.h>
+enum { RUN = 16 };
 
-/* HIP counts a grid's threads along each dimension in 32 bits. */
-enum { MOST_GRID_X = 1 << 20 };
-
-/* Adjacent threads take this many adjacent rows where columns are not adjacent. */
-enum { COALESCED_ROWS = 32 };
-
-/* A problem's fields. OUT_DTYPE is zero for the same as the input's. */
-enum { DTYPE, OUT_DTYPE };
+/* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean names COLUMNS. */
+enum { COLUMNS, DTYPE, OUT_DTYPE };
 
 static const km_field fields[] = {
+    [COLUMNS] = {.name = ""},
     [DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
     [OUT_DTYPE] = {.name = "out_dtype", .kind = KM_FIELD_DTYPE},
     {0},
 };
 
+static kmint_status complete(km_problem *entry) {
+    return km_rows_complete_dtypes(km_op_name(entry->op), &entry->field[DTYPE], &entry->field[OUT_DTYPE]);
+}
+
+/* Sets the problem, and the km_team_params with which the call's parameters start. */
+static kmint_status start_call(const char *op, km_op_id kernel, const kmint_tensor *input,
+                               const kmint_tensor *out, km_call *call) {
+    if (km_columns_of(input) == 0)
+        return km_fail(KMINT_ERROR_INVALID, "%s: input is %s; it must have a column", op,
+                       km_shape_text(input).text);
+    km_team_params *team = (km_team_params *)call->params;
+    *team = km_team_start(input, km_columns_of(input));
+    KM_TRY(km_team_add(op, team, input, "out", out, kernel == KM_OP_ROW_SUM ? 1 : team->columns, &team->out));
+    call->empty = team->all_rows == 0;
+    call->problem = (km_problem){kernel, {[DTYPE] = input->dtype, [OUT_DTYPE] = out->dtype}};
+    return km_rows_complete_dtypes(op, &call->problem.field[DTYPE], &call->problem.field[OUT_DTYPE]);
+}
+
+static kmint_status name_kernel(const char *template_name, const char *entry, const km_problem *problem,
+                                const km_arch *arch, km_recipe *recipe) {
+    const km_spaced_kernel kernel = {template_name, entry, RUN, 1};
+    km_spaced_choose(&kernel, problem->field[DTYPE], problem->field[OUT_DTYPE], arch, recipe);
+    return KMINT_OK;
+}
+
+/* Sizes the teams. No result depends on this. */
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    enum { COALESCED_ROWS = 32 };
+    (void)recipe;
+    const km_team_params *team = (const km_team_params *)call->params;
+    const int64_t runs = km_ceil_pow2(km_ceil_div(team->columns, RUN));
+    int64_t size = km_min(runs, KM_SPACED_THREADS);
+    if (km_rows_are_adjacent(team)) {
+        /* Such a team sums through shared memory, so it is no larger than it takes to fill the GPU. */
+        const int64_t filling =
+            km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, (int64_t)team->all_rows);
+        const int64_t coalescing = KM_SPACED_THREADS / km_min(km_ceil_pow2(team->rows), COALESCED_ROWS);
+        size = km_max(km_min(size, km_min(km_ceil_pow2(filling), coalescing)), runs >> KM_SUM_STEP_BITS);
+    }
+    km_spaced_pack(size, RUN, call);
+}
+
+#define SUMS_OP(op, its_operands, its_scalars)                                                               \
+    {                                                                                                        \
+        .name = #op, .fields = fields, .operands = (its_operands), .scalars = (its_scalars),                 \
+        .complete = complete, .expand = km_expand_as_is, .entry_of = km_entry_as_is,                         \
+        .describe = describe_##op, .choose = choose_##op, .pack = pack                                       \
+    }
+
 #define ROWS_OPERAND(type, member, use, set) KM_OPERAND(type, member, 2, 3, use, .dtypes = (set))
+
+/* ---- row_sum and cumsum ---- */
 
 static const km_operand sum_operands[] = {
     ROWS_OPERAND(kmint_sum_args, input, KM_READ, KM_FLOAT_DTYPES),
@@ -31,7 +76,77 @@ static const km_operand sum_operands[] = {
     {0},
 };
 
-static const km_scalar sum_scalars[] = {KM_FLAG(kmint_sum_args, squares), {0}};
+static const km_scalar sum_scalars[] = {
+    KM_FLAG(kmint_sum_args, squares), KM_FLOAT(kmint_sum_args, divisor), {0}};
+
+static kmint_status describe_row_sum(const void *arguments, km_call *call) {
+    const kmint_sum_args *args = arguments;
+    KM_TRY(km_check_operands("row_sum", sum_operands, args));
+    *(km_sum_params *)call->params =
+        (km_sum_params){.squares = args->squares != 0, .divisor = args->divisor == 0 ? 1 : args->divisor};
+    return start_call("row_sum", KM_OP_ROW_SUM, &args->input, &args->out, call);
+}
+
+static kmint_status choose_row_sum(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    return name_kernel("rows/teams/kernels/row_sum.cuh", "kmint_row_sum_kernel", problem, arch, recipe);
+}
+
+static kmint_status describe_cumsum(const void *arguments, km_call *call) {
+    const kmint_sum_args *args = arguments;
+    KM_TRY(km_check_operands("cumsum", sum_operands, args));
+    if (args->squares || args->divisor != 0)
+        return km_fail(KMINT_ERROR_INVALID, "cumsum: %s is set; only row_sum takes it",
+                       args->squares ? "squares" : "divisor");
+    return start_call("cumsum", KM_OP_CUMSUM, &args->input, &args->out, call);
+}
+
+static kmint_status choose_cumsum(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    return name_kernel("rows/teams/kernels/cumsum.cuh", "kmint_cumsum_kernel", problem, arch, recipe);
+}
+
+const km_op km_op_row_sum = SUMS_OP(row_sum, sum_operands, sum_scalars);
+const km_op km_op_cumsum = SUMS_OP(cumsum, sum_operands, NULL);
+
+/* ---- row_mean: its calls and entries are row_sum's problems ---- */
+
+/* An entry may name sizes, but every size has the same kernel. */
+static const km_field mean_fields[] = {
+    [COLUMNS] = {"columns", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
+    [DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
+    [OUT_DTYPE] = {.name = "out_dtype", .kind = KM_FIELD_DTYPE},
+    {.name = "open_shape", .kind = KM_FIELD_FLAG},
+    {"max_rows", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
+    {0},
+};
+
+static const km_operand mean_operands[] = {
+    KM_OPERAND(kmint_row_args, input, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_row_args, out, 1, 1, KM_WRITTEN | KM_FOLDS),
+    {0},
+};
+
+static kmint_status expand_mean(const km_problem *entry, km_problem_visitor visit, void *user) {
+    return visit(&(km_problem){KM_OP_ROW_SUM, {0, entry->field[DTYPE], entry->field[OUT_DTYPE]}}, user);
+}
+
+static kmint_status describe_mean(const void *arguments, km_call *call) {
+    const kmint_row_args *args = arguments;
+    KM_TRY(km_check_operands("row_mean", mean_operands, args));
+    const kmint_tensor out = {
+        args->out.data, args->out.dtype, 2, {args->out.shape[0], 1}, {args->out.strides[0]}};
+    *(km_sum_params *)call->params = (km_sum_params){.divisor = (float)args->input.shape[1]};
+    return start_call("row_mean", KM_OP_ROW_SUM, &args->input, &out, call);
+}
+
+const km_op km_op_row_mean = {.name = "row_mean",
+                              .fields = mean_fields,
+                              .operands = mean_operands,
+                              .complete = complete,
+                              .expand = expand_mean,
+                              .entry_of = km_entry_as_is,
+                              .describe = describe_mean};
+
+/* ---- layer_norm ---- */
 
 static const km_operand layer_norm_operands[] = {
     ROWS_OPERAND(kmint_layer_norm_args, input, KM_READ | KM_FOLDS, KM_FLOAT_DTYPES),
@@ -45,161 +160,28 @@ static const km_operand layer_norm_operands[] = {
 
 static const km_scalar layer_norm_scalars[] = {KM_FLOAT(kmint_layer_norm_args, eps), {0}};
 
-static kmint_status complete(km_problem *entry) {
-    const char *op = km_op_at((km_op_id)entry->op)->name;
-    int32_t *field = entry->field;
-    if (!field[DTYPE])
-        field[DTYPE] = KMINT_F32;
-    const kmint_dtype dtype = (kmint_dtype)field[DTYPE], out = (kmint_dtype)field[OUT_DTYPE];
-    if (!km_dtype_is_float(dtype))
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: dtype is %s; it must be f32, bf16 or f16", op,
-                       km_dtype_name(dtype));
-    if (out == dtype)
-        field[OUT_DTYPE] = 0;
-    else if (out && out != KMINT_F32)
-        return km_fail(KMINT_ERROR_UNSUPPORTED,
-                       "%s: the output's dtype is %s; it must be f32 or the input's, %s", op,
-                       km_dtype_name(out), km_dtype_name(dtype));
-    return KMINT_OK;
-}
-
-static int64_t columns_of(const kmint_tensor *tensor) {
-    return tensor->shape[tensor->rank - 1];
-}
-
-static km_sums_view view_of(const kmint_tensor *tensor) {
-    const int last = tensor->rank - 1;
-    return (km_sums_view){tensor->data, last == 2 ? tensor->strides[0] : 0,
-                          last >= 1 ? tensor->strides[last - 1] : 0, tensor->strides[last]};
-}
-
-/* Describes an output that must have the input's rows, each of `columns` elements. It may be absent. */
-static kmint_status describe_output(const char *op, const char *name, const kmint_tensor *output,
-                                    const kmint_tensor *input, int64_t columns, km_sums_view *view) {
-    if (!km_tensor_given(output))
-        return KMINT_OK;
-    kmint_tensor wanted = *input;
-    wanted.shape[input->rank - 1] = columns;
-    if (output->rank != input->rank ||
-        memcmp(output->shape, wanted.shape, (size_t)input->rank * sizeof wanted.shape[0]) != 0)
-        return km_fail(KMINT_ERROR_INVALID, "%s: input is %s but %s is %s; it must be %s", op,
-                       km_shape_text(input).text, name, km_shape_text(output).text,
-                       km_shape_text(&wanted).text);
-    *view = view_of(output);
-    return KMINT_OK;
-}
-
-/* Describes what the three ops share. */
-static kmint_status start_call(km_op_id id, const kmint_tensor *input, const kmint_tensor *out,
-                               km_call *call) {
-    const char *op = km_op_at(id)->name;
-    if (columns_of(input) == 0)
-        return km_fail(KMINT_ERROR_INVALID, "%s: input is %s; it must have a column", op,
-                       km_shape_text(input).text);
-    km_sums_params *params = (km_sums_params *)call->params;
-    *params = (km_sums_params){.input = view_of(input),
-                               .batch = input->rank == 3 ? (unsigned)input->shape[0] : 1,
-                               .rows = (unsigned)input->shape[input->rank - 2],
-                               .columns = (unsigned)columns_of(input)};
-    KM_TRY(describe_output(op, "out", out, input, id == KM_OP_ROW_SUM ? 1 : params->columns, &params->out));
-    call->empty = params->batch == 0 || params->rows == 0;
-    call->problem = (km_problem){id, {[DTYPE] = input->dtype, [OUT_DTYPE] = out->dtype}};
-    return complete(&call->problem);
-}
-
-static kmint_status describe_row_sum(const void *arguments, km_call *call) {
-    const kmint_sum_args *args = arguments;
-    KM_TRY(km_check_operands("row_sum", sum_operands, args));
-    KM_TRY(start_call(KM_OP_ROW_SUM, &args->input, &args->out, call));
-    ((km_sums_params *)call->params)->squares = args->squares != 0;
-    return KMINT_OK;
-}
-
-static kmint_status describe_cumsum(const void *arguments, km_call *call) {
-    const kmint_sum_args *args = arguments;
-    KM_TRY(km_check_operands("cumsum", sum_operands, args));
-    if (args->squares)
-        return km_fail(KMINT_ERROR_INVALID, "cumsum: squares is set; only row_sum takes it");
-    return start_call(KM_OP_CUMSUM, &args->input, &args->out, call);
-}
-
-/* Describes layer_norm's weight or bias, which may be absent. */
-static kmint_status describe_affine(const char *name, const kmint_tensor *vector, const kmint_tensor *input,
-                                    km_sums_view *view) {
-    if (!km_tensor_given(vector))
-        return KMINT_OK;
-    if (vector->dtype != input->dtype)
+static kmint_status add_weight_or_bias(km_team_params *team, const kmint_tensor *input, const char *name,
+                                       const kmint_tensor *vector, km_team_view *view) {
+    if (km_tensor_given(vector) && vector->dtype != input->dtype)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "layer_norm: %s is %s; it must have the input's dtype, %s",
                        name, km_dtype_name(vector->dtype), km_dtype_name(input->dtype));
-    if (vector->shape[0] != columns_of(input))
-        return km_fail(KMINT_ERROR_INVALID, "layer_norm: input is %s but %s is %s; it must be [%" PRId64 "]",
-                       km_shape_text(input).text, name, km_shape_text(vector).text, columns_of(input));
-    *view = view_of(vector);
-    return KMINT_OK;
+    return km_team_add_vector("layer_norm", team, input, name, vector, view);
 }
 
 static kmint_status describe_layer_norm(const void *arguments, km_call *call) {
     const kmint_layer_norm_args *args = arguments;
-    km_sums_params *params = (km_sums_params *)call->params;
+    km_layer_norm_params *params = (km_layer_norm_params *)call->params;
+    *params = (km_layer_norm_params){.eps = args->eps};
     KM_TRY(km_check_operands("layer_norm", layer_norm_operands, args));
-    KM_TRY(start_call(KM_OP_LAYER_NORM, &args->input, &args->out, call));
-    params->eps = args->eps;
-    KM_TRY(describe_affine("weight", &args->weight, &args->input, &params->weight));
-    KM_TRY(describe_affine("bias", &args->bias, &args->input, &params->bias));
-    KM_TRY(describe_output("layer_norm", "mean", &args->mean, &args->input, 1, &params->mean));
-    return describe_output("layer_norm", "rstd", &args->rstd, &args->input, 1, &params->rstd);
+    KM_TRY(start_call("layer_norm", KM_OP_LAYER_NORM, &args->input, &args->out, call));
+    KM_TRY(add_weight_or_bias(&params->team, &args->input, "weight", &args->weight, &params->weight));
+    KM_TRY(add_weight_or_bias(&params->team, &args->input, "bias", &args->bias, &params->bias));
+    KM_TRY(km_team_add("layer_norm", &params->team, &args->input, "mean", &args->mean, 1, &params->mean));
+    return km_team_add("layer_norm", &params->team, &args->input, "rstd", &args->rstd, 1, &params->rstd);
 }
 
-static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
-    static const char *const kernels[KM_OP_COUNT][2] = {
-        [KM_OP_ROW_SUM] = {"rows/sums/sum.cuh", "kmint_row_sum_kernel"},
-        [KM_OP_CUMSUM] = {"rows/sums/cumsum.cuh", "kmint_cumsum_kernel"},
-        [KM_OP_LAYER_NORM] = {"rows/sums/layer_norm.cuh", "kmint_layer_norm_kernel"},
-    };
-    const int32_t *field = problem->field;
-    *recipe = (km_recipe){
-        .template_name = kernels[problem->op][0],
-        .entry = kernels[problem->op][1],
-        .constants = {{"IN_DTYPE", field[DTYPE]}, {"OUT_DTYPE", field[OUT_DTYPE] ? KMINT_F32 : field[DTYPE]}},
-        .block = {.threads = {KM_SUMS_THREADS, 1, 1},
-                  .shared_bytes = 2 * sizeof(float) * KM_SUMS_THREADS,
-                  .dependent_launch = arch->dependent_launch}};
-    return KMINT_OK;
+static kmint_status choose_layer_norm(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    return name_kernel("rows/teams/kernels/layer_norm.cuh", "kmint_layer_norm_kernel", problem, arch, recipe);
 }
 
-/* Sizes the teams of threads that share each row. No result depends on this. */
-static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
-    (void)recipe;
-    km_sums_params *params = (km_sums_params *)call->params;
-    const int64_t all_rows = (int64_t)params->batch * params->rows;
-    const int64_t runs = km_ceil_pow2(km_ceil_div(params->columns, KM_SUMS_RUN));
-    int64_t team = km_min(runs, KM_SUMS_THREADS), spacing = 1;
-    if (params->input.column_stride != 1 && params->input.row_stride == 1) {
-        /* A spaced team sums through shared memory, so it is no larger than it takes to fill the GPU. */
-        const int64_t filling =
-            km_ceil_pow2(km_ceil_div(2 * (int64_t)capacity.sms * KM_SUMS_THREADS, all_rows));
-        spacing = km_min(km_ceil_pow2(params->rows), COALESCED_ROWS);
-        team = km_min(km_min(team, filling), KM_SUMS_THREADS / spacing);
-        for (; runs > team << KM_SUMS_STEP_BITS; team *= 2) /* too many steps */
-            spacing = km_min(spacing, KM_SUMS_THREADS / (2 * team));
-    }
-    params->team_shift = (unsigned)__builtin_ctzll((uint64_t)team);
-    params->spacing_shift = (unsigned)__builtin_ctzll((uint64_t)spacing);
-    params->steps = (unsigned)km_ceil_div(params->columns, team * KM_SUMS_RUN);
-
-    const int64_t blocks = km_ceil_div(all_rows, km_max(KM_SUMS_THREADS / team, 1));
-    call->grid[1] = (uint32_t)km_ceil_div(blocks, MOST_GRID_X);
-    call->grid[0] = (uint32_t)km_ceil_div(blocks, call->grid[1]);
-    call->grid[2] = 1;
-}
-
-#define SUMS_OP(op, its_operands, its_scalars)                                                               \
-    {                                                                                                        \
-        .name = #op, .fields = fields, .operands = (its_operands), .scalars = (its_scalars),                 \
-        .complete = complete, .expand = km_expand_as_is, .entry_of = km_entry_as_is,                         \
-        .describe = describe_##op, .choose = choose, .pack = pack                                            \
-    }
-
-const km_op km_op_row_sum = SUMS_OP(row_sum, sum_operands, sum_scalars);
-const km_op km_op_cumsum = SUMS_OP(cumsum, sum_operands, NULL);
 const km_op km_op_layer_norm = SUMS_OP(layer_norm, layer_norm_operands, layer_norm_scalars);

@@ -9,14 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._rows import mean_rows
 from . import dispatch
 from .results import FLOATS, in_place_form, out_form, returned
-from .shapes import ShapeBudget
-from .softmax import MOST_COLUMNS
 from .sums import row_sums, running_sums
-
-_MEAN_WIDTHS = ShapeBudget(8)
 
 _Dims = Sequence[int] | None
 
@@ -73,19 +68,10 @@ def _mean(
     dtype = dtype or (x if out is None else out).dtype
     if dtype not in FLOATS:
         return dispatch.HAND_BACK
-    x = _converted(x, dtype)
-    if dims == [-1] and x.dim() > 0:  # a model's norms, for which host time counts
-        rows, shape = x, [*x.shape[:-1], 1] if keepdim else [*x.shape[:-1]]
-    else:
-        rows, shape = _as_rows(x, dims, keepdim)
-    columns = rows.shape[-1]
-    if columns == 0:
-        means = x.new_full(shape, math.nan, dtype=dtype)
-    elif columns <= MOST_COLUMNS:
-        means = mean_rows(rows, dtype, _MEAN_WIDTHS.is_open(columns)).view(shape)
-    else:
-        means = row_sums(rows.reshape(-1, columns), torch.float32).div_(columns).to(dtype).view(shape)
-    return returned(means, out)
+    rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
+    if rows.shape[-1] == 0:
+        return returned(x.new_full(shape, math.nan, dtype=dtype), out)
+    return returned(row_sums(rows, dtype, divisor=rows.shape[-1]).view(shape), out)
 
 
 def _spread(root: bool) -> Callable[..., Tensor]:

@@ -1,18 +1,22 @@
 """`softmax` and `log_softmax` along any dimension."""
 
-from collections.abc import Callable
+import math
 
 import torch
 from torch import Tensor
 
-from .._rows import log_softmax_rows, softmax_rows
+from .._bridge import call
+from .._rows import softmax_rows
 from . import dispatch
 from .results import FLOATS, returned
 from .shapes import ShapeBudget
 from .sums import row_sums
 
-# Of a row in the kernels for softmax, log_softmax and the mean.
+# The longest row that the kernels take.
 MOST_COLUMNS = 1 << 24
+
+# Rows up to this long may have any strides, and gain nothing from a kernel for their own length.
+SHORT_ROW = 512
 
 
 def _of_long_rows(op: str, rows: Tensor) -> Tensor:
@@ -22,7 +26,7 @@ def _of_long_rows(op: str, rows: Tensor) -> Tensor:
     return weights.div_(total) if op == "softmax" else shifted.sub_(total.log_())
 
 
-def _along_a_dimension(op: str, of_rows: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _along_a_dimension(op: str) -> dispatch.Kernel:
     widths = ShapeBudget(8)
 
     def kernel(x: Tensor, dim: int, half_to_float: bool, *, out: Tensor | None = None) -> Tensor:
@@ -34,8 +38,12 @@ def _along_a_dimension(op: str, of_rows: Callable[..., Tensor]) -> Callable[...,
         columns = rows.shape[-1]
         if rows.numel() == 0:
             result = rows.new_empty(rows.shape, dtype=dtype)
+        elif columns <= SHORT_ROW and not is_last:
+            result, shape = x.new_empty(x.shape, dtype=dtype), (math.prod(x.shape[:dim]), columns, -1)
+            call(op, input=x.reshape(shape).mT, out=result.view(shape).mT, open_shape=True)
+            return returned(result, out)
         elif columns <= MOST_COLUMNS:
-            result = of_rows(rows, dtype, None, widths.is_open(columns))
+            result = softmax_rows(op, rows, dtype, None, columns <= SHORT_ROW or widths.is_open(columns))
         else:
             result = _of_long_rows(op, rows.contiguous().view(-1, columns)).to(dtype).view(rows.shape)
         return returned(result if is_last else result.transpose(dim, -1).contiguous().view(x.shape), out)
@@ -44,6 +52,5 @@ def _along_a_dimension(op: str, of_rows: Callable[..., Tensor]) -> Callable[...,
 
 
 OPS: dispatch.Ops = {
-    op: dict.fromkeys((f"_{op}", f"_{op}.out"), _along_a_dimension(op, of_rows))
-    for op, of_rows in (("softmax", softmax_rows), ("log_softmax", log_softmax_rows))
+    op: dict.fromkeys((f"_{op}", f"_{op}.out"), _along_a_dimension(op)) for op in ("softmax", "log_softmax")
 }

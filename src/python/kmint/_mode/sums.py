@@ -17,16 +17,18 @@ PIECE = 1 << 15
 LONGEST_SCAN = 1 << 30
 
 
-def row_sums(rows: Tensor, dtype: torch.dtype, *, squares: bool = False) -> Tensor:
-    """The sum of each row, or of its squares, as `[..., 1]`. `dtype` is FP32 or that of the rows."""
+def row_sums(rows: Tensor, dtype: torch.dtype, *, squares: bool = False, divisor: float = 1) -> Tensor:
+    """Each row's sum, or that of its squares, over `divisor`, as `[..., 1]` in FP32 or the rows' dtype."""
     *leading, columns = rows.shape
     if columns <= LONG_ROW:
-        return call("row_sum", input=rows, out=((*leading, 1), dtype, rows.device), squares=squares)[0]
+        return call(
+            "row_sum", input=rows, out=((*leading, 1), dtype, rows.device), squares=squares, divisor=divisor
+        )[0]
     matrix, whole = rows.flatten(0, -2), columns // PIECE * PIECE
     sums = [row_sums(matrix[:, :whole].unflatten(1, (-1, PIECE)), torch.float32, squares=squares).squeeze(2)]
     if whole < columns:
         sums.append(row_sums(matrix[:, whole:], torch.float32, squares=squares))
-    return row_sums(torch.cat(sums, 1), torch.float32).to(dtype).view(*leading, 1)
+    return row_sums(torch.cat(sums, 1), torch.float32, divisor=divisor).to(dtype).view(*leading, 1)
 
 
 def running_sums(rows: Tensor, out: Tensor) -> None:

@@ -1,16 +1,13 @@
 // Row-wise softmax or log_softmax, in two passes. Every block of the row receives the softmax's denominator,
-// and then writes the tiles that it read. These wait in shared memory as far as they fit, and are otherwise
-// read again.
-
-KM_CONSTANT(IN_DTYPE);  // the dtype of the input
-KM_CONSTANT(COLUMNS);   // the row's length, or 0 for a kernel that takes it at run time
-KM_CONSTANT(OUT_DTYPE); // the dtype of the result
-
+// and then writes the tiles that it read. As many as fit are saved in shared memory between the passes, and
+// the others are read again.
 #include "rows/tiles/denominator.cuh"
 
-KM_DEVICE Vector<IN_DTYPE> &kept_vector(const km_tiles_params &p, u32 step, int vector) {
+KM_CONSTANT(OUT_DTYPE); // of the result
+
+KM_DEVICE Vector<IN_DTYPE> &saved_vector(const km_tiles_params &p, u32 step, int vector) {
     return shared_at<Vector<IN_DTYPE>>(
-        p.fragments_at)[(step * VECTORS + vector) * p.warps * KM_WARP + threadIdx.x];
+        p.offsets.fragments)[(step * VECTORS + vector) * p.warps * KM_WARP + threadIdx.x];
 }
 
 KM_DEVICE void write_tile(const Row &row, u32 step, const Values &values) {
@@ -46,14 +43,14 @@ KM_KERNEL(1024, 1) kmint_softmax_kernel(KM_PARAMS(km_tiles_params) p) {
     Row row(p);
     reduction_begin(row.parts());
     row.start();
-    Softmax softmax;
+    Denominator softmax;
 #pragma unroll 1
     for (u32 step = 0; step < p.steps && row.part(step) < row.parts(); step++) {
         const Fragment fragment = row.take(step);
-        if (step < p.kept_steps) {
+        if (step < p.saved_steps) {
 #pragma unroll
             for (int r = 0; r < VECTORS; r++)
-                kept_vector(p, step, r) = fragment.vector[r];
+                saved_vector(p, step, r) = fragment.vector[r];
         }
         const Values values(fragment);
         softmax.add(row, step, values, warp_max(values.max_ordinal()), row_blocks());
@@ -69,12 +66,12 @@ KM_KERNEL(1024, 1) kmint_softmax_kernel(KM_PARAMS(km_tiles_params) p) {
 #pragma unroll 1
     for (u32 step = p.steps; step-- > 0;) {
         Values values(row.next);
-        if (step > p.kept_steps) {
+        if (step > p.saved_steps) {
             row.load(step - 1);
         } else if (step > 0) {
 #pragma unroll
             for (int r = 0; r < VECTORS; r++)
-                row.next.vector[r] = kept_vector(p, step - 1, r);
+                row.next.vector[r] = saved_vector(p, step - 1, r);
         }
         if (row.tile_column(step) >= row.columns)
             continue;

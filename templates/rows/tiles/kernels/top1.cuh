@@ -1,10 +1,5 @@
 // Argmax, and top-1 with or without its probability. Each warp keeps its best column, and one warp picks
 // among those.
-
-KM_CONSTANT(IN_DTYPE); // the dtype of the input
-KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
-KM_CONSTANT(SOFTMAX);  // whether to write probabilities in place of the values themselves
-
 #include "rows/tiles/select/result.cuh"
 
 // The column offset of the lane's first value whose ordinal is `top`, or TILE_COLUMNS if it has none.
@@ -28,7 +23,7 @@ KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_tiles_params) p) {
     Row row(p);
     reduction_begin(row.warps + (SOFTMAX ? row.parts() : 0));
     row.start();
-    Softmax softmax;
+    Denominator softmax;
     if (SOFTMAX)
         softmax.read_temperature(p);
 
@@ -45,7 +40,7 @@ KM_KERNEL(1024, 1) kmint_top1_kernel(KM_PARAMS(km_tiles_params) p) {
             column = row.lane_column(step) + find_top(values, top);
         }
     }
-    u64 *warp_keys = shared_at<u64>(p.gathered_at);
+    u64 *warp_keys = shared_at<u64>(p.offsets.gathered);
     const u64 key = key_of(best, warp_min(column));
     if (lane_index() == 0)
         reduction_send(0, warp_keys + row.warp, key);

@@ -1,9 +1,4 @@
 // Top-k for k from 2 to 256, with or without probabilities. It reads the row once.
-
-KM_CONSTANT(IN_DTYPE); // the dtype of the input
-KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
-KM_CONSTANT(SOFTMAX);  // whether to write probabilities in place of the values themselves
-
 #include "rows/tiles/select/result.cuh"
 #include "rows/tiles/select/running_topk.cuh"
 
@@ -13,7 +8,7 @@ KM_KERNEL(1024, 1) kmint_topk_kernel(KM_PARAMS(km_tiles_params) p) {
     Row row(p);
     reduction_begin(row_blocks() * p.top.k + (SOFTMAX ? row.parts() : 0));
     row.start();
-    Softmax softmax;
+    Denominator softmax;
     if (SOFTMAX)
         softmax.read_temperature(p);
     const Candidates candidates = running_topk(row, p.top, [&](u32 step, const Values &values, u32 ordinal) {

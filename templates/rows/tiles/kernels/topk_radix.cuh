@@ -1,10 +1,5 @@
 // Top-k for k above 256, with or without probabilities. A radix select finds the k-th best key, one more pass
 // gathers the keys that reach it into the row's first block, and that block sorts them.
-
-KM_CONSTANT(IN_DTYPE); // the dtype of the input
-KM_CONSTANT(COLUMNS);  // the row's length, or 0 for a kernel that takes it at run time
-KM_CONSTANT(SOFTMAX);  // whether to write probabilities in place of the values themselves
-
 #include "rows/tiles/select/radix_select.cuh"
 #include "rows/tiles/select/result.cuh"
 
@@ -34,23 +29,23 @@ KM_DEVICE void gather(Row &row, u64 threshold) {
     });
 }
 
-// A bottom-up merge sort of distinct keys, best first. In each round a key finds its place in the merged run
-// by a binary search of the other run. Returns whichever of the two buffers holds the result.
+// A bottom-up merge sort of distinct keys, best first. In each round a key finds its place in the merged list
+// by a binary search of the other half. Returns whichever of the two buffers holds the result.
 KM_DEVICE const u64 *merge_sort(u64 *keys, u64 *spare, u32 count, u32 threads) {
 #pragma unroll 1
-    for (u32 run = 1; run < count; run *= 2) {
+    for (u32 width = 1; width < count; width *= 2) {
         for (u32 i = threadIdx.x; i < count; i += threads) {
             const u64 key = keys[i];
-            const u32 other = (i ^ run) & ~(run - 1);
+            const u32 other = (i ^ width) & ~(width - 1);
             const auto beats_key = [&](u32 place) {
                 return other + place < count && keys[other + place] > key;
             };
             u32 better = 0;
 #pragma unroll 1
-            for (u32 stride = run / 2; stride > 0; stride /= 2)
+            for (u32 stride = width / 2; stride > 0; stride /= 2)
                 better += beats_key(better + stride - 1) ? stride : 0;
             better += beats_key(better);
-            spare[(i & ~run) + better] = key;
+            spare[(i & ~width) + better] = key;
         }
         sync_block();
         u64 *merged = spare;
@@ -70,7 +65,7 @@ KM_KERNEL(1024, 1) kmint_topk_radix_kernel(KM_PARAMS(km_tiles_params) p) {
     if (SOFTMAX)
         reduction_begin(row.parts());
     row.start();
-    Softmax softmax;
+    Denominator softmax;
     if (SOFTMAX) {
         softmax.read_temperature(p);
         softmax.sweep(row);

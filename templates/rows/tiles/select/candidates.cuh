@@ -2,7 +2,7 @@
 // least k of the row's keys are known to reach, so that any key below it can be dropped. Atomics decide the
 // order of the list, but no result depends on it, since keys are distinct.
 //
-// To find a threshold without sorting, the keys are dealt into at least 2k groups. The k-th best of the
+// To find a threshold without sorting, the keys are divided into at least 2k groups. The k-th best of the
 // groups' maxima is reached by at least k keys, and usually by few more. Ranking the maxima takes quadratic
 // time, so more than 128 of them are split into n slices, and the threshold is the lowest of the slices' (k /
 // n)-th best. At least half of one slice falls below it, so `shrink` always makes progress.
@@ -60,7 +60,7 @@ struct Candidates {
     // Raises the threshold, given a list of at least k distinct keys. Each must be the key of a different
     // element of the row, or a lower bound on it. The next `reserve` then starts at `next_size`.
     KM_METHOD void raise_threshold(const u64 *list, u32 count, u32 next_size) {
-        u64 *maxima = shared_at<u64>(params.maxima_at);
+        u64 *maxima = shared_at<u64>(params.offsets.maxima);
         const u32 groups = fresh(smaller(limits.groups, count));
         const u32 slice_shift = fresh(limits.groups) / 256; // 1, 2 or 4 slices, of at most 128 groups
         const u32 slices = 1u << slice_shift;
@@ -119,7 +119,7 @@ struct Candidates {
 
     // The k best keys, in order, in shared memory.
     KM_METHOD const u64 *sort() const {
-        u64 *sorted = shared_at<u64>(params.maxima_at);
+        u64 *sorted = shared_at<u64>(params.offsets.maxima);
         rank(keys, size, [&](u32 place, u64 key) {
             if (place < limits.k)
                 sorted[place] = key;

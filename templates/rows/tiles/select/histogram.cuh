@@ -1,6 +1,6 @@
 // A histogram of 64-bit integer amounts in shared memory. Each block of a row fills its own, and `find`
 // searches their sum. Integers add up to the same in any order, so no result depends on the order of the
-// atomics, or on how the row was dealt out to warps and blocks.
+// atomics, or on how warps and blocks shared the row.
 #pragma once
 
 #include "rows/shared/warp.cuh"

@@ -41,7 +41,7 @@ struct alignas(16) RadixMemory {
 static_assert(sizeof(RadixMemory) == KM_RADIX_SHARED_BYTES && int(KM_RADIX_BINS) >= int(KM_MOST_PARTS));
 
 KM_DEVICE RadixMemory &radix_memory(const km_tiles_params &p) {
-    return *shared_at<RadixMemory>(p.radix_at);
+    return *shared_at<RadixMemory>(p.offsets.radix);
 }
 
 // Ordinals. No element is above the highest, and those below the lowest are never selected.
@@ -153,17 +153,17 @@ struct RadixSelect {
         BinWriter writer = {memory.bins};
         u32 slot = 0;
         row.sweep([&](u32 step, const Values &values) {
-            // Comparing floats settles all but a few values. Only the others need their keys.
+            // Comparing floats places all but a few values. Only the others need their keys.
             u64 above = 0;
-            u32 unsettled = 0;
+            u32 undecided = 0;
 #pragma unroll
             for (int i = 0; i < KM_LANE_VALUES; i++) {
                 const float x = values.at[i];
                 if (Measure::WEIGHTED)
                     above += measure.of(x > highest ? x : value_of(MINUS_INFINITY_ORDINAL));
-                unsettled |= x > highest || x < lowest ? 0 : 1u << i;
+                undecided |= x > highest || x < lowest ? 0 : 1u << i;
             }
-            row.for_each_key(step, unsettled, [&](u64 key) {
+            row.for_each_key(step, undecided, [&](u64 key) {
                 const u64 amount = measure.of(value_of(key_ordinal(key)));
                 if (key > window.high) {
                     above += amount;

@@ -1,9 +1,9 @@
 // Writes one of a row's chosen columns.
-//
-// Uses the constant SOFTMAX.
 #pragma once
 
 #include "rows/tiles/denominator.cuh"
+
+KM_CONSTANT(SOFTMAX); // whether to write probabilities in place of the values themselves
 
 KM_DEVICE void write_result(const Row &row, u32 rank, u64 key, const Softmax &softmax, ExpSum all) {
     const km_tiles_params &p = row.params;

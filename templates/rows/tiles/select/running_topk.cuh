@@ -88,14 +88,15 @@ KM_DEVICE void send_best(const Candidates &candidates, u64 *gathered) {
         send(place, key_of(0, place * row_blocks() + blockIdx.x));
 }
 
-// Reads a started row, and calls visit(step, values, the highest ordinal of the lane) for each tile. The
-// first block receives k results from each block, and returns candidates that include the row's k best. What
-// the other blocks return has no use.
+// Reads the row after Row::start, and calls visit(step, values, the highest ordinal of the lane) for each
+// tile. The first block receives k results from each block, and returns candidates that include the row's k
+// best. The other blocks must ignore what they return.
 template <typename Visit>
 KM_DEVICE Candidates running_topk(Row &row, const km_topk_limits &limits, Visit visit) {
     const km_tiles_params &p = row.params;
-    Candidates candidates = {p, limits, shared_at<u64>(p.candidates_at), 0, 1};
-    Staging staging = {shared_at<Vector<IN_DTYPE>>(p.fragments_at), shared_at<u32>(p.staged_columns_at), 0};
+    Candidates candidates = {p, limits, shared_at<u64>(p.offsets.candidates), 0, 1};
+    Staging staging = {shared_at<Vector<IN_DTYPE>>(p.offsets.fragments),
+                       shared_at<u32>(p.offsets.staged_columns), 0};
     if (fresh(threadIdx.x) == 0)
         header().candidate_count = header().staged_count = 0;
 
@@ -113,10 +114,10 @@ KM_DEVICE Candidates running_topk(Row &row, const km_topk_limits &limits, Visit 
     }
 
     if (row_blocks() > 1) {
-        send_best(candidates, shared_at<u64>(p.gathered_at));
+        send_best(candidates, shared_at<u64>(p.offsets.gathered));
         if (blockIdx.x == 0) {
             reduction_wait();
-            candidates.keys = shared_at<u64>(p.gathered_at);
+            candidates.keys = shared_at<u64>(p.offsets.gathered);
             candidates.size = row_blocks() * limits.k;
             candidates.shrink();
         }

@@ -11,21 +11,21 @@
 
 constexpr u64 WHOLE_MASS = u64(1) << 40;
 
-// In shared memory, where they take no registers.
+// A row's settings lie in shared memory, where they take no registers.
 struct Settings {
     km_topk_limits top; // k is the column count if top-k is off, and 1 if the temperature is not positive
     float temperature;
     float top_p; // 1 if off
     float min_p; // 0 if off
     u64 seed, position, random;
-    u64 threshold;    // the key that top-k and min-p have come to, in a row of several passes
+    u64 threshold;    // with several passes: the lowest key that top-k and min-p keep
     ExpSum raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
     bool wants_raw_total;
 };
 static_assert(sizeof(Settings) <= KM_SAMPLE_SETTINGS_BYTES);
 
 KM_DEVICE Settings &settings(const km_sample_params &p) {
-    return *shared_at<Settings>(p.settings_at);
+    return *shared_at<Settings>(p.select.offsets.settings);
 }
 
 KM_DEVICE i64 read_integer(const km_sample_setting &from) {
@@ -69,11 +69,11 @@ KM_DEVICE void make_random(const km_sample_params &p, u32 warp) {
 // The softmax's denominator at the row's temperature and, if the log-probability needs it, also at 1.
 struct Denominators {
     const km_sample_params &params;
-    Softmax tempered, raw;
+    Denominator tempered, raw;
 
     KM_METHOD explicit Denominators(const km_sample_params &p) : params(p) {
         tempered.set_temperature(settings(p).temperature);
-        raw.slots = shared_at<u64>(p.raw_slots_at);
+        raw.slots = shared_at<u64>(p.select.offsets.raw_slots);
     }
 
     // How many results they send to each receiving block.

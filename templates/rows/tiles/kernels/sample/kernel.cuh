@@ -1,10 +1,6 @@
 // The sampler: from a row of logits to a token and its log-probability, with temperature, top-k, top-p and
 // min-p. rows/tiles/kernels/sample/distribution.cuh defines the result. Each row's top-k, which only the
 // device knows, decides between two ways of computing it.
-
-KM_CONSTANT(IN_DTYPE); // the dtype of the logits
-KM_CONSTANT(COLUMNS);  // the size of the vocabulary
-
 #include "rows/tiles/kernels/sample/multi_pass.cuh"
 #include "rows/tiles/kernels/sample/single_pass.cuh"
 

@@ -26,8 +26,4 @@ typedef struct km_sample_params {
     km_tiles_params select;
     km_sample_setting seeds, positions, top_k, top_p, min_p;
     unsigned filter_order, log_probability_kind;
-
-    /* Offsets into shared memory. */
-    unsigned settings_at;
-    unsigned raw_slots_at; /* 8 bytes for each part */
 } km_sample_params;

@@ -52,7 +52,7 @@ KM_DEVICE void sample_in_single_pass(const km_sample_params &p, Row &row) {
             write_token(p, row, key_column(key), x, 0);
         return;
     }
-    u64 *masses = shared_at<u64>(p.select.fragments_at); // the staging buffer is free by now
+    u64 *masses = shared_at<u64>(p.select.offsets.fragments); // the staging buffer is free by now
     if (threadIdx.x < k)
         masses[threadIdx.x] = mass.of(x);
     sync_block();

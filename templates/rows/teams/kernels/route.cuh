@@ -1,12 +1,10 @@
-// The router of a mixture of experts: from a token's logits to its k experts and their weights. One warp
-// takes a token and holds all of it in registers, so the kernel needs no shared memory and no barrier.
+// The router of a mixture of experts: from a token's logits to its k experts and their weights. A team of
+// one warp holds a token in registers, so the kernel needs no shared memory and no barrier.
+#include "rows/shared/softmax.cuh"
+#include "rows/teams/team.cuh"
 
-KM_CONSTANT(IN_DTYPE); // the dtype of the logits
-KM_CONSTANT(EXPERTS);  // the length of a row
-KM_CONSTANT(GROUPS); // equal groups of adjacent experts, at most 32; 1 if the choice is not limited by group
-
-#include "rows/tiles/kernels/route/params.h"
-#include "rows/tiles/order.cuh"
+KM_CONSTANT(EXPERTS); // the length of a row
+KM_CONSTANT(GROUPS);  // equal groups of adjacent experts, at most 32; 1 if the choice is not limited by group
 
 // Each group has a power of two of adjacent lanes, which take its experts round-robin.
 constexpr u32 GROUP_SIZE = EXPERTS / GROUPS;
@@ -30,24 +28,22 @@ KM_DEVICE u32 expert_in(u32 slot) {
 }
 
 // Loads the lane's share of a vector with an element for each expert.
-template <int DTYPE>
-KM_DEVICE void load_slots(float (&to)[SLOTS], const void *vector, i64 stride, float absent) {
-    const element<DTYPE> *first = static_cast<const element<DTYPE> *>(vector) + expert_in(0) * stride;
+template <int DTYPE> KM_DEVICE void load_slots(float (&to)[SLOTS], Row<DTYPE, false> row, float absent) {
+    row.start += expert_in(0) * row.stride;
 #pragma unroll
     for (u32 slot = 0; slot < SLOTS; slot++)
-        to[slot] = has_expert(slot) ? widen<DTYPE>(first[slot * GROUP_LANES * stride]) : absent;
+        to[slot] = has_expert(slot) ? widen<DTYPE>(*row.element_at(slot * GROUP_LANES)) : absent;
 }
 
-// A hint that brings the bias, which is a weight of the model and so seldom in L2, while the previous kernel
-// runs.
+// The bias is a weight of the model, and so seldom in L2. This fetches it while the previous kernel runs.
 KM_DEVICE void prefetch_bias(const km_route_params &p) {
-    const u32 bytes = EXPERTS * (p.bias_dtype == F32 ? 4 : 2) / 16 * 16;
-    if (p.bias && p.bias_stride == 1 && u64(p.bias) % 16 == 0 && bytes > 0 && blockIdx.x == 0 &&
+    const u32 size = p.bias_dtype == F32 ? 4 : 2, bytes = EXPERTS * size / 16 * 16;
+    if (p.bias.column_stride == size && u64(p.bias.data) % 16 == 0 && bytes > 0 && blockIdx.x == 0 &&
         threadIdx.x == 0)
-        prefetch_range(p.bias, bytes);
+        prefetch_range(p.bias.data, bytes);
 }
 
-// The formula of a score. Both kinds are a power of two and a reciprocal, from the hardware's instructions.
+// The formula of a score. Softmax and sigmoid both use the hardware's exponential and reciprocal.
 struct Scoring {
     bool sigmoid;
     float max = 0.0f, inverse_sum = 1.0f; // of the softmax
@@ -68,7 +64,7 @@ struct Scoring {
     }
 
     static KM_METHOD float exponential(float x) {
-        return exp2_unit(mul_rn(x, 0x1.715476p0f));
+        return exp2_unit(mul_rn(x, LOG2_E));
     }
 
     KM_METHOD float score(float x) const {
@@ -126,26 +122,26 @@ KM_DEVICE u32 choose_experts(u32 (&ordinals)[SLOTS], u32 k) {
 }
 
 KM_KERNEL(KM_ROUTE_WARPS *KM_WARP, 1) kmint_route_kernel(KM_PARAMS(km_route_params) p) {
-    const u32 token = blockIdx.x * KM_ROUTE_WARPS + warp_index();
-    if (token >= p.tokens)
+    const Team<> team(p.team);
+    if (!team.live)
         return;
-    const element<IN_DTYPE> *row = static_cast<const element<IN_DTYPE> *>(p.logits) + token * p.token_stride;
+    const auto row = team.row_of<IN_DTYPE>(p.team.input);
     prefetch_bias(p);
     wait_for_previous_kernel();
     release_next_kernel();
 
     float logits[SLOTS], bias[SLOTS] = {};
-    load_slots<IN_DTYPE>(logits, row, p.expert_stride, value_of(MINUS_INFINITY_ORDINAL));
+    load_slots(logits, row, value_of(MINUS_INFINITY_ORDINAL));
     if (p.bias_dtype == F32)
-        load_slots<F32>(bias, p.bias, p.bias_stride, 0.0f);
+        load_slots(bias, team.row_of<F32>(p.bias), 0.0f);
     else if (p.bias_dtype == BF16)
-        load_slots<BF16>(bias, p.bias, p.bias_stride, 0.0f);
+        load_slots(bias, team.row_of<BF16>(p.bias), 0.0f);
     else if (p.bias_dtype == F16)
-        load_slots<F16>(bias, p.bias, p.bias_stride, 0.0f);
+        load_slots(bias, team.row_of<F16>(p.bias), 0.0f);
 
     // Without a bias the logits give the order, since rounding can make the scores of distinct logits equal.
     const Scoring scoring(p.sigmoid, logits);
-    if (p.bias) {
+    if (p.bias.data) {
 #pragma unroll
         for (u32 slot = 0; slot < SLOTS; slot++)
             logits[slot] = add_rn(scoring.score(logits[slot]), bias[slot]);
@@ -154,7 +150,7 @@ KM_KERNEL(KM_ROUTE_WARPS *KM_WARP, 1) kmint_route_kernel(KM_PARAMS(km_route_para
 #pragma unroll
     for (u32 slot = 0; slot < SLOTS; slot++)
         ordinals[slot] = has_expert(slot) ? ordinal_of(logits[slot]) : 0;
-    if (GROUPS > 1 && !is_group_chosen(ordinals, p.bias, p.top_groups)) {
+    if (GROUPS > 1 && !is_group_chosen(ordinals, p.bias.data, p.top_groups)) {
 #pragma unroll
         for (u32 &ordinal : ordinals)
             ordinal = 0;
@@ -162,13 +158,13 @@ KM_KERNEL(KM_ROUTE_WARPS *KM_WARP, 1) kmint_route_kernel(KM_PARAMS(km_route_para
 
     const u32 rank = lane_index();
     const u32 expert = choose_experts(ordinals, p.k);
-    float weight = rank < p.k ? scoring.score(widen<IN_DTYPE>(row[expert * p.expert_stride])) : 0.0f;
+    float weight = rank < p.k ? scoring.score(widen<IN_DTYPE>(*row.element_at(expert))) : 0.0f;
     if (p.renormalize) // the addend, as in the models' own code, keeps scores that are all 0 from giving NaN
         weight = div_rn(weight, add_rn(warp_sum(weight), 1e-20f));
     if (rank < p.k + p.shared_experts) {
-        static_cast<float *>(p.weights.data)[token * p.weights.row_stride + rank * p.weights.column_stride] =
-            rank < p.k ? mul_rn(weight, p.scale) : p.shared_weight;
-        static_cast<u32 *>(p.experts.data)[token * p.experts.row_stride + rank * p.experts.column_stride] =
+        *team.row_of<F32>(p.team.out).element_at(rank) =
+            float_bits(rank < p.k ? mul_rn(weight, p.scale) : p.shared_weight);
+        *reinterpret_cast<u32 *>(team.start_of(p.experts) + rank * p.experts.column_stride) =
             rank < p.k ? expert : EXPERTS + rank - p.k;
     }
 }

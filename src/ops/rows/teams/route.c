@@ -1,10 +1,10 @@
-/* The table of the router of a mixture of experts. */
-#include "ops/rows/tiles/route.h"
+/* The router of a mixture of experts. */
+#include "ops/rows/teams/route.h"
 
-#include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
-#include "rows/tiles/kernels/route/params.h"
+#include "ops/rows/shared/entry.h"
+#include "ops/rows/teams/team.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -43,31 +43,7 @@ static kmint_status complete(km_problem *entry) {
                        KM_ROUTE_MOST_GROUPS, field[KM_ROUTE_EXPERTS]);
     if (groups == 1)
         field[KM_ROUTE_GROUPS] = 0;
-    if (!field[KM_ROUTE_DTYPE])
-        field[KM_ROUTE_DTYPE] = KMINT_F32;
-    if (!km_dtype_is_float((kmint_dtype)field[KM_ROUTE_DTYPE]))
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "route: dtype is %s; it must be f32, bf16 or f16",
-                       km_dtype_name((kmint_dtype)field[KM_ROUTE_DTYPE]));
-    return KMINT_OK;
-}
-
-static kmint_status check_shapes(const kmint_route_args *args) {
-    const kmint_tensor *logits = &args->logits, *weights = &args->weights, *experts = &args->experts;
-    if (logits->shape[1] < 1 || logits->shape[1] > KM_ROUTE_MOST_EXPERTS)
-        return km_fail(KMINT_ERROR_INVALID, "route: logits is %s; it must have from 1 to %d experts",
-                       km_shape_text(logits).text, KM_ROUTE_MOST_EXPERTS);
-    if (km_tensor_given(&args->bias) && args->bias.shape[0] != logits->shape[1])
-        return km_fail(KMINT_ERROR_INVALID,
-                       "route: logits is %s but bias is %s; there must be one for each expert",
-                       km_shape_text(logits).text, km_shape_text(&args->bias).text);
-    if (experts->shape[0] != logits->shape[0])
-        return km_fail(KMINT_ERROR_INVALID,
-                       "route: logits is %s but experts is %s; the token counts must match",
-                       km_shape_text(logits).text, km_shape_text(experts).text);
-    if (weights->shape[0] != experts->shape[0] || weights->shape[1] != experts->shape[1])
-        return km_fail(KMINT_ERROR_INVALID, "route: weights is %s but experts is %s; the shapes must match",
-                       km_shape_text(weights).text, km_shape_text(experts).text);
-    return KMINT_OK;
+    return km_rows_complete_dtypes("route", &field[KM_ROUTE_DTYPE], &(int32_t){0});
 }
 
 /* `groups` has been checked, and is at least 1. */
@@ -96,14 +72,12 @@ static kmint_status check_choice(const kmint_route_args *args, int32_t groups, i
     return KMINT_OK;
 }
 
-static km_tiles_output output_of(const kmint_tensor *tensor) {
-    return (km_tiles_output){tensor->data, tensor->strides[0], tensor->strides[1]};
-}
-
 static kmint_status describe(const void *arguments, km_call *call) {
     const kmint_route_args *args = arguments;
     KM_TRY(km_check_operands("route", operands, args));
-    KM_TRY(check_shapes(args));
+    if (args->logits.shape[1] < 1 || args->logits.shape[1] > KM_ROUTE_MOST_EXPERTS)
+        return km_fail(KMINT_ERROR_INVALID, "route: logits is %s; it must have from 1 to %d experts",
+                       km_shape_text(&args->logits).text, KM_ROUTE_MOST_EXPERTS);
     call->problem = (km_problem){KM_OP_ROUTE,
                                  {[KM_ROUTE_EXPERTS] = (int32_t)args->logits.shape[1],
                                   [KM_ROUTE_DTYPE] = args->logits.dtype,
@@ -113,16 +87,10 @@ static kmint_status describe(const void *arguments, km_call *call) {
     const int32_t top_groups = groups == 1 && !args->top_groups ? 1 : args->top_groups;
     KM_TRY(check_choice(args, groups, top_groups));
 
-    *(km_route_params *)call->params = (km_route_params){
-        .logits = args->logits.data,
-        .token_stride = args->logits.strides[0],
-        .expert_stride = args->logits.strides[1],
-        .bias = args->bias.data,
-        .bias_stride = args->bias.strides[0],
-        .weights = output_of(&args->weights),
-        .experts = output_of(&args->experts),
+    km_route_params *params = (km_route_params *)call->params;
+    *params = (km_route_params){
+        .team = km_team_start(&args->logits, args->logits.shape[1]),
         .bias_dtype = args->bias.dtype,
-        .tokens = (unsigned)args->logits.shape[0],
         .k = (unsigned)(args->experts.shape[1] - args->shared_experts),
         .top_groups = (unsigned)top_groups,
         .sigmoid = args->scoring == KMINT_SCORING_SIGMOID,
@@ -131,15 +99,20 @@ static kmint_status describe(const void *arguments, km_call *call) {
         .shared_experts = (unsigned)args->shared_experts,
         .shared_weight = args->shared_weight == 0 ? 1 : args->shared_weight,
     };
+    const int64_t chosen = args->experts.shape[1];
+    KM_TRY(km_team_add("route", &params->team, &args->logits, "experts", &args->experts, chosen,
+                       &params->experts));
+    KM_TRY(km_team_add("route", &params->team, &args->logits, "weights", &args->weights, chosen,
+                       &params->team.out));
     call->empty = args->logits.shape[0] == 0;
-    return KMINT_OK;
+    return km_team_add_vector("route", &params->team, &args->logits, "bias", &args->bias, &params->bias);
 }
 
 static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
     const int32_t *field = problem->field;
-    *recipe = (km_recipe){.template_name = "rows/tiles/kernels/route/kernel.cuh",
+    *recipe = (km_recipe){.template_name = "rows/teams/kernels/route.cuh",
                           .entry = "kmint_route_kernel",
-                          .constants = {{"IN_DTYPE", field[KM_ROUTE_DTYPE]},
+                          .constants = {KM_TEAM_CONSTANTS(field[KM_ROUTE_DTYPE], KM_TEAM_PER_ROW, 4, 1),
                                         {"EXPERTS", field[KM_ROUTE_EXPERTS]},
                                         {"GROUPS", km_max(field[KM_ROUTE_GROUPS], 1)}},
                           .block = {.threads = {(uint32_t)(KM_ROUTE_WARPS * arch->warp), 1, 1},
@@ -148,8 +121,12 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 }
 
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
-    (void)recipe, (void)capacity;
-    call->grid[0] = (uint32_t)km_ceil_div(((const km_route_params *)call->params)->tokens, KM_ROUTE_WARPS);
+    (void)capacity;
+    km_team_params *team = (km_team_params *)call->params;
+    team->teams = KM_ROUTE_WARPS;
+    team->team_size = recipe->block.threads[0] / KM_ROUTE_WARPS;
+    team->team_shift = (unsigned)__builtin_ctz(team->team_size);
+    call->grid[0] = (uint32_t)km_ceil_div(team->rows, KM_ROUTE_WARPS);
     call->grid[1] = call->grid[2] = 1;
 }
 

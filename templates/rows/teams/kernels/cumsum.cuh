@@ -1,0 +1,46 @@
+// The running sums of each row, in FP32: a Sklansky scan. On its way up the tree, each element adds every
+// subtree that lies to its left. So element i has the bits of row_sum over columns 0 to i, and the running
+// sums of values that are not negative never fall.
+#include "rows/teams/tree.cuh"
+
+KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
+    Team<> team(p.team);
+    const auto input = team.row_of<IN_DTYPE>(p.team.input);
+    const auto out = team.row_of<OUT_DTYPE>(p.team.out);
+    StepSums sums;
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (u32 step = 0; step < p.team.steps; step++) {
+        const Run<IN_DTYPE> x = input.load(team.column(step));
+        float running[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+            running[i] = add_rn(0.0f, x[i]); // a sum is never -0
+#pragma unroll
+        for (int width = 1; width < RUN; width *= 2) {
+#pragma unroll
+            for (int i = 0; i < RUN; i++)
+                if (i & width)
+                    running[i] = add_rn(running[i / width * width - 1], running[i]);
+        }
+
+        const auto add_to_all = [&](float left) {
+#pragma unroll
+            for (float &value : running)
+                value = add_rn(left, value);
+        };
+        float sum = running[RUN - 1];
+#pragma unroll 1
+        for (u32 distance = 1; distance < team.size; distance *= 2) {
+            const float sibling = team.exchange(sum, distance);
+            if (team.rank & distance)
+                add_to_all(sibling);
+            sum = add_rn(sum, sibling);
+        }
+        if (p.team.steps > 1) {
+            sums.for_each_before(step, add_to_all);
+            sums.push(step, sum);
+        }
+        out.store(team.column(step), rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }));
+    }
+}

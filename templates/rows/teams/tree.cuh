@@ -1,0 +1,51 @@
+// Sums along a row of any length and any strides, in one order: the balanced binary tree over the columns.
+// Columns 0 and 1 are added, and 2 and 3, then those two sums, and so on, with zeros past the row's end. So
+// the bits of a sum depend neither on how threads share the row nor on zeros that are appended to it.
+//
+// A spaced team takes the row. Its runs and steps are aligned powers of two, so each is a subtree.
+#pragma once
+
+#include "rows/teams/team.cuh"
+
+KM_CONSTANT(OUT_DTYPE); // of `out`: the input's, or F32
+
+// The sums of the steps taken so far, stored like the digits of a binary counter: while bit i of the step
+// count is set, level i holds the sum of 2^i steps.
+struct StepSums {
+    static constexpr int LEVELS = KM_SUM_STEP_BITS + 1;
+    float level[LEVELS] = {};
+
+    // Every index is a constant, which keeps the levels in registers.
+    KM_METHOD void push(u32 step, float sum) {
+        const u32 carries = step & ~(step + 1);
+#pragma unroll
+        for (int i = 0; i < LEVELS; i++) {
+            sum = carries >> i & 1 ? add_rn(level[i], sum) : sum;
+            level[i] = (carries + 1) >> i & 1 ? sum : level[i];
+        }
+    }
+
+    // Visits the subtrees to the left of a step, nearest first.
+    template <typename Visit> KM_METHOD void for_each_before(u32 step, Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < LEVELS; i++)
+            if (step >> i & 1)
+                visit(level[i]);
+    }
+};
+
+// The sum of a whole row, for every thread of the team. terms(column) gives the run that starts there.
+// Every thread of the block must call this, for its barriers.
+template <typename Terms> KM_DEVICE float sum_row(Team<> &team, Terms terms) {
+    StepSums sums;
+#pragma unroll 1
+    for (u32 step = 0; step < team.p.steps; step++) {
+        const float sum = team.butterfly(reduce_tree<RUN>(terms(team.column(step)), add_rn), add_rn);
+        if (team.p.steps == 1)
+            return add_rn(sum, 0.0f); // as below, a sum is never -0
+        sums.push(step, sum);
+    }
+    float total = 0.0f;
+    sums.for_each_before(team.p.steps, [&](float left) { total = add_rn(left, total); });
+    return total;
+}
