@@ -52,6 +52,12 @@ static inline bool km_attention_has_whole_packets(const int32_t *field) {
     return sizes * km_dtype_bytes(km_attention_cache_dtype(field)) % 16 == 0;
 }
 
+/* ---- entries.c: for the ops' tables ---- */
+extern const km_field km_attention_fields[], km_paged_attention_fields[], km_varlen_attention_fields[];
+kmint_status km_attention_complete(km_problem *entry);
+kmint_status km_attention_expand_unmasked(const km_problem *entry, km_problem_visitor visit, void *user);
+kmint_status km_attention_expand_dense(const km_problem *entry, km_problem_visitor visit, void *user);
+
 /* ---- launches.c: from a call's checked arguments to its launches. The sequence's entry must be set. ---- */
 
 /* What the host knows of a call's requests. These only affect speed. */
@@ -73,21 +79,7 @@ void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km
 void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p, km_attention_kernel kernel,
                              kmint_dtype mask_dtype);
 
-/* ---- paged.c ---- */
-extern const km_operand km_paged_attention_operands[], km_varlen_attention_operands[];
-extern const km_scalar km_paged_attention_scalars[], km_varlen_attention_scalars[];
-kmint_status km_paged_attention_compose(const void *arguments, km_sequence *sequence);
-kmint_status km_varlen_attention_compose(const void *arguments, km_sequence *sequence);
-
-/* ---- compose.c ---- */
-kmint_status km_attention_compose(const void *arguments, km_sequence *sequence);
-
-/* ---- kernels.c: picks among the recipes below, and has the merge's ---- */
-kmint_status km_attention_choose_kernel(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
-void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_call *call);
-
-/* ---- hopper.c: tall and short tiles of 16-bit queries without a mask, by a template in attention/hopper/
- * ---- */
+/* ---- hopper.c: tall and short tiles of 16 bits without a mask, by a template in attention/hopper/ ---- */
 void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_recipe *recipe);
 void km_attention_pack_hopper(const km_recipe *recipe, km_capacity capacity, km_call *call);
 

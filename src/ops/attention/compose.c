@@ -19,6 +19,22 @@ enum { BATCH, HEADS, ROWS, COLUMNS, RANK };
  * masked call that fills no more than one for each set of keys, or about two for each SM of a large GPU. */
 enum { FEW_SHORT_TILES = 256 };
 
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_attention_args, query, 4, 4, KM_READ, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_attention_args, key, 4, 4, KM_READ),
+    KM_OPERAND(kmint_attention_args, value, 4, 4, KM_READ),
+    KM_OPERAND(kmint_attention_args, mask, 4, 4, KM_READ | KM_OPTIONAL),
+    KM_OPERAND(kmint_attention_args, out, 4, 4, KM_WRITTEN),
+    KM_WORKSPACE_OPERAND(kmint_attention_args),
+    {0},
+};
+
+static const km_scalar scalars[] = {
+    KM_FLAG(kmint_attention_args, causal),
+    KM_FLOAT(kmint_attention_args, scale),
+    {0},
+};
+
 static kmint_status check_dtypes(const kmint_attention_args *args) {
     const kmint_dtype dtype = args->query.dtype, mask = args->mask.dtype;
     if (args->key.dtype != dtype || args->value.dtype != dtype || args->out.dtype != dtype)
@@ -173,9 +189,9 @@ static void add_masked_launches(km_sequence *sequence, const kmint_attention_arg
     km_attention_add_kernel(sequence, &p, masked_tiles_for(&p), dtype);
 }
 
-kmint_status km_attention_compose(const void *arguments, km_sequence *sequence) {
+static kmint_status compose(const void *arguments, km_sequence *sequence) {
     const kmint_attention_args *args = arguments;
-    KM_TRY(km_check_operands(OP, km_op_attention.operands, args));
+    KM_TRY(km_check_operands(OP, operands, args));
     KM_TRY(check_dtypes(args));
     KM_TRY(check_shapes(args));
     for (int i = 0; i < RANK; i++)
@@ -193,3 +209,12 @@ kmint_status km_attention_compose(const void *arguments, km_sequence *sequence) 
         add_plain_launches(sequence, params_of(args), args->causal);
     return KMINT_OK;
 }
+
+const km_op km_op_attention = {.name = "attention",
+                               .fields = km_attention_fields,
+                               .operands = operands,
+                               .scalars = scalars,
+                               .complete = km_attention_complete,
+                               .expand = km_attention_expand_dense,
+                               .entry_of = km_entry_as_is,
+                               .compose = compose};

@@ -1,4 +1,4 @@
-/* Which recipe serves each of attention's kernels, and the recipe of the merge. */
+/* The table of attention's kernels: which recipe serves each, and the recipe of the merge. */
 #include "ops/attention/attention.h"
 
 #include "attention/params.h"
@@ -38,7 +38,7 @@ static bool suits_hopper(const int32_t *field) {
            field[KM_ATTENTION_DTYPE] != KMINT_F32 && km_attention_has_whole_packets(field);
 }
 
-kmint_status km_attention_choose_kernel(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
     const int32_t *field = problem->field;
     if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
         choose_merge(field, arch, recipe);
@@ -51,7 +51,7 @@ kmint_status km_attention_choose_kernel(const km_problem *problem, const km_arch
     return KMINT_OK;
 }
 
-void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     static const char hopper[] = "attention/hopper/";
     if (call->problem.field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
         pack_merge(recipe, call);
@@ -62,3 +62,28 @@ void km_attention_pack_kernel(const km_recipe *recipe, km_capacity capacity, km_
     else
         km_attention_pack_portable(recipe, capacity, call);
 }
+
+/* Several ops share a kernel. This names the dense one wherever that covers it. */
+static km_problem entry_of(const km_problem *problem) {
+    km_problem entry = *problem;
+    int32_t *field = entry.field;
+    const bool is_dense =
+        !field[KM_ATTENTION_CACHE_DTYPE] && !field[KM_ATTENTION_SOFTCAP] &&
+        km_max(field[KM_ATTENTION_HEAD_SIZE], field[KM_ATTENTION_VALUE_SIZE]) <= KM_LARGEST_HEAD_SIZE;
+    entry.op = is_dense ? KM_OP_ATTENTION : KM_OP_PAGED_ATTENTION;
+    field[KM_ATTENTION_MASK_DTYPE] = field[KM_ATTENTION_KERNEL] = 0;
+    return entry;
+}
+
+static kmint_status complete(km_problem *entry) {
+    *entry = entry_of(entry);
+    return km_attention_complete(entry);
+}
+
+const km_op km_op_attention_part = {.name = "attention_part",
+                                    .fields = km_paged_attention_fields,
+                                    .complete = complete,
+                                    .expand = km_expand_as_is,
+                                    .entry_of = entry_of,
+                                    .choose = choose,
+                                    .pack = pack};

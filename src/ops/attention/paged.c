@@ -19,7 +19,7 @@ enum { PAGES, SLOTS, KEY_HEADS, KEY_COLUMNS };
 #define SCALE KM_READ | KM_OPTIONAL, .dtypes = KM_DTYPE_SET(KMINT_F32)
 #define SINKS KM_READ | KM_OPTIONAL, .dtypes = KM_FLOAT_DTYPES
 
-const km_operand km_paged_attention_operands[] = {
+static const km_operand paged_operands[] = {
     KM_OPERAND(kmint_paged_attention_args, query, 3, 3, KM_READ, .dtypes = KM_HALF_DTYPES),
     KM_OPERAND(kmint_paged_attention_args, key_cache, 4, 4, KM_READ),
     KM_OPERAND(kmint_paged_attention_args, value_cache, 4, 4, KM_READ),
@@ -35,7 +35,7 @@ const km_operand km_paged_attention_operands[] = {
     {0},
 };
 
-const km_scalar km_paged_attention_scalars[] = {
+static const km_scalar paged_scalars[] = {
     KM_INTEGER(kmint_paged_attention_args, max_queries),
     KM_INTEGER(kmint_paged_attention_args, window),
     KM_FLOAT(kmint_paged_attention_args, scale),
@@ -43,7 +43,7 @@ const km_scalar km_paged_attention_scalars[] = {
     {0},
 };
 
-const km_operand km_varlen_attention_operands[] = {
+static const km_operand varlen_operands[] = {
     KM_OPERAND(kmint_varlen_attention_args, query, 3, 3, KM_READ, .dtypes = KM_HALF_DTYPES),
     KM_OPERAND(kmint_varlen_attention_args, key, 3, 3, KM_READ, .dtypes = KM_HALF_DTYPES),
     KM_OPERAND(kmint_varlen_attention_args, value, 3, 3, KM_READ, .dtypes = KM_HALF_DTYPES),
@@ -54,7 +54,7 @@ const km_operand km_varlen_attention_operands[] = {
     {0},
 };
 
-const km_scalar km_varlen_attention_scalars[] = {
+static const km_scalar varlen_scalars[] = {
     KM_INTEGER(kmint_varlen_attention_args, max_length),
     KM_INTEGER(kmint_varlen_attention_args, window),
     KM_FLOAT(kmint_varlen_attention_args, scale),
@@ -179,7 +179,7 @@ static kmint_status check_limits(const naming *names, const kmint_paged_attentio
     if (args->key_cache.shape[KEY_COLUMNS] == 0)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: query is %s; it must have a width of at least 1",
                        names->op, km_shape_text(&args->query).text);
-    KM_TRY(km_op_at(names->id)->complete(&sequence->entry));
+    KM_TRY(km_attention_complete(&sequence->entry));
     if (!km_attention_values_are_keys(sequence->entry.field) || sequence->measuring)
         return KMINT_OK;
     const km_attention_view key = view_of_cache(&args->key_cache), value = view_of_cache(&args->value_cache);
@@ -267,9 +267,9 @@ static kmint_status check_scale(const char *name, const kmint_tensor *scale) {
     return KMINT_OK;
 }
 
-kmint_status km_paged_attention_compose(const void *arguments, km_sequence *sequence) {
+static kmint_status compose_paged(const void *arguments, km_sequence *sequence) {
     const kmint_paged_attention_args *args = arguments;
-    KM_TRY(km_check_operands(paged.op, km_paged_attention_operands, args));
+    KM_TRY(km_check_operands(paged.op, paged_operands, args));
     const int64_t batch = args->lengths.shape[0];
     if (args->query_starts.shape[0] != batch + 1 || args->page_table.shape[0] != batch)
         return km_fail(KMINT_ERROR_INVALID,
@@ -282,9 +282,9 @@ kmint_status km_paged_attention_compose(const void *arguments, km_sequence *sequ
     return compose(&paged, args, sequence);
 }
 
-kmint_status km_varlen_attention_compose(const void *arguments, km_sequence *sequence) {
+static kmint_status compose_varlen(const void *arguments, km_sequence *sequence) {
     const kmint_varlen_attention_args *args = arguments;
-    KM_TRY(km_check_operands(packed.op, km_varlen_attention_operands, args));
+    KM_TRY(km_check_operands(packed.op, varlen_operands, args));
     if (args->key.shape[TOKENS] != args->query.shape[TOKENS])
         return km_fail(KMINT_ERROR_INVALID, "%s: query is %s but key is %s; they must have the same tokens",
                        packed.op, km_shape_text(&args->query).text, km_shape_text(&args->key).text);
@@ -300,3 +300,21 @@ kmint_status km_varlen_attention_compose(const void *arguments, km_sequence *seq
                                                  .softcap = args->softcap};
     return compose(&packed, &as_paged, sequence);
 }
+
+const km_op km_op_paged_attention = {.name = "paged_attention",
+                                     .fields = km_paged_attention_fields,
+                                     .operands = paged_operands,
+                                     .scalars = paged_scalars,
+                                     .complete = km_attention_complete,
+                                     .expand = km_attention_expand_unmasked,
+                                     .entry_of = km_entry_as_is,
+                                     .compose = compose_paged};
+
+const km_op km_op_varlen_attention = {.name = "varlen_attention",
+                                      .fields = km_varlen_attention_fields,
+                                      .operands = varlen_operands,
+                                      .scalars = varlen_scalars,
+                                      .complete = km_attention_complete,
+                                      .expand = km_attention_expand_unmasked,
+                                      .entry_of = km_entry_as_is,
+                                      .compose = compose_varlen};
