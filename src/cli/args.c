@@ -92,13 +92,13 @@ static kmint_status read_count(int index, const char *text, long most, int32_t *
     return KMINT_OK;
 }
 
-static kmint_status add_path(int index, const char *path, km_words *words) {
+static kmint_status add_path(int index, const char *path, km_paths *paths) {
     if (!path[0])
         return km_fail(KMINT_ERROR_INVALID, "--%s is empty; it must be a path", shared[index].option.name);
-    if (words->count == KM_MAX_REPEATS)
+    if (paths->count == KM_MAX_REPEATS)
         return km_fail(KMINT_ERROR_INVALID, "--%s is given more than %d times, which is the limit",
                        shared[index].option.name, KM_MAX_REPEATS);
-    words->at[words->count++] = path;
+    paths->at[paths->count++] = path;
     return KMINT_OK;
 }
 

@@ -14,12 +14,12 @@ enum {
     KM_TAKES_MANY_CACHES = 1 << 3 /* --cache, any number of times */
 };
 
-/* What a command does with a cache, which decides what it makes of a folder on a network file system. Calls
- * keep their cache on the node instead, and so does a command, except as this says. */
+/* SQLite's locks are not safe on a network file system, so library calls swap such a cache folder for one on
+ * the node. A command's role says when it refuses that folder instead, so as not to act on the wrong one. */
 typedef enum km_cache_role {
-    KM_READS_CACHE,   /* reads a folder that is typed, wherever it is */
-    KM_FOLLOWS_CALLS, /* refuses one that is typed */
-    KM_MANAGES_CACHE  /* refuses one that is typed or is in KMINT_CACHE */
+    KM_READS_CACHE,   /* never refuses: it reads a --cache folder where it is, and swaps KMINT_CACHE's */
+    KM_FOLLOWS_CALLS, /* refuses --cache, and swaps KMINT_CACHE's folder as calls do */
+    KM_MANAGES_CACHE  /* refuses both */
 } km_cache_role;
 
 typedef struct km_option {
@@ -29,10 +29,10 @@ typedef struct km_option {
     const char *help;
 } km_option;
 
-typedef struct km_words {
+typedef struct km_paths {
     const char *at[KM_MAX_REPEATS];
     size_t count;
-} km_words;
+} km_paths;
 
 typedef struct km_args {
     char **operands;
@@ -40,14 +40,16 @@ typedef struct km_args {
     /* The values of the command's own options, in their order: NULL if not given, "" for a flag. */
     const char *own[KM_MAX_OWN_OPTIONS];
     kmint_options options; /* for km_jit_open; `cache` is the value of --cache */
-    km_words caches;
-    km_words models;
+    km_paths caches;
+    km_paths models;
     km_model_options model;
     const km_arch *targets[KM_MAX_REPEATS]; /* distinct */
     size_t target_count;
     int jobs; /* by default, the cores that this process may use */
     bool json;
 } km_args;
+
+struct km_places;
 
 typedef struct km_command {
     const char *name;
@@ -60,6 +62,9 @@ typedef struct km_command {
     void (*prepare)(const km_args *args);
     /* KMINT_ERROR_INVALID and KMINT_ERROR_UNSUPPORTED give exit status 2, and any other failure 1. */
     kmint_status (*run)(const km_args *args);
+    /* In place of `run`, for a command that looks into a cache or packs; see km_inspect. */
+    kmint_status (*inspect)(const km_args *args, const struct km_places *places);
+    size_t first_pack; /* the first operand that names a pack */
 } km_command;
 
 extern const km_command km_command_warm, km_command_check, km_command_plan, km_command_pack, km_command_ls,

@@ -56,6 +56,7 @@ static kmint_status read_manifests(const km_args *args, km_job *job) {
     return KMINT_OK;
 }
 
+/* Lists the kernels of every manifest and model for one architecture. */
 static kmint_status add_target(const km_args *args, const km_arch *arch, km_job *job) {
     for (size_t i = 0; i < job->workload_count; i++) {
         const kmint_status status = km_kernel_list_add(&job->list, &job->workloads[i], arch);

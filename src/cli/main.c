@@ -52,7 +52,7 @@ static kmint_status run_command(const km_command *command, int argc, char **argv
     if (status != KMINT_OK)
         return km_fail(status, "%s: %s", command->name, kmint_last_error());
     KM_TRY(km_refuse_network_cache(command->cache_role, &args));
-    return command->run(&args);
+    return command->run ? command->run(&args) : km_inspect(&args, command->first_pack, command->inspect);
 }
 
 static int run(int argc, char **argv) {

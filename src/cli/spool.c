@@ -16,9 +16,9 @@ typedef struct extent {
     size_t size;
 } extent;
 
-/* All of it lives in memory that the workers share. */
+/* This struct is in memory that the workers share. */
 struct km_spool {
-    const char *beside;
+    const char *beside; /* the path of the pack, for messages */
     int file;
     size_t mapped_bytes;
     _Atomic off_t end;

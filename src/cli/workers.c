@@ -19,25 +19,25 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* One datagram from a worker. */
-typedef struct outcome {
+/* How one kernel went: one datagram from a worker to the parent. */
+typedef struct worker_result {
     size_t kernel;
     kmint_status status;
     km_origin origin;
     double seconds;
     char message[8192];
-} outcome;
+} worker_result;
 
-typedef struct warming {
+typedef struct warm_run {
     const km_job *job;
     km_jit *jit;
     km_spool *spool; /* NULL unless a pack is being baked */
-} warming;
+} warm_run;
 
 static atomic_size_t *next_kernel; /* in memory that the workers share */
 static volatile sig_atomic_t interrupted;
 
-static void hand_out_no_more(void) {
+static void stop_handing_out_kernels(void) {
     atomic_store(next_kernel, SIZE_MAX / 2);
 }
 
@@ -45,34 +45,34 @@ static void hand_out_no_more(void) {
 static void on_interrupt(int signal) {
     (void)signal;
     interrupted = 1;
-    hand_out_no_more();
+    stop_handing_out_kernels();
 }
 
-static kmint_status warm_one(const warming *all, outcome *result) {
+static kmint_status warm_one(const warm_run *run, worker_result *result) {
     km_unit unit;
     km_request request;
-    KM_TRY(km_listed_kernel_request(&all->job->list.kernels[result->kernel], &unit, &request));
-    request.driver_version = all->job->driver_version;
-    request.must_store = !all->spool;
-    request.for_pack = all->spool != NULL;
+    KM_TRY(km_listed_kernel_request(&run->job->list.kernels[result->kernel], &unit, &request));
+    request.driver_version = run->job->driver_version;
+    request.must_store = !run->spool;
+    request.for_pack = run->spool != NULL;
     km_buffer sealed = {0};
     km_record record;
-    kmint_status status = km_jit_fetch_record(all->jit, &request, &sealed, &record, &result->origin);
+    kmint_status status = km_jit_fetch_record(run->jit, &request, &sealed, &record, &result->origin);
     if (status == KMINT_OK && result->origin != KM_FROM_REMOTE)
-        km_jit_share(all->jit, &record);
-    if (status == KMINT_OK && all->spool)
-        status = km_spool_put(all->spool, result->kernel, &sealed);
+        km_jit_share(run->jit, &record);
+    if (status == KMINT_OK && run->spool)
+        status = km_spool_put(run->spool, result->kernel, &sealed);
     km_buffer_free(&sealed);
     km_unit_free(&unit);
     return status;
 }
 
-static _Noreturn void work(const warming *all, int socket) {
+static _Noreturn void work(const warm_run *run, int socket) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    for (size_t i; (i = atomic_fetch_add(next_kernel, 1)) < all->job->list.count;) {
-        outcome result = {.kernel = i};
+    for (size_t i; (i = atomic_fetch_add(next_kernel, 1)) < run->job->list.count;) {
+        worker_result result = {.kernel = i};
         const double start = km_now();
-        result.status = warm_one(all, &result);
+        result.status = warm_one(run, &result);
         result.seconds = km_now() - start;
         if (result.status != KMINT_OK)
             snprintf(
@@ -82,11 +82,11 @@ static _Noreturn void work(const warming *all, int socket) {
                     : kmint_last_error());
         /* Only a failed compile is particular to its kernel: anything else would fail for all the rest. */
         if (result.status != KMINT_OK && result.status != KMINT_ERROR_COMPILE)
-            hand_out_no_more();
+            stop_handing_out_kernels();
         if (send(socket, &result, sizeof result, 0) < 0)
             break;
     }
-    km_jit_close(all->jit);
+    km_jit_close(run->jit);
     _exit(0);
 }
 
@@ -107,7 +107,7 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
     static const char erase_line[] = "\r\033[K";
     const bool terminal = isatty(STDERR_FILENO);
     bool stopped = false;
-    outcome result;
+    worker_result result;
     if (terminal)
         draw_bar(counts, list->count);
     while (recv(socket, &result, sizeof result, 0) == sizeof result) {
@@ -134,7 +134,7 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
     fputs(terminal ? erase_line : "", stderr);
 }
 
-static kmint_status run_workers(const warming *all, int jobs, km_warm_counts *counts) {
+static kmint_status run_workers(const warm_run *run, int jobs, km_warm_counts *counts) {
     int sockets[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets) != 0)
         return km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(errno));
@@ -143,12 +143,12 @@ static kmint_status run_workers(const warming *all, int jobs, km_warm_counts *co
     for (pid_t pid; started < jobs && (pid = fork()) >= 0; started++) {
         if (pid == 0) {
             close(sockets[0]);
-            work(all, sockets[1]);
+            work(run, sockets[1]);
         }
     }
     const int fork_error = errno;
     close(sockets[1]);
-    collect(&all->job->list, sockets[0], counts);
+    collect(&run->job->list, sockets[0], counts);
     close(sockets[0]);
     for (int i = 0, ending = 0; i < started && wait(&ending) > 0; i++)
         if (WIFSIGNALED(ending))
@@ -156,7 +156,7 @@ static kmint_status run_workers(const warming *all, int jobs, km_warm_counts *co
     return started ? KMINT_OK : km_fail(KMINT_ERROR_MEMORY, "cannot start workers: %s", strerror(fork_error));
 }
 
-static kmint_status run_interruptibly(const warming *all, int jobs, km_warm_counts *counts) {
+static kmint_status run_interruptibly(const warm_run *run, int jobs, km_warm_counts *counts) {
     next_kernel = mmap(NULL, sizeof *next_kernel, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (next_kernel == MAP_FAILED)
         return km_out_of_memory();
@@ -165,7 +165,7 @@ static kmint_status run_interruptibly(const warming *all, int jobs, km_warm_coun
     struct sigaction before[2];
     sigaction(SIGINT, &action, &before[0]);
     sigaction(SIGTERM, &action, &before[1]);
-    const kmint_status status = run_workers(all, jobs, counts);
+    const kmint_status status = run_workers(run, jobs, counts);
     sigaction(SIGINT, &before[0], NULL);
     sigaction(SIGTERM, &before[1], NULL);
     munmap(next_kernel, sizeof *next_kernel);
@@ -173,17 +173,17 @@ static kmint_status run_interruptibly(const warming *all, int jobs, km_warm_coun
 }
 
 /* Fails unless the cache has the kernel, and counts it if the remote does not. */
-static kmint_status confirm_kernel(const warming *all, const km_listed_kernel *kernel,
+static kmint_status confirm_kernel(const warm_run *run, const km_listed_kernel *kernel,
                                    km_warm_counts *counts) {
     km_unit unit;
     km_request request;
     KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
-    request.driver_version = all->job->driver_version;
+    request.driver_version = run->job->driver_version;
     km_query query;
     km_jit_query(&request, &query, &(const km_compiler_info *){NULL});
     km_unit_free(&unit);
 
-    km_jit *jit = all->jit;
+    km_jit *jit = run->jit;
     km_buffer sealed = {0};
     km_record record;
     const bool cached = km_jit_report(jit, km_store_find(jit->cache, &query, &sealed, &record)) == KM_DONE;
@@ -200,10 +200,10 @@ static kmint_status confirm_kernel(const warming *all, const km_listed_kernel *k
 }
 
 /* What a worker stored may be gone by the end: a full cache or remote evicts, and either may be cleared. */
-static kmint_status confirm_stored(const warming *all, km_warm_counts *counts) {
-    const km_kernel_list *list = &all->job->list;
+static kmint_status confirm_stored(const warm_run *run, km_warm_counts *counts) {
+    const km_kernel_list *list = &run->job->list;
     for (size_t i = 0; i < list->count; i++)
-        KM_TRY(confirm_kernel(all, &list->kernels[i], counts));
+        KM_TRY(confirm_kernel(run, &list->kernels[i], counts));
     if (counts->unshared)
         return km_fail(
             KMINT_ERROR_CACHE,
@@ -213,25 +213,25 @@ static kmint_status confirm_stored(const warming *all, km_warm_counts *counts) {
     return KMINT_OK;
 }
 
-static kmint_status warm_all(const warming *all, int jobs, km_warm_counts *counts) {
-    const size_t total = all->job->list.count;
-    km_jit_prepare_to_warm(all->jit); /* before the fork, or every worker would read the whole cache */
-    KM_TRY(run_interruptibly(all, (int)km_min(jobs, (int64_t)total), counts));
+static kmint_status warm_all(const warm_run *run, int jobs, km_warm_counts *counts) {
+    const size_t total = run->job->list.count;
+    km_jit_prepare_to_warm(run->jit); /* before the fork, or every worker would read the whole cache */
+    KM_TRY(run_interruptibly(run, (int)km_min(jobs, (int64_t)total), counts));
     const size_t stored = counts->compiled + counts->hits;
     if (stored < total)
         return km_fail(KMINT_ERROR_CACHE, "%sonly %zu of %zu kernels are stored; the next run keeps those",
                        interrupted ? "interrupted: " : "", stored, total);
-    return all->spool ? KMINT_OK : confirm_stored(all, counts);
+    return run->spool ? KMINT_OK : confirm_stored(run, counts);
 }
 
 kmint_status km_job_warm(const km_job *job, const kmint_options *options, int jobs, km_spool *spool,
                          km_warm_counts *counts) {
     *counts = (km_warm_counts){0};
     const double start = km_now();
-    warming all = {.job = job, .spool = spool};
-    KM_TRY(km_jit_open(options, &all.jit));
-    const kmint_status status = warm_all(&all, jobs, counts);
-    km_jit_close(all.jit);
+    warm_run run = {.job = job, .spool = spool};
+    KM_TRY(km_jit_open(options, &run.jit));
+    const kmint_status status = warm_all(&run, jobs, counts);
+    km_jit_close(run.jit);
     counts->seconds = km_now() - start;
     return status;
 }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-void km_unit_print_options(const km_unit *unit, km_buffer *text) {
+static void print_options(const km_unit *unit, km_buffer *text) {
     for (size_t i = 0; unit->options[i]; i++)
         km_buffer_printf(text, "%s%s", i ? " " : "", unit->options[i]);
 }
@@ -37,7 +37,7 @@ kmint_status km_compile_record(const km_request *request, const km_compiler_info
     if (status == KMINT_ERROR_COMPILE && unit->constants.size > 0)
         km_set_error("with the constants {%.1000s}, %s", unit->constants.data, kmint_last_error());
     if (status == KMINT_OK) {
-        km_unit_print_options(unit, &options);
+        print_options(unit, &options);
         km_unit_print_headers(unit, &headers);
         const km_record made = {
             .key = request->key,

@@ -3,8 +3,7 @@
 
 #include "jit/jit.h"
 
-/* Appends a unit's options, and its headers, in the form that records keep them. */
-void km_unit_print_options(const km_unit *unit, km_buffer *text);
+/* Appends a unit's headers in the form that records keep them. */
 void km_unit_print_headers(const km_unit *unit, km_buffer *text);
 
 /* Compiles the request's unit, and points `record` into `sealed`. */

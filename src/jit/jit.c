@@ -237,14 +237,14 @@ kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader 
     return status;
 }
 
-bool km_jit_share(km_jit *jit, const km_record *record) {
+void km_jit_share(km_jit *jit, const km_record *record) {
     if (!jit->remote)
-        return true;
+        return;
     /* Asking first lets a user who may only read the remote warm whatever it already has. */
     km_buffer sealed = {0};
     km_record found;
     const km_query query = {.key = record->key, .compiler = record->compiler};
-    const bool there = km_jit_report(jit, km_remote_find(jit->remote, &query, &sealed, &found)) == KM_DONE;
+    if (km_jit_report(jit, km_remote_find(jit->remote, &query, &sealed, &found)) != KM_DONE)
+        km_jit_report(jit, km_remote_put(jit->remote, record));
     km_buffer_free(&sealed);
-    return there || km_jit_report(jit, km_remote_put(jit->remote, record)) == KM_DONE;
 }

@@ -53,9 +53,9 @@ kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader 
  * lose the kernels stored until then. Only the first call does so, which the first warming fetch makes. */
 void km_jit_prepare_to_warm(km_jit *jit);
 
-/* Sends a warmed record to the remote, as a call does by itself with what it compiles. False, with the cause
- * logged, if there is a remote and it does not have the record afterwards. */
-bool km_jit_share(km_jit *jit, const km_record *record);
+/* Sends a warmed record to the remote, as a call does by itself with what it compiles. A failure is only
+ * logged. */
+void km_jit_share(km_jit *jit, const km_record *record);
 
 /* Writes the counts and the times of hits, which otherwise wait for a write, km_jit_close or exit. */
 void km_jit_flush(km_jit *jit);

@@ -39,21 +39,15 @@ static uint64_t hash_text(const char *text) {
 }
 
 km_fingerprint km_record_fingerprint(const km_record *record) {
-    return (km_fingerprint){hash_text(record->source), hash_text(record->headers),
-                            hash_text(record->options)};
+    return (km_fingerprint){hash_text(record->source), hash_text(record->headers)};
 }
 
 km_fingerprint km_unit_fingerprint(const km_unit *unit) {
-    km_buffer headers = {0}, options = {0};
+    km_buffer headers = {0};
     km_unit_print_headers(unit, &headers);
-    km_unit_print_options(unit, &options);
-    const km_fingerprint fingerprint = km_record_fingerprint(&(km_record){
-        .source = km_buffer_text(&unit->source),
-        .headers = km_buffer_text(&headers),
-        .options = km_buffer_text(&options),
-    });
+    const km_fingerprint fingerprint = {hash_text(km_buffer_text(&unit->source)),
+                                        hash_text(km_buffer_text(&headers))};
     km_buffer_free(&headers);
-    km_buffer_free(&options);
     return fingerprint;
 }
 

@@ -22,7 +22,6 @@ km_probe km_jit_probe_packs(km_jit *jit, const km_request *request);
 typedef struct km_fingerprint {
     uint64_t recipe;    /* the stub: constants, prelude and the template's name */
     uint64_t templates; /* the text of the template and of what it includes */
-    uint64_t options;
 } km_fingerprint;
 
 km_fingerprint km_unit_fingerprint(const km_unit *unit);

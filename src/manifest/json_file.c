@@ -50,7 +50,7 @@ enum { MAX_CONTAINERS = 4 * KM_MAX_PROBLEMS + 2 };
 
 /* A pass over the brackets, commas and colons, for what json-c does not report: it keeps the last of two
  * equal names, cuts names at a NUL, and would spend gigabytes on a tree that is then refused for its size. */
-typedef struct survey {
+typedef struct prescan {
     json_tokener *tokener; /* reads the strings */
     json_object *string;   /* the latest, which before a colon is a name */
     km_key_set *names;     /* NULL if they may repeat */
@@ -58,10 +58,11 @@ typedef struct survey {
     int depth;
     struct {
         size_t ordinal, commas;
-    } open[KM_MAX_DEPTH + 2];
-} survey;
+    } open[KM_MAX_DEPTH +
+           2]; /* each unclosed object or list: its number in the file, and its commas so far */
+} prescan;
 
-static kmint_status survey_string(survey *s, const char **at, const char *end) {
+static kmint_status prescan_string(prescan *s, const char **at, const char *end) {
     json_object_put(s->string);
     json_tokener_reset(s->tokener);
     s->string = json_tokener_parse_ex(s->tokener, *at, (int)(end - *at));
@@ -72,7 +73,7 @@ static kmint_status survey_string(survey *s, const char **at, const char *end) {
     return KMINT_OK;
 }
 
-static kmint_status survey_name(survey *s) {
+static kmint_status prescan_name(prescan *s) {
     const char *name = json_object_get_string(s->string);
     bool added = true;
     if (s->names && name)
@@ -82,13 +83,13 @@ static kmint_status survey_name(survey *s) {
 }
 
 /* Takes in one string, comment or character, and moves `*at` past it. */
-static kmint_status survey_step(survey *s, const char **at, const char *end) {
+static kmint_status prescan_step(prescan *s, const char **at, const char *end) {
     const char *first = *at;
     if (s->open[s->depth].commas >= KM_MAX_PROBLEMS && !strchr(" \t\r\n/]}", *first))
         return km_fail(KMINT_ERROR_INVALID, "a list holds more than %d problems or items, which is the limit",
                        KM_MAX_PROBLEMS);
     if (*first == '"' || *first == '\'')
-        return survey_string(s, at, end);
+        return prescan_string(s, at, end);
     ++*at;
     if (*first == '/') {
         const char *closer = first[1] == '*' ? "*/" : "\n",
@@ -106,18 +107,18 @@ static kmint_status survey_step(survey *s, const char **at, const char *end) {
     if (s->containers > MAX_CONTAINERS)
         return km_fail(KMINT_ERROR_INVALID, "holds more than %d objects and lists, which is the limit",
                        MAX_CONTAINERS);
-    return *first == ':' ? survey_name(s) : KMINT_OK;
+    return *first == ':' ? prescan_name(s) : KMINT_OK;
 }
 
 /* It stops without a word at a string that does not parse, which the real parse then reports. */
-static kmint_status survey_text(const char *name, const char *text, km_repeated_names repeats) {
+static kmint_status prescan_text(const char *name, const char *text, km_repeated_names repeats) {
     km_key_set names = {0};
-    survey s = {.tokener = json_tokener_new(), .names = repeats == KM_REFUSE_REPEATS ? &names : NULL};
+    prescan s = {.tokener = json_tokener_new(), .names = repeats == KM_REFUSE_REPEATS ? &names : NULL};
     kmint_status status = s.tokener ? KMINT_OK : km_out_of_memory();
     const char *step = text;
     for (const char *at = text, *end = text + strlen(text); at < end && status == KMINT_OK;) {
         step = at;
-        status = survey_step(&s, &at, end);
+        status = prescan_step(&s, &at, end);
     }
     km_key_set_free(&names);
     json_object_put(s.string);
@@ -143,7 +144,7 @@ kmint_status km_json_parse(const char *name, const char *text, km_repeated_names
         return refuse_size(name);
     if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
         text += 3;
-    KM_TRY(survey_text(name, text, repeats));
+    KM_TRY(prescan_text(name, text, repeats));
 
     json_tokener *tokener = json_tokener_new_ex(KM_MAX_DEPTH + 1);
     if (!tokener)

@@ -16,8 +16,8 @@ typedef struct km_listed_kernel {
 typedef struct km_kernel_list {
     km_listed_kernel *kernels;
     size_t count;
-    km_key_set keys;
-    km_key_set recipes;
+    km_key_set keys;    /* of `kernels` */
+    km_key_set recipes; /* hashes of the recipes already listed */
 } km_kernel_list;
 
 /* Adds the workload's kernels for one architecture, leaving out those that the list has. */

@@ -86,12 +86,11 @@ static kmint_status read_member(const char *name, json_object *value, bool deriv
 
 static kmint_status read_op(json_object *name, int32_t *op) {
     for (*op = 0; *op < KM_OP_COUNT; ++*op)
-        if (km_op_at((km_op_id)*op) && is_word(name, km_op_at((km_op_id)*op)->name))
+        if (is_word(name, km_op_name(*op)))
             return KMINT_OK;
     km_buffer list = {0};
-    for (km_op_id id = 0; id < KM_OP_COUNT; id++)
-        if (km_op_at(id))
-            list_name(&list, km_op_at(id)->name);
+    for (int32_t id = 0; id < KM_OP_COUNT; id++)
+        list_name(&list, km_op_name(id));
     list_name(&list, KM_USER_KERNEL_OP);
     return refuse_choice("op", name, &list);
 }

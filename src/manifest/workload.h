@@ -13,7 +13,7 @@ typedef struct km_workload {
     km_user_kernel *user_kernels;
     size_t user_kernel_count;
     size_t file_bytes; /* of the files that users' kernels have named */
-    km_key_set known;
+    km_key_set known;  /* a hash of each entry and user's kernel, to drop repeats */
 } km_workload;
 
 /* Refuses more than KM_MAX_PROBLEMS. */

@@ -27,7 +27,7 @@ typedef struct km_config {
     const char *defaults[2]; /* what the family gives to omitted fields: in any config, and in a nested one */
     const char *type;        /* model_type; "" if there is none */
     km_mlp_kind mlp;         /* known only where the family is */
-    int64_t pattern_trials;  /* of module patterns on layers, which have a limit */
+    int64_t pattern_trials;  /* work spent so far on matching module names; see module_names.c */
     const km_block_fields *block; /* the part of the model that is being planned, if it may be left out */
     bool block_left_out;
     km_buffer *notes;

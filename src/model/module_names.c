@@ -10,13 +10,11 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-/* A trial is one pattern on one layer. An expression that backtracks pays for a further trial with every
- * STEPS_PER_TRIAL steps, and is given up after MOST_STEPS on one name. */
 enum {
     LONGEST_PATTERN = 256,
-    MOST_TRIALS = 500000,
-    STEPS_PER_TRIAL = 400,
-    MOST_STEPS = 100000,
+    MOST_TRIALS = 500000,  /* the limit on a config's work; a trial is one pattern on one layer */
+    STEPS_PER_TRIAL = 400, /* so many of PCRE2's steps count as one more trial, which bounds backtracking */
+    MOST_STEPS = 100000,   /* after so many steps on one name, an expression is given up */
     NAME_BYTES = 160
 };
 
@@ -29,8 +27,8 @@ typedef struct matcher {
     char glob[LONGEST_PATTERN + 8];
 } matcher;
 
-/* What checkpoints put before and after a layer's number. NULL ends each list. Expert 0 stands for them all.
- */
+/* How checkpoints spell a module's name: PREFIX.LAYER.PARENT.NAME, as in model.layers.3.mlp.down_proj. NULL
+ * ends each list. Expert 0 stands for all experts. */
 typedef struct naming {
     const char *prefixes[4];
     const char *parents[KM_OUTSIDE_LAYERS][4];

@@ -65,8 +65,7 @@ void km_plan_paged_attention(km_planner *planner, int64_t head_size, int64_t val
 
 /* ---- entries/rows.c ---- */
 
-/* In these three, 0 columns stands for any number, and `forms` are those of the layer that reads the result.
- */
+/* For these three, `columns` is 0 for any width, and `forms` are those of the layer that reads the result. */
 void km_plan_quantizer(km_planner *planner, unsigned forms, int64_t columns);
 void km_plan_norm(km_planner *planner, unsigned forms, int64_t columns);
 void km_plan_gate(km_planner *planner, unsigned forms, int64_t columns, const char *activation);

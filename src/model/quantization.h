@@ -3,7 +3,8 @@
 
 #include "model/module_names.h"
 
-/* A set of these. A layer has several where its copies differ, or where engines do. */
+/* A *form* is a way in which a linear layer is stored and run. A layer has a set of them: several if the
+ * model's layers are quantised differently, or if engines run the same checkpoint differently. */
 enum {
     KM_FORM_UNQUANTIZED = 1 << 0,
     KM_FORM_TENSOR_SCALES = 1 << 1,

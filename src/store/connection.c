@@ -275,7 +275,7 @@ static void describe_fault(const km_store *store, int result) {
         km_set_error("%s", sqlite3_errstr(result));
 }
 
-static km_outcome explain(km_store *store, int result) {
+static km_outcome outcome_of_failure(km_store *store, int result) {
     const bool damaged = result > 0 && is_damage(store, result);
     km_store_disconnect(store); /* which rolls back */
     if (result == NO_FILE)
@@ -316,5 +316,5 @@ km_outcome km_store_run_locked(km_store *store, km_access access, km_sql_work wo
     /* Without a free inode the journal cannot be opened, and a quota gives an I/O error. */
     const int kind = result > 0 ? result & 0xff : SQLITE_OK;
     store->disk_failed = kind == SQLITE_FULL || kind == SQLITE_CANTOPEN || kind == SQLITE_IOERR;
-    return result == SQLITE_OK ? KM_DONE : explain(store, result);
+    return result == SQLITE_OK ? KM_DONE : outcome_of_failure(store, result);
 }

@@ -10,6 +10,7 @@
 /* The text of cache/schema.sql. */
 extern const char km_schema[];
 
+/* A hit: the kernel's row id, and the time in microseconds since 1970. */
 typedef struct km_use {
     int64_t kernel;
     int64_t at;
@@ -24,10 +25,10 @@ struct km_store {
     int64_t opened_at;
 
     sqlite3 *db;
-    struct stat file; /* as it was when `db` was opened */
-    double busy_until;
-    bool stalled;     /* the last wait for another process ran out */
-    bool disk_failed; /* the last work failed in the way that it does on a full disk */
+    struct stat file;  /* as it was when `db` was opened */
+    double busy_until; /* when the current wait for another process's lock ends; 0 if none has begun */
+    bool stalled;      /* the last wait for another process's lock timed out */
+    bool disk_failed;  /* the last work failed in the way that it does on a full disk */
 
     /* Not yet written: */
     km_buffer uses; /* of km_use */
@@ -74,7 +75,7 @@ void km_store_drop_pending(km_store *store);
 /* Refuses a path that, with its links resolved, is too long for SQLite once `suffix` is appended. */
 int km_sql_check_path(const char *path, const char *suffix);
 
-/* A km_file_kind: a cache's database or a pack, of any release, even a damaged one. */
+/* Recognises, by its first bytes, a cache's database or a pack, of any release, even a damaged one. */
 bool km_is_store_file(const char *head);
 
 /* What a damaged file is renamed to, inside the folder. */

@@ -9,7 +9,7 @@
 
 static const double lock_wait_seconds = 0.1;
 
-/* A km_file_kind. Another program's lock file would hold text, such as a process ID. */
+/* Recognises kmint's lock file. Another program's lock file would hold text, such as a process ID. */
 static bool holds_no_data(const char *head) {
     return head[0] == '\0';
 }

@@ -1,4 +1,5 @@
-/* A record: compiled code, what it was made from, and one checksum over all of it. */
+/* A record: compiled code, what it was made from, and one checksum over all of it. A *sealed* record is the
+ * same serialised into one run of bytes. */
 #pragma once
 
 #include "base/buffer.h"

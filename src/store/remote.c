@@ -20,13 +20,13 @@
 #include <sys/time.h>
 
 struct km_remote {
-    char *url; /* cut up into the four strings below */
+    char *url; /* a copy, which the four strings below point into */
     const char *user, *password, *host, *database;
     int port;
     char name[300];
     double timeout_seconds, rest_seconds;
-    _Atomic double resting_until;
-    _Atomic double writes_resting_until; /* a user who may only read goes on reading */
+    _Atomic double skip_until;        /* after a failed read, no request is made before this time */
+    _Atomic double skip_writes_until; /* after a failed write; a user who may only read goes on reading */
 };
 
 /* Ends a string at `mark` and returns what followed it; NULL if `mark` is. */
@@ -192,8 +192,8 @@ static redisReply *request(const km_remote *remote, double seconds, km_key key, 
     return reply;
 }
 
-static km_outcome give_up(km_remote *remote, _Atomic double *resting_until, const char *action) {
-    *resting_until = km_now() + remote->rest_seconds;
+static km_outcome back_off(km_remote *remote, _Atomic double *skip_until, const char *action) {
+    *skip_until = km_now() + remote->rest_seconds;
     km_set_error("cannot %s the remote %s: %s", action, remote->name, kmint_last_error());
     return KM_UNAVAILABLE;
 }
@@ -202,8 +202,8 @@ static km_outcome find(km_remote *remote, double seconds, const km_query *query,
                        km_record *record) {
     redisReply *reply = request(remote, seconds, query->key, NULL, NULL);
     if (!reply)
-        return give_up(remote, &remote->resting_until, "read");
-    remote->resting_until = 0;
+        return back_off(remote, &remote->skip_until, "read");
+    remote->skip_until = 0;
     km_outcome outcome = KM_ABSENT;
     for (size_t i = 0; reply->type == REDIS_REPLY_ARRAY && i < reply->elements && outcome != KM_DONE; i++) {
         sealed->size = 0;
@@ -221,18 +221,18 @@ static km_outcome find(km_remote *remote, double seconds, const km_query *query,
 }
 
 km_outcome km_remote_find(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record) {
-    if (km_now() < remote->resting_until)
+    if (km_now() < remote->skip_until)
         return KM_ABSENT;
     return find(remote, remote->timeout_seconds, query, sealed, record);
 }
 
 km_outcome km_remote_insist(km_remote *remote, const km_query *query, km_buffer *sealed, km_record *record) {
-    const double patience = km_now() < remote->resting_until ? 1 : 10;
-    return find(remote, patience * remote->timeout_seconds, query, sealed, record);
+    const double timeouts = km_now() < remote->skip_until ? 1 : 10;
+    return find(remote, timeouts * remote->timeout_seconds, query, sealed, record);
 }
 
 km_outcome km_remote_put(km_remote *remote, const km_record *record) {
-    if (km_now() < remote->resting_until || km_now() < remote->writes_resting_until)
+    if (km_now() < remote->skip_until || km_now() < remote->skip_writes_until)
         return KM_ABSENT;
     km_buffer sealed = {0};
     km_record_seal(record, &sealed);
@@ -240,5 +240,5 @@ km_outcome km_remote_put(km_remote *remote, const km_record *record) {
         km_buffer_status(&sealed) == KMINT_OK &&
         succeeded(request(remote, remote->timeout_seconds, record->key, record->compiler, &sealed));
     km_buffer_free(&sealed);
-    return stored ? KM_DONE : give_up(remote, &remote->writes_resting_until, "write to");
+    return stored ? KM_DONE : back_off(remote, &remote->skip_writes_until, "write to");
 }

@@ -47,7 +47,7 @@ __attribute__((destructor)) static void flush_at_exit(void) {
     unlock_stores();
 }
 
-static km_store *enlist(km_store *store) {
+static km_store *add_to_list(km_store *store) {
     lock_stores();
     store->next = stores;
     stores = store;
@@ -67,7 +67,7 @@ km_store *km_store_open_cache(const km_store_options *options) {
         km_folder_divert(&store->folder);
     else if (store->folder.on_network) /* without reliable locks, even rolling back a journal is unsafe */
         store->options.mode = KM_STORE_FROZEN;
-    return enlist(store);
+    return add_to_list(store);
 }
 
 km_store *km_store_open_pack(const char *path) {
@@ -77,7 +77,7 @@ km_store *km_store_open_pack(const char *path) {
     store->is_pack = true;
     store->options.mode = KM_STORE_FROZEN;
     km_path_absolute(path, store->path, sizeof store->path);
-    return enlist(store);
+    return add_to_list(store);
 }
 
 void km_store_close(km_store *store) {

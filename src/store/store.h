@@ -17,7 +17,7 @@ enum { KM_STORE_FORMAT = 1 };
 typedef struct km_store km_store;
 
 typedef enum km_store_mode {
-    KM_STORE_USE,     /* creates the cache on the first write, and sets a damaged one aside */
+    KM_STORE_USE,     /* creates the cache on the first write, and renames a damaged one */
     KM_STORE_INSPECT, /* only rolls back a write that a killed process left unfinished */
     KM_STORE_FROZEN   /* changes nothing at all */
 } km_store_mode;
@@ -27,8 +27,8 @@ typedef struct km_store_options {
     km_store_mode mode;
     uint64_t cap_bytes;
     double busy_seconds; /* the longest wait for another process's transaction */
-    /* The folder was typed on a command line. A mode that only reads then reads that very folder, even on a
-     * network file system, where any other cache is diverted to the node. */
+    /* The folder was given as an option, not in the environment. The two modes that only read then use it
+     * even on a network file system, where a cache is otherwise diverted to a folder on the node. */
     bool typed;
 } km_store_options;
 
@@ -95,19 +95,19 @@ typedef struct km_store_totals {
 
 km_outcome km_store_total(km_store *store, km_store_totals *totals);
 
-/* ---- Writing a cache. KM_DAMAGED means that the file was set aside, so a second try may succeed. ---- */
+/* ---- Writing a cache. KM_DAMAGED means that the file was renamed, so a retry starts a new one. ---- */
 
 /* Creates the folder and the file if they are missing, and waits for no writer if they are there. */
 km_outcome km_store_create(km_store *store);
 
-/* Sets the file aside unless its structure is sound and it takes writes. */
+/* Renames the database to kernels.damaged unless its structure is sound and it takes writes. */
 km_outcome km_store_heal(km_store *store);
 
-/* Stores a record, and evicts the least recently used down to the cap. With `spare_own`, it fails sooner
- * than evict one that was used since the store was opened. */
-km_outcome km_store_put(km_store *store, const km_record *record, bool spare_own);
+/* Stores a record, and evicts the least recently used down to the cap. With `keep_recent`, it fails rather
+ * than evict one that has been used since the store was opened. */
+km_outcome km_store_put(km_store *store, const km_record *record, bool keep_recent);
 
-/* Writes only if the entry is new. */
+/* Records a manifest entry that a call used, for `kmint plan --seen`. Writes only if the entry is new. */
 km_outcome km_store_note_seen(km_store *store, const char *entry);
 
 /* Counts and the times of hits wait in memory for the next write, a flush, or the process's exit. A failure
@@ -123,7 +123,7 @@ typedef struct km_pruning {
     bool dry_run; /* do the same work, and roll it back */
 } km_pruning;
 
-/* Also removes damaged rows, and a database that was set aside. `left` gets the totals that remain. Close the
+/* Also removes damaged rows, and the file kernels.damaged. `left` gets the totals that remain. Close the
  * store afterwards: on a full disk it is left without a journal. */
 km_outcome km_store_prune(km_store *store, const km_pruning *pruning, km_store_totals *left);
 

@@ -56,42 +56,42 @@ km_outcome km_store_heal(km_store *store) {
     return outcome == KM_DONE ? km_store_run(store, KM_UPDATE, try_writing, NULL) : outcome;
 }
 
-typedef struct insertion {
+typedef struct put_request {
     const km_record *record;
-    bool spare_own;
-} insertion;
+    bool keep_recent;
+} put_request;
 
 static int put(km_store *store, void *user) {
-    const insertion *adding = user;
+    const put_request *request = user;
     KM_SQL_TRY(km_sql_write_pending(store, NULL));
     sqlite3_stmt *removal;
     KM_SQL_TRY(sqlite3_prepare_v2(store->db, "DELETE FROM kernels WHERE key = ? AND compiler = ?", -1,
                                   &removal, NULL));
-    sqlite3_bind_blob(removal, 1, &adding->record->key, sizeof(km_key), SQLITE_STATIC);
-    sqlite3_bind_text(removal, 2, adding->record->compiler, -1, SQLITE_STATIC);
+    sqlite3_bind_blob(removal, 1, &request->record->key, sizeof(km_key), SQLITE_STATIC);
+    sqlite3_bind_text(removal, 2, request->record->compiler, -1, SQLITE_STATIC);
     KM_SQL_TRY(km_sql_finish(removal, sqlite3_step(removal)));
-    KM_SQL_TRY(km_sql_insert_record(store->db, adding->record));
+    KM_SQL_TRY(km_sql_insert_record(store->db, request->record));
 
     /* Eviction goes by `uses`, where the new record has no row yet, so it is safe whatever the clock did. */
     const km_use use = {sqlite3_last_insert_rowid(store->db), km_wall_clock()};
-    const int64_t evict_before = adding->spare_own ? store->opened_at : INT64_MAX;
+    const int64_t evict_before = request->keep_recent ? store->opened_at : INT64_MAX;
     KM_SQL_TRY(keep_under_cap(store, evict_before));
     KM_SQL_TRY(km_sql_write_uses(store->db, &use, 1));
     return keep_under_cap(store, evict_before); /* that row may have grown the file */
 }
 
-km_outcome km_store_put(km_store *store, const km_record *record, bool spare_own) {
-    insertion adding = {record, spare_own};
-    return km_store_run(store, KM_CREATE, put, &adding);
+km_outcome km_store_put(km_store *store, const km_record *record, bool keep_recent) {
+    put_request request = {record, keep_recent};
+    return km_store_run(store, KM_CREATE, put, &request);
 }
 
-typedef struct sighting {
+typedef struct seen_entry {
     const char *entry;
     bool known;
-} sighting;
+} seen_entry;
 
 static int find_seen(km_store *store, void *user) {
-    sighting *seen = user;
+    seen_entry *seen = user;
     sqlite3_stmt *row;
     KM_SQL_TRY(
         sqlite3_prepare_v2(store->db, "SELECT entry, checksum FROM seen WHERE entry = ?", -1, &row, NULL));
@@ -102,7 +102,7 @@ static int find_seen(km_store *store, void *user) {
 }
 
 static int add_seen(km_store *store, void *user) {
-    const sighting *seen = user;
+    const seen_entry *seen = user;
     const km_key checksum = km_checksum(seen->entry, strlen(seen->entry));
     KM_SQL_TRY(km_sql_write_pending(store, NULL));
     sqlite3_stmt *add;
@@ -115,7 +115,7 @@ static int add_seen(km_store *store, void *user) {
 }
 
 km_outcome km_store_note_seen(km_store *store, const char *entry) {
-    sighting seen = {entry, false};
+    seen_entry seen = {entry, false};
     const km_outcome outcome = km_store_run(store, KM_OPEN, find_seen, &seen);
     if (seen.known || outcome != KM_DONE)
         return outcome;

@@ -9,9 +9,9 @@ static km_store *open_capped(void) {
     return km_settings_open_cache(&settings);
 }
 
-static km_outcome put(km_store *cache, int number, size_t bytes, bool spare_own) {
+static km_outcome put(km_store *cache, int number, size_t bytes, bool keep_recent) {
     const km_record record = km_made_up_record(number, bytes);
-    return km_store_put(cache, &record, spare_own);
+    return km_store_put(cache, &record, keep_recent);
 }
 
 static off_t file_size(void) {

@@ -22,7 +22,8 @@ typedef struct checker {
     km_junit junit;
 } checker;
 
-static void assume(checker *c, const char *what, const char *value) {
+/* Adds a line to the report's head, which says what the check took as given. */
+static void state_assumption(checker *c, const char *what, const char *value) {
     km_buffer_printf(&c->text, "%-9s %s\n", what, value);
     km_junit_property(&c->junit, what, value);
 }
@@ -41,7 +42,7 @@ static void describe_compilers(checker *c) {
             km_buffer_printf(&line, "%s, at %s", info->build, info->path);
         else
             km_buffer_printf(&line, "no %s is installed, so code from any build counts", compiler->name);
-        assume(c, "compiler", km_buffer_text(&line));
+        state_assumption(c, "compiler", km_buffer_text(&line));
         km_buffer_free(&line);
     }
 }
@@ -56,7 +57,7 @@ static void describe_driver(checker *c) {
     char line[128];
     snprintf(line, sizeof line, "%s %d.%d, which must load the code for %s", driver->name,
              gpu.driver_version / 1000, gpu.driver_version % 1000 / 10, gpu.arch->name);
-    assume(c, "driver", line);
+    state_assumption(c, "driver", line);
 }
 
 static void describe_pack(checker *c, km_store *pack) {
@@ -71,7 +72,7 @@ static void describe_pack(checker *c, km_store *pack) {
         km_jit_report(c->jit, KM_UNAVAILABLE);
         km_put_text(json_object_object_get(c->json, "unreadable_packs"), NULL, path);
     }
-    assume(c, "pack", km_buffer_text(&line));
+    state_assumption(c, "pack", km_buffer_text(&line));
     km_buffer_free(&line);
 }
 
@@ -84,15 +85,15 @@ static void describe_assumptions(checker *c) {
     for (size_t i = 0; i < c->jit->pack_count; i++)
         describe_pack(c, c->jit->packs[i]);
     if (c->jit->pack_count == 0)
-        assume(c, "packs", "none");
+        state_assumption(c, "packs", "none");
     const char *cache = c->inventory.packs_only ? "" : km_store_name(c->jit->cache);
     km_put_text(c->json, "cache", *cache ? cache : NULL);
-    assume(c, "cache",
-           c->inventory.packs_only ? "not counted, as packs are named; see --with-cache"
-           : *cache                ? cache
-                                   : "none");
+    state_assumption(c, "cache",
+                     c->inventory.packs_only ? "not counted, as packs are named; see --with-cache"
+                     : *cache                ? cache
+                                             : "none");
     if (c->jit->remote)
-        assume(c, "remote", "not asked, as it may evict anything at any time");
+        state_assumption(c, "remote", "not asked, as it may evict anything at any time");
 }
 
 static void report_miss(checker *c, const km_listed_kernel *kernel, const km_miss *miss, km_buffer *message) {
@@ -122,7 +123,8 @@ static km_probe probe(const checker *c, const km_request *request) {
     return (c->inventory.packs_only ? km_jit_probe_packs : km_jit_probe)(c->jit, request);
 }
 
-/* The first code found may have an older twin in a later pack, which an older driver would be given. */
+/* Records the oldest CUDA or ROCm version that has code for this kernel. The first code found may be newer
+ * than that in a later pack, which is what an older driver would be given. */
 static void note_version(checker *c, km_request request, int version) {
     int *newest = &c->versions.newest[request.unit->arch->vendor];
     while (version / 1000 > *newest / 1000) {

@@ -47,14 +47,10 @@ static kmint_status list_places(const km_args *args, const km_places *places) {
     return KMINT_OK;
 }
 
-static kmint_status run(const km_args *args) {
-    return km_inspect(args, 0, list_places);
-}
-
 const km_command km_command_ls = {
     .name = "ls",
     .operands = "[PACK...]",
     .summary = "List the kernels in the cache, or in packs",
     .takes = KM_TAKES_CACHE,
-    .run = run,
+    .inspect = list_places,
 };

@@ -27,19 +27,19 @@ static int compare_keys(const void *left, const void *right) {
                   sizeof(km_key));
 }
 
-typedef struct baking {
+typedef struct pack_input {
     const km_kernel_list *list;
     km_spool *spool;
     km_buffer sealed;
     km_code_versions versions;
-} baking;
+} pack_input;
 
 static kmint_status read_record(size_t index, km_record *record, void *user) {
-    baking *batch = user;
-    KM_TRY(km_spool_get(batch->spool, index, &batch->sealed, record));
+    pack_input *input = user;
+    KM_TRY(km_spool_get(input->spool, index, &input->sealed, record));
     /* The cache names whichever problem first needed this code, which depends on its history. */
-    record->problem = batch->list->kernels[index].problem_text;
-    int *newest = &batch->versions.newest[batch->list->kernels[index].arch->vendor];
+    record->problem = input->list->kernels[index].problem_text;
+    int *newest = &input->versions.newest[input->list->kernels[index].arch->vendor];
     *newest = (int)km_max(*newest, record->compiler_version);
     return KMINT_OK;
 }
@@ -71,16 +71,16 @@ static kmint_status pack(const km_args *args, km_job *job) {
     const char *path = args->own[OPTION_OUTPUT];
     /* In order of key, so that the pack's bytes do not depend on the order of the inputs. */
     qsort(job->list.kernels, job->list.count, sizeof *job->list.kernels, compare_keys);
-    baking batch = {.list = &job->list};
-    KM_TRY(km_spool_open(path, job->list.count, &batch.spool));
+    pack_input input = {.list = &job->list};
+    KM_TRY(km_spool_open(path, job->list.count, &input.spool));
     km_warm_counts counts;
-    kmint_status status = km_job_warm(job, &args->options, args->jobs, batch.spool, &counts);
+    kmint_status status = km_job_warm(job, &args->options, args->jobs, input.spool, &counts);
     if (status == KMINT_OK)
-        status = km_pack_write(path, job->list.count, read_record, &batch);
-    km_spool_close(batch.spool);
-    km_buffer_free(&batch.sealed);
+        status = km_pack_write(path, job->list.count, read_record, &input);
+    km_spool_close(input.spool);
+    km_buffer_free(&input.sealed);
     if (status == KMINT_OK)
-        report(args, job, &counts, &batch.versions);
+        report(args, job, &counts, &input.versions);
     return status;
 }
 

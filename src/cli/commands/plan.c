@@ -8,23 +8,23 @@
 
 enum { SEEN };
 
-typedef struct recording {
+typedef struct seen_reader {
     const char *origin;
     km_workload *workload;
     kmint_status status;
-} recording;
+} seen_reader;
 
-static void add_recorded(const char *entry, void *user) {
-    recording *to = user;
-    if (to->status == KMINT_OK)
-        to->status = km_manifest_parse_entry(to->origin, entry, to->workload);
+static void add_seen_entry(const char *entry, void *user) {
+    seen_reader *reader = user;
+    if (reader->status == KMINT_OK)
+        reader->status = km_manifest_parse_entry(reader->origin, entry, reader->workload);
 }
 
 /* `folder` is NULL for the environment's cache. */
 static kmint_status read_seen(const char *folder, km_workload *workload) {
-    recording to = {folder ? folder : "the cache", workload, KMINT_OK};
-    KM_TRY(km_seen_each(folder, add_recorded, &to));
-    return to.status;
+    seen_reader reader = {folder ? folder : "the cache", workload, KMINT_OK};
+    KM_TRY(km_seen_each(folder, add_seen_entry, &reader));
+    return reader.status;
 }
 
 static bool is_folder(const char *path) {

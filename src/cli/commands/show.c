@@ -10,6 +10,7 @@
 
 enum { OPTION_OUTPUT, OPTION_HEADERS, OPTION_COMPILER };
 
+/* The search for the one row whose key starts with the given digits. */
 typedef struct choice {
     const char *compiler; /* part of a build's name; "" for any */
     const km_store *searching;
@@ -19,7 +20,7 @@ typedef struct choice {
     km_buffer sealed;
     km_buffer other_builds; /* a line each */
     bool ambiguous;
-    km_key rival;
+    km_key second_key;
     bool damaged;
 } choice;
 
@@ -36,7 +37,7 @@ static void consider(const km_row *row, void *user) {
             chosen->store = chosen->searching;
     } else if (memcmp(&row->record.key, &chosen->row.record.key, sizeof(km_key)) != 0) {
         chosen->ambiguous = true;
-        chosen->rival = row->record.key;
+        chosen->second_key = row->record.key;
     } else if (strcmp(row->record.compiler, chosen->row.record.compiler) != 0) {
         km_buffer_printf(&chosen->other_builds, "%s\n", row->record.compiler);
     }
@@ -50,7 +51,8 @@ static kmint_status choose(const char *prefix, const km_places *places, choice *
     KM_TRY(km_buffer_status(&chosen->sealed));
     if (chosen->ambiguous)
         return km_fail(KMINT_ERROR_INVALID, "both %s and %s start with %s; give more of the key",
-                       km_key_format(chosen->row.record.key).hex, km_key_format(chosen->rival).hex, prefix);
+                       km_key_format(chosen->row.record.key).hex, km_key_format(chosen->second_key).hex,
+                       prefix);
     if (!chosen->store && chosen->damaged)
         return km_fail(KMINT_ERROR_CACHE, "kernel %s fails its checksum", prefix);
     if (!chosen->store)
@@ -154,10 +156,6 @@ static kmint_status show(const km_args *args, const km_places *places) {
     return status;
 }
 
-static kmint_status run(const km_args *args) {
-    return km_inspect(args, 1, show);
-}
-
 const km_command km_command_show = {
     .name = "show",
     .operands = "KEY [PACK...]",
@@ -169,5 +167,6 @@ const km_command km_command_show = {
             [OPTION_HEADERS] = {"headers", 0, NULL, "print the template and every header after the source"},
             [OPTION_COMPILER] = {"compiler", 0, "TEXT", "choose the build whose compiler's name holds TEXT"},
         },
-    .run = run,
+    .inspect = show,
+    .first_pack = 1,
 };

@@ -73,13 +73,9 @@ static kmint_status report_totals(const km_args *args, const km_places *places) 
     return KMINT_OK;
 }
 
-static kmint_status run(const km_args *args) {
-    return km_inspect(args, 0, report_totals);
-}
-
 const km_command km_command_stats = {
     .name = "stats",
     .summary = "Show the cache's size, hits per tier, misses by reason and compile time",
     .takes = KM_TAKES_CACHE,
-    .run = run,
+    .inspect = report_totals,
 };

@@ -70,14 +70,10 @@ static kmint_status verify(const km_args *args, const km_places *places) {
                    fault_count, km_plural(fault_count));
 }
 
-static kmint_status run(const km_args *args) {
-    return km_inspect(args, 0, verify);
-}
-
 const km_command km_command_verify = {
     .name = "verify",
     .operands = "[PACK...]",
     .summary = "Check the cache, or packs, for damage",
     .takes = KM_TAKES_CACHE,
-    .run = run,
+    .inspect = verify,
 };

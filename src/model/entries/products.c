@@ -137,9 +137,9 @@ void km_plan_end_block(km_planner *planner, km_module module, const char *activa
     }
 }
 
-/* An open shape has about as many kernels as a layer. So only as many as the plan has products of its own get
- * all of theirs, the most used first, and the plan at most doubles. The others get those for few rows, and
- * the unaligned kernel, which serves any more. */
+/* An open shape has about as many kernels as a layer. To keep them from more than doubling a plan, a model
+ * with N products gets all the kernels of only the first N shapes below. A later shape gets the kernel for
+ * one row, and the unaligned kernel, which serves any number of rows. */
 void km_plan_open_shapes(km_planner *planner) {
     const char *const own = km_dtype_name(planner->options.dtype), *const fp8 = km_fp8_name(planner);
     const struct {
