@@ -1,7 +1,8 @@
-"""Installing as a user does. This builds the checkout's last commit."""
+"""Installing as a user does. This builds the checkout's last commit, unless KMINT_WHEEL names a wheel."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,18 +11,21 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+GIVEN = os.environ.get("KMINT_WHEEL")
 
 
-@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a Git checkout")
-def test_a_wheel_built_from_git_warms_and_checks_in_a_fresh_environment(tmp_path):
+@pytest.mark.skipif(not (GIVEN or (CHECKOUT / ".git").exists()), reason="needs a Git checkout")
+def test_a_wheel_warms_and_checks_in_a_fresh_environment(tmp_path):
     hidden = ("PYTHONPATH", "LD_PRELOAD", "LD_LIBRARY_PATH")
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
 
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
 
-    # Without isolation, the build needs no network.
-    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", f"git+file://{CHECKOUT}")
+    if GIVEN:
+        shutil.copy(GIVEN, tmp_path)
+    else:  # without isolation, the build needs no network
+        run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", f"git+file://{CHECKOUT}")
     (wheel,) = tmp_path.glob("kmint-*-cp310-abi3-*.whl")
     assert {"kmint/py.typed", "kmint/_native.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
     run(sys.executable, "-m", "venv", "--without-pip", "fresh")
