@@ -179,11 +179,17 @@ static inline kmint_tensor kmint_transposed(kmint_tensor tensor) {
     return view;
 }
 
-/* The function that gates: activation(gate) * up. */
+/* The function that gates: activation(gate) * up. The two clamped kinds take min(gate, limit), and up clamped
+ * to within limit of zero. A `limit` of zero stands for the model's own, and the other kinds take none. */
 typedef enum kmint_activation {
     KMINT_ACTIVATION_NONE = 0,
     KMINT_ACTIVATION_SILU,
-    KMINT_ACTIVATION_GELU_TANH
+    KMINT_ACTIVATION_GELU_TANH,
+    KMINT_ACTIVATION_GELU,         /* the exact form */
+    KMINT_ACTIVATION_CLAMPED_SILU, /* DeepSeek-V4's, whose limit is 10 */
+    /* gate * sigmoid(1.702 * gate) * (up + 1), clamped at 7. Gate and up are not the two halves: they
+     * alternate, gate first, as in gpt-oss's checkpoints. */
+    KMINT_ACTIVATION_GPT_OSS
 } kmint_activation;
 
 /* ---- Matrix products ---- */
@@ -231,6 +237,7 @@ typedef struct kmint_gemm_args {
     /* Optional: out is activation(gate) * up, with N / 2 columns, where the gate is the product's first half.
      * Both halves are first rounded to out's dtype. With block scales, N must be a multiple of 256. */
     kmint_activation activation;
+    float limit; /* of a clamped activation */
 } kmint_gemm_args;
 
 KMINT_API kmint_status kmint_gemm(kmint_context *context, const kmint_gemm_args *args, void *stream);
@@ -255,6 +262,36 @@ typedef struct kmint_quantize_args {
 
 KMINT_API kmint_status kmint_quantize_fp8(kmint_context *context, const kmint_quantize_args *args,
                                           void *stream);
+
+/* ---- 4-bit weights ---- */
+
+/* What a code stands for. Each value is rounded once, to the dtype of the input that it multiplies. */
+typedef enum kmint_weight_format {
+    KMINT_WEIGHT_UNPACKED = 0,
+    KMINT_WEIGHT_INT4, /* (code - 8) * scale; scales in BF16 or FP16, for groups of 32, 64, 128 or all of K */
+    KMINT_WEIGHT_INT4_ZEROS, /* (code - zero) * scale, likewise */
+    KMINT_WEIGHT_MXFP4,      /* e2m1(code) * 2^(scale - 127); scales in U8, for groups of 32; 255 is NaN */
+    KMINT_WEIGHT_NVFP4       /* e2m1(code) * scale; scales in E4M3, for groups of 16 */
+} kmint_weight_format;
+
+/* Packs a weight of [N, K], or experts of [E, N, K], for kmint_linear and kmint_moe. K is a multiple of 16,
+ * and of the group. The layout is kmint's own and may change with a release, so pack at load and store
+ * nothing. */
+typedef struct kmint_pack_weight_args {
+    size_t size;
+    kmint_tensor codes;  /* U8 [..., N, K / 2], with even k in the low nibble */
+    kmint_tensor scales; /* [..., N, K / group] */
+    kmint_tensor zeros;  /* for KMINT_WEIGHT_INT4_ZEROS: U8 in the shape of `scales`, from 0 to 15 */
+    /* U8 [..., N rounded up to a multiple of 8, kmint_packed_row_bytes], contiguous and aligned to 16 bytes
+     */
+    kmint_tensor out;
+    kmint_weight_format format;
+} kmint_pack_weight_args;
+
+KMINT_API kmint_status kmint_pack_weight(kmint_context *context, const kmint_pack_weight_args *args,
+                                         void *stream);
+KMINT_API kmint_status kmint_packed_row_bytes(kmint_weight_format format, int32_t group, int64_t k,
+                                              int64_t *bytes);
 
 /* ---- Layers ---- */
 
@@ -295,6 +332,7 @@ typedef struct kmint_act_and_mul_args {
     kmint_tensor static_scale;
     kmint_activation activation; /* SiLU by default */
     int32_t ue8m0;
+    float limit; /* of a clamped activation; it is rounded to the input's dtype */
 } kmint_act_and_mul_args;
 
 KMINT_API kmint_status kmint_act_and_mul(kmint_context *context, const kmint_act_and_mul_args *args,
@@ -302,7 +340,12 @@ KMINT_API kmint_status kmint_act_and_mul(kmint_context *context, const kmint_act
 
 /* out = input @ weight.T + bias for an FP8 weight, as kmint_quantize_fp8 and then kmint_gemm. The input is
  * quantised by `input_scale` if there is one, per 128 columns for block scales, and otherwise per row. For
- * any other weight, or an input that is FP8 already, call kmint_gemm. */
+ * a 16-bit weight, or an input that is FP8 already, call kmint_gemm.
+ *
+ * With a `weight_format`, the weight is what kmint_pack_weight wrote, and the result has the bits of
+ * kmint_gemm on the expanded weight. `weight_scale` is then absent, or NVFP4's global scale, per tensor or
+ * per row, which multiplies the FP32 sum. `out` has the input's dtype or FP32, and with an activation N is a
+ * multiple of 16. */
 typedef struct kmint_linear_args {
     size_t size;
     kmint_tensor input;          /* [M, K] in BF16 or FP16 */
@@ -315,6 +358,12 @@ typedef struct kmint_linear_args {
     kmint_activation activation; /* as in kmint_gemm_args */
     int32_t open_shape;          /* likewise */
     int32_t ue8m0;               /* as in kmint_quantize_args */
+    int32_t unused;              /* padding in release 0.2.0, and so never read */
+    float limit;                 /* as in kmint_gemm_args */
+    /* For a packed weight, what it was packed from: */
+    kmint_weight_format weight_format;
+    int32_t weight_group;           /* for INT4: 32, 64 or 128, or zero for all of K */
+    kmint_dtype weight_scale_dtype; /* for INT4: the dtype of its scales, which must be the input's */
 } kmint_linear_args;
 
 KMINT_API kmint_status kmint_linear(kmint_context *context, const kmint_linear_args *args, void *stream);
@@ -350,6 +399,8 @@ typedef struct kmint_grouped_matmul_args {
     kmint_tensor b_scale;
     int64_t expected_rows; /* of all groups together, if far fewer than a holds; it only affects speed */
     kmint_activation activation; /* as in kmint_gemm_args */
+    int32_t unused;              /* padding in release 0.2.0, and so never read */
+    float limit;                 /* as in kmint_gemm_args */
 } kmint_grouped_matmul_args;
 
 KMINT_API kmint_status kmint_grouped_matmul(kmint_context *context, const kmint_grouped_matmul_args *args,
@@ -364,7 +415,9 @@ KMINT_API kmint_status kmint_grouped_matmul(kmint_context *context, const kmint_
  *
  * FP8 weights need scales: [E] per tensor, [E, N] or [E, N, 1] per row, or [E, ceil(N / 128), ceil(K / 128)]
  * per block, for a weight of [E, N, K]. Activations are then quantised per 128 columns for block scales, and
- * otherwise per row or by the static scales. */
+ * otherwise per row or by the static scales.
+ *
+ * Packed weights are as in kmint_linear_args. Their only scales are NVFP4's global ones, [E] or [E, N]. */
 typedef struct kmint_moe_args {
     size_t size;
     kmint_tensor x;       /* [tokens, h] in BF16 or FP16 */
@@ -380,10 +433,14 @@ typedef struct kmint_moe_args {
     kmint_tensor down_bias;           /* optional: [E, h] */
     kmint_tensor gate_up_input_scale; /* optional, both or neither: static scales, [] or [1] */
     kmint_tensor down_input_scale;
-    int32_t ue8m0;               /* nonzero rounds the activations' own scales up to powers of two */
-    float scale;                 /* multiplies the FP32 sum before it is rounded; zero stands for 1 */
-    kmint_activation activation; /* SiLU by default */
-    int32_t all_experts;         /* on all ranks together, if more than E; it only affects speed */
+    int32_t ue8m0;                     /* nonzero rounds the activations' own scales up to powers of two */
+    float scale;                       /* multiplies the FP32 sum before it is rounded; zero stands for 1 */
+    kmint_activation activation;       /* SiLU by default */
+    int32_t all_experts;               /* on all ranks together, if more than E; it only affects speed */
+    float limit;                       /* as in kmint_gemm_args */
+    kmint_weight_format weight_format; /* of both weights, like the next two; as in kmint_linear_args */
+    int32_t weight_group;
+    kmint_dtype weight_scale_dtype;
 } kmint_moe_args;
 
 KMINT_API kmint_status kmint_moe(kmint_context *context, const kmint_moe_args *args, void *stream);

@@ -59,14 +59,16 @@ static int32_t *random_index(int64_t rows, int64_t tokens) {
 
 sweep_operands sweep_allocate(const km_gemm_shape *s) {
     const int64_t a_batch = s->grouped ? 1 : s->batch, a_rows = s->gather ? km_ceil_div(s->m, CHOSEN) : s->m;
+    /* A packed b is random BF16 too, so that its INT4 scales are finite. */
+    const int64_t b_columns = s->packing.format ? km_octet_bytes(s->packing, s->k) / 16 : s->k;
     const int b_copies =
-        s->grouped ? 1 : bench_copies((size_t)(s->batch * s->n * s->k * km_dtype_bytes(s->b)));
+        s->grouped ? 1 : bench_copies((size_t)(s->batch * s->n * b_columns * km_dtype_bytes(s->b)));
     sweep_operands made = {
         .shape = *s,
         .copies = s->grouped ? ROUTINGS : b_copies,
         .args = {.size = sizeof made.args,
                  .a = random_matrices(s->a, 1, a_batch, a_rows, s->k),
-                 .b = kmint_transposed(random_matrices(s->b, b_copies, s->batch, s->n, s->k)),
+                 .b = kmint_transposed(random_matrices(s->b, b_copies, s->batch, s->n, b_columns)),
                  .out = random_matrices(s->out, 1, a_batch, s->m, s->n / km_gemm_branches(s)),
                  .activation = (kmint_activation)s->activation},
         .offsets = s->grouped ? random_offsets(s->batch, s->m) : NULL,
@@ -103,24 +105,21 @@ static kmint_tensor only_matrix(kmint_tensor batch) {
 }
 
 void sweep_describe(const sweep_operands *operands, int copy, km_call *call) {
-    if (!operands->shape.grouped) {
-        const kmint_gemm_args args = sweep_dense_args(operands, copy);
-        BENCH_KMINT(km_op_gemm.describe(&args, call));
-        return;
+    const km_gemm_shape *shape = &operands->shape;
+    km_product product = {.op = "sweep",
+                          .gemm = sweep_dense_args(operands, shape->grouped ? 0 : copy),
+                          .packing = shape->packing,
+                          .grouped = shape->grouped,
+                          .a_index = operands->a_index};
+    if (shape->grouped) {
+        product.gemm.a = only_matrix(product.gemm.a);
+        product.gemm.out = only_matrix(product.gemm.out);
+        product.offsets = kmint_vector(operands->offsets + copy * shape->batch, KMINT_I32, shape->batch);
     }
-    const kmint_gemm_args *dense = &operands->args;
-    const int64_t experts = operands->shape.batch;
-    const km_product args = {
-        .op = "sweep",
-        .gemm = {.a = only_matrix(dense->a),
-                 .b = dense->b,
-                 .out = only_matrix(dense->out),
-                 .a_scale = dense->a_scale,
-                 .b_scale = dense->b_scale,
-                 .activation = dense->activation},
-        .grouped = true,
-        .offsets = kmint_vector(operands->offsets + copy * experts, KMINT_I32, experts),
-        .a_index = operands->a_index,
-    };
-    BENCH_KMINT(km_gemm_describe(&args, call));
+    if (shape->packing.format) { /* as km_view_packed_weight gives it */
+        product.gemm.b.shape[1] = shape->k;
+        product.gemm.b.strides[0] *= 2;
+        product.gemm.b.strides[2] *= 2;
+    }
+    BENCH_KMINT(km_gemm_describe(&product, call));
 }

@@ -20,9 +20,9 @@ static inline double tuning_number(const char **text) {
     return number;
 }
 
-/* Reads a kind and four sizes. A kind is bf16, fp8 (a scale per tensor) or block, to which `+gate`,
- * `+grouped` and
- * `+gather` may be added. For a grouped product, the batch is the experts and M all their rows. */
+/* Reads a kind and four sizes. A kind is bf16, fp8 (a scale per tensor), block, mxfp4, nvfp4, int4 or zeros.
+ * The last two have groups of 128 unless `/32` follows. `+gate`, `+grouped` and `+gather` may be added. For a
+ * grouped product, the batch is the experts and M all their rows. */
 static inline km_gemm_shape tuning_shape(const char **text) {
     const char *kind = *text;
     const size_t length = strcspn(kind, ", ");
@@ -39,6 +39,12 @@ static inline km_gemm_shape tuning_shape(const char **text) {
                            .activation = memmem(kind, length, "+gate", 5) ? KMINT_ACTIVATION_SILU : 0,
                            .grouped = memmem(kind, length, "+grouped", 8),
                            .gather = memmem(kind, length, "+gather", 7)};
+    const int group = memmem(kind, length, "/32", 3) ? 32 : 128;
+    shape.packing = memmem(kind, length, "int4", 4)    ? (km_packing){KMINT_WEIGHT_INT4, group}
+                    : memmem(kind, length, "zeros", 5) ? (km_packing){KMINT_WEIGHT_INT4_ZEROS, group}
+                    : memmem(kind, length, "mxfp4", 5) ? (km_packing){KMINT_WEIGHT_MXFP4, 32}
+                    : memmem(kind, length, "nvfp4", 5) ? (km_packing){KMINT_WEIGHT_NVFP4, 16}
+                                                       : (km_packing){0};
     *text += length;
     shape.batch = (int64_t)tuning_number(text);
     shape.m = (int64_t)tuning_number(text);

@@ -10,6 +10,8 @@
 #define KM_OPS(SINGLE, SEQUENCE, PART)                                                                       \
     SINGLE(GEMM, gemm, kmint_gemm_args)                                                                      \
     PART(BMM_FP8, bmm_fp8, kmint_gemm_args)                                                                  \
+    PART(GEMM_4BIT, gemm_4bit, km_product)                                                                   \
+    SINGLE(PACK_WEIGHT, pack_weight, kmint_pack_weight_args)                                                 \
     SINGLE(QUANTIZE_FP8, quantize_fp8, kmint_quantize_args)                                                  \
     SEQUENCE(ATTENTION, attention, kmint_attention_args)                                                     \
     SEQUENCE(PAGED_ATTENTION, paged_attention, kmint_paged_attention_args)                                   \

@@ -133,12 +133,24 @@ static PyObject *kernel_launch(PyObject *module, PyObject *args) {
     return ok ? km_py_result(status) : NULL;
 }
 
+static PyObject *packed_row_bytes(PyObject *module, PyObject *args) {
+    (void)module;
+    int format = 0, group = 0;
+    long long k = 0;
+    int64_t bytes = 0;
+    if (!PyArg_ParseTuple(args, "iiL", &format, &group, &k))
+        return NULL;
+    const kmint_status status = kmint_packed_row_bytes((kmint_weight_format)format, group, k, &bytes);
+    return status == KMINT_OK ? PyLong_FromLongLong(bytes) : km_py_result(status);
+}
+
 static PyMethodDef functions[] = {
     {"attach", km_py_attach, METH_VARARGS, NULL},
     {"prepare_calls", km_py_prepare_calls, METH_VARARGS, NULL},
     {"call_eagerly", (PyCFunction)(void (*)(void))km_py_call_eagerly, METH_FASTCALL, NULL},
     {"preload", preload, METH_VARARGS, NULL},
     {"stats", stats, METH_NOARGS, NULL},
+    {"packed_row_bytes", packed_row_bytes, METH_VARARGS, NULL},
     {"kernel_load", kernel_load, METH_VARARGS, NULL},
     {"kernel_launch", kernel_launch, METH_VARARGS, NULL},
     {0},

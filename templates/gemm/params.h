@@ -18,22 +18,30 @@ typedef struct km_gemm_view {
     long long column_stride;
 } km_gemm_view;
 
+#ifdef KM_DEVICE
+template <typename T> KM_DEVICE T *address(const km_gemm_view &view, int batch, int row, int column) {
+    return static_cast<T *>(view.data) + batch * view.batch_stride + row * view.row_stride +
+           column * view.column_stride;
+}
+#endif
+
 /* An entry of the grouped schedule's table, which has one more than MAX_GROUPS. */
 typedef struct km_group_start {
     unsigned row, tile_row;
 } km_group_start;
 
 typedef struct km_gemm_params {
-    unsigned char tensor_maps[3][128]; /* TMA's descriptors of a, b and out */
+    unsigned char tensor_maps[4][128]; /* TMA's descriptors of a, b, out and a packed b's scales */
     km_gemm_view a;                    /* [M, K] */
-    km_gemm_view b;                    /* [N, K] */
-    km_gemm_view out;                  /* [M, N], or [M, N / 2] with a gate */
-    km_gemm_view a_scale;              /* outer: [M, 1]; block: [M, K / 128] */
-    km_gemm_view b_scale;              /* outer: [N, 1]; block: [N / 128, K / 128] */
-    const void *bias;                  /* [N], or null */
+    km_gemm_view b;       /* [N, K]; if it is packed, strides count bytes, and 8 rows make an octet */
+    km_gemm_view out;     /* [M, N], or [M, N / 2] with a gate */
+    km_gemm_view a_scale; /* outer: [M, 1]; block: [M, K / 128] */
+    km_gemm_view b_scale; /* outer: [N, 1]; block: [N / 128, K / 128] */
+    const void *bias;     /* [N], or null */
     long long bias_stride;
     int bias_dtype;
     int b_scale_shift; /* outer: column n has the scale at n >> b_scale_shift */
+    float limit;       /* of a clamped gate */
     int batch, m, n, k;
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
 
@@ -45,7 +53,7 @@ typedef struct km_gemm_params {
      * a_box_rows, and it starts no later than last_tile_m, even if it then repeats some rows. */
     int a_box_rows, last_tile_m;
     int tile_m, ring_stages, out_box_rows; /* only a flexible kernel's are not compiled in */
-    int b_octets_per_batch;                /* with a gate: the batch stride of b, in units of 8 rows */
+    int b_octets_per_batch;                /* b's batch stride in the last dimension of an interleaving map */
     int prefetch_stages;                   /* of b, before the previous kernel has finished */
     int stream_b;                          /* b is read only once */
 

@@ -23,11 +23,6 @@ KM_DEVICE int size_k(const km_gemm_params &p) {
     return SHAPE_K ? SHAPE_K : p.k;
 }
 
-template <typename T> KM_DEVICE T *address(const km_gemm_view &view, int batch, int row, int column) {
-    return static_cast<T *>(view.data) + batch * view.batch_stride + row * view.row_stride +
-           column * view.column_stride;
-}
-
 // The row of a, and of its scales, behind row m of the product.
 KM_DEVICE int a_row(const km_gemm_params &p, int m) {
     return GATHER ? p.a_index[m] : m;

@@ -15,3 +15,35 @@ template <int DTYPE> KM_DEVICE u32 add_pair(u32 a, u32 b) {
                               add_rn(widen<DTYPE>(u16(a >> 16)), widen<DTYPE>(u16(b >> 16))));
 #endif
 }
+
+// Two products, each rounded to nearest.
+template <int DTYPE> KM_DEVICE u32 mul_pair(u32 a, u32 b) {
+#ifdef __CUDA_ARCH__
+    u32 products;
+    if constexpr (DTYPE == F16)
+        asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+    else if constexpr (KM_ARCH >= 90)
+        asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+    else // a * b + -0
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(products) : "r"(a), "r"(b), "r"(0x80008000));
+    return products;
+#else
+    return narrow_pair<DTYPE>(mul_rn(widen<DTYPE>(u16(a)), widen<DTYPE>(u16(b))),
+                              mul_rn(widen<DTYPE>(u16(a >> 16)), widen<DTYPE>(u16(b >> 16))));
+#endif
+}
+
+// The word with this element in both halves.
+KM_DEVICE constexpr u32 twice(u32 bits) {
+    return bits * 0x00010001;
+}
+
+// (bits & mask) | others. With two constants, NVIDIA's compiler would make two instructions of it.
+KM_DEVICE u32 and_or(u32 bits, u32 mask, u32 others) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
+    return bits;
+#else
+    return (bits & mask) | others;
+#endif
+}

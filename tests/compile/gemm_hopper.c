@@ -12,6 +12,7 @@ typedef struct variant {
     kmint_dtype a, b, out;
     bool block_scales, a_transposed, b_transposed, open, unaligned;
     bool gate, grouped, gather;
+    km_packing packing;
 } variant;
 
 static int constant(const km_recipe *recipe, const char *name) {
@@ -48,6 +49,7 @@ static void assert_compiles(variant v) {
         .activation = v.gate,
         .grouped = v.grouped,
         .gather = v.gather,
+        .packing = v.packing,
     });
     const km_arch *arch = NULL;
     km_recipe recipe = {0};
@@ -113,3 +115,10 @@ COMPILES(experts_fp8_unaligned, 1, 256, 256, 1, .a = KMINT_E4M3, .block_scales =
          FIRST_PRODUCT)
 COMPILES(grouped_long_groups, 8192, 4096, 14336, 8, .b_transposed = true, .grouped = true)
 COMPILES(grouped_fp8_prefill, 32768, 7168, 256, 256, .a = KMINT_E4M3, .block_scales = true, .grouped = true)
+
+COMPILES(int4_one_token, 1, 4096, 4096, .packing = {KMINT_WEIGHT_INT4, 128})
+COMPILES(int4_prefill, 1024, 28672, 4096, .a = KMINT_F16, .gate = true,
+         .packing = {KMINT_WEIGHT_INT4_ZEROS, 128})
+COMPILES(nvfp4_unaligned, 1, 16, 16, .unaligned = true, .packing = {KMINT_WEIGHT_NVFP4, 16})
+COMPILES(mxfp4_experts_decode, 256, 5760, 2880, 128, .packing = {KMINT_WEIGHT_MXFP4, 32}, FIRST_PRODUCT)
+COMPILES(int4_experts_prefill, 32768, 7168, 256, 384, .grouped = true, .packing = {KMINT_WEIGHT_INT4, 32})

@@ -191,6 +191,29 @@ GOLDEN(linear, 0) {
         result(KMINT_BF16, 70, 256), workspace(), .activation = KMINT_ACTIVATION_SILU);
 }
 
+static kmint_tensor random_bytes(int64_t rows, int64_t columns, int least, int most) {
+    const kmint_tensor words = integers(least, most, rows, columns);
+    return (kmint_tensor){words.data, KMINT_U8, 2, {rows, columns}, {4 * columns, 4}};
+}
+
+static void run_packed(kmint_weight_format format, int group, kmint_tensor scales, kmint_dtype dtype) {
+    const int64_t n = scales.shape[0], k = scales.shape[1] * group;
+    int64_t row_bytes = 0;
+    KM_ASSERT_OK(kmint_packed_row_bytes(format, group, k, &row_bytes));
+    const kmint_tensor packed = empty(KMINT_U8, n, row_bytes), absent = {0};
+    RUN(pack_weight, random_bytes(n, k / 2, 0, 255), scales,
+        format == KMINT_WEIGHT_INT4_ZEROS ? random_bytes(n, k / group, 0, 15) : absent, packed, format);
+    RUN(linear, normal(dtype, 5, k), packed, format == KMINT_WEIGHT_NVFP4 ? scales(n) : absent,
+        result(KMINT_F32, 5, n), .weight_format = format, .weight_group = group, .weight_scale_dtype = dtype);
+}
+
+GOLDEN(linear_4bit, 0) {
+    run_packed(KMINT_WEIGHT_INT4, 128, weights(KMINT_BF16, 72, 3), KMINT_BF16);
+    run_packed(KMINT_WEIGHT_INT4_ZEROS, 32, weights(KMINT_F16, 72, 9), KMINT_F16);
+    run_packed(KMINT_WEIGHT_MXFP4, 32, random_bytes(72, 9, 118, 125), KMINT_BF16);
+    run_packed(KMINT_WEIGHT_NVFP4, 16, normal(KMINT_E4M3, 72, 17), KMINT_BF16);
+}
+
 GOLDEN(grouped_matmul, 0) {
     RUN(grouped_matmul, normal(KMINT_BF16, 200, 320), kmint_transposed(weights(KMINT_BF16, 4, 136, 320)),
         result(KMINT_BF16, 200, 136), .offsets = listed(3, 3, 150, 200), .bias = normal(KMINT_BF16, 4, 136));
@@ -293,6 +316,12 @@ GOLDEN(act_and_mul, 0) {
         .activation = KMINT_ACTIVATION_GELU_TANH);
     RUN(act_and_mul, logits(KMINT_BF16, 9, 2048), result(KMINT_BF16, 9, 1024), result(KMINT_E4M3, 9, 1024),
         result(KMINT_F32, 9, 8));
+}
+
+GOLDEN(exact_gelu_and_clamped_gates, 0) {
+    for (kmint_activation kind = KMINT_ACTIVATION_GELU; kind <= KMINT_ACTIVATION_GPT_OSS; kind++)
+        RUN(act_and_mul, randomized(empty(KMINT_F32, 9, 2048), 0, 6), result(KMINT_F32, 9, 1024),
+            .activation = kind);
 }
 
 GOLDEN(layer_norm, 0) {

@@ -10,7 +10,9 @@ import torch
 MANUAL = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "layers.md", "batch-invariant.md", "paged-attention.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "layers.md", "four-bit.md", "batch-invariant.md", "paged-attention.md"]
+)
 def test_the_examples_run(device, monkeypatch, page):
     examples = re.findall(r"^```python\n(.*?)^```", (MANUAL / page).read_text(), re.DOTALL | re.MULTILINE)
     if device == "cpu":

@@ -90,6 +90,7 @@ def test_layouts(kind, layout):
     expect_dense_bits(kind, COUNTS, 512, 384, layout=LAYOUTS[layout])
     expect_dense_bits(kind, COUNTS, 512, 384, layout=LAYOUTS[layout], expected_rows=8)
     expect_dense_bits(kind, COUNTS, 512, 384, layout=LAYOUTS[layout], masked=True, activation="gelu_tanh")
+    expect_dense_bits(kind, COUNTS, 512, 384, layout=LAYOUTS[layout], activation="gpt_oss")
 
 
 @pytest.mark.gpu

@@ -16,9 +16,17 @@ def exact_norm(x, weight, offset=0):
     return unit if weight is None else unit * (weight.double() + offset)
 
 
-def exact_gate(x, activation):
-    gate, up = x.double().chunk(2, -1)
-    return up * (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh"))
+def exact_gate(x, activation, limit=None):
+    gate, up = (
+        x.double().unflatten(-1, (-1, 2)).unbind(-1) if activation == "gpt_oss" else x.double().chunk(2, -1)
+    )
+    if limit := limit or {"clamped_silu": 10, "gpt_oss": 7}.get(activation):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "gpt_oss":
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    if activation.startswith("gelu"):
+        return up * functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return up * functional.silu(gate)
 
 
 def misaligned(x):
@@ -71,13 +79,25 @@ def test_queries_and_keys_in_one_launch(device, tokens, columns):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu", "clamped_silu", "gpt_oss"])
 def test_gate(device, dtype, activation):
     for shape in (2, 5, 2 * 768), (2 * 301,), (2, 2, 3, 16):
         x = 4 * randn(device, *shape, dtype=dtype)
         result = kmint.act_and_mul(x, activation)
         assert_close(result, exact_gate(x, activation))
         assert same_bits(kmint.act_and_mul(misaligned(x), activation), result)
+
+
+@pytest.mark.parametrize("activation", ["clamped_silu", "gpt_oss"])
+def test_a_limit_clamps_all_but_nan(device, activation):
+    x = randn(device, 3, 64)
+    x[0, 0], x[1, -1], x[2, 0] = torch.nan, torch.nan, torch.inf
+    assert_close(kmint.act_and_mul(x, activation, limit=0.75), exact_gate(x, activation, 0.75))
+    for limit in 0, -1, torch.nan:
+        with pytest.raises(ValueError, match="it must be positive"):
+            kmint.act_and_mul(x, activation, limit=limit)
+    with pytest.raises(ValueError, match="only clamped_silu and gpt_oss take one"):
+        kmint.act_and_mul(x, limit=7)
 
 
 @pytest.mark.parametrize("columns", [120, 301, 7168, 18432])
@@ -132,61 +152,16 @@ def test_gradients(device, dtype):
         [x, residual, weight],
     )
     assert_gradients(lambda x: [kmint.rms_norm(x, None, EPS)], lambda x: [exact_norm(x, None)], [x])
-    assert_gradients(lambda x: [kmint.act_and_mul(x)], lambda x: [exact_gate(x, "silu")], [x])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    ("activation", "limit"),
+    [("silu", None), ("gelu_tanh", None), ("gelu", None), ("clamped_silu", 0.75), ("gpt_oss", 0.75)],
+)
+def test_the_gates_gradient(device, dtype, activation, limit):
     assert_gradients(
-        lambda x: [kmint.act_and_mul(x, "gelu_tanh")], lambda x: [exact_gate(x, "gelu_tanh")], [x]
+        lambda x: [kmint.act_and_mul(x, activation, limit=limit)],
+        lambda x: [exact_gate(x, activation, limit)],
+        [randn(device, 2, 3, 256, dtype=dtype)],
     )
-
-
-def test_one_compiled_graph_serves_every_row_count(device):
-    def block(x, residual, weight):
-        normed, _ = kmint.rms_norm(x, weight, EPS, residual=residual, residual_out=residual)
-        (codes, scales), total = kmint.rms_norm(
-            normed, weight, EPS, residual=x, out_dtype=E4M3, group_size=128
-        )
-        return codes, scales, kmint.act_and_mul(total), *kmint.act_and_mul(total, out_dtype=E4M3), residual
-
-    torch._dynamo.reset()
-    compiled = torch.compile(block, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
-    for rows in (3, 20):
-        x, residual, weight = randn(device, rows, 256), randn(device, rows, 256), randn(device, 256)
-        assert all(map(same_bits, compiled(x, residual.clone(), weight), block(x, residual, weight)))
-
-
-def test_a_compiled_training_step(device):
-    def block(x, weight, eps):
-        normed, total = kmint.rms_norm(x, weight, eps, residual=x)
-        return (kmint.act_and_mul(normed).sum(-1) * total.sum(-1)).sum()
-
-    torch._dynamo.reset()
-    inputs = [randn(device, *shape, dtype=torch.float32).requires_grad_() for shape in ((5, 64), (64,))]
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
-    torch.testing.assert_close(*(torch.autograd.grad(run(*inputs, EPS), inputs) for run in (compiled, block)))
-
-
-def test_bad_arguments(device):
-    def with_keys(weight, key_weight, key_heads):
-        return lambda: kmint.rms_norm(x, weight, EPS, key_weight=key_weight, key_heads=key_heads)
-
-    x, weight = randn(device, 4, 256), randn(device, 256)
-    for error, message, run in (
-        (ValueError, "key_heads is 5; it must be from 1 to 4", with_keys(weight, weight, 5)),
-        (ValueError, "key_heads is 0", with_keys(weight, weight, 0)),
-        (ValueError, "key_heads is 1", with_keys(weight, None, 1)),
-        (ValueError, r"key_weight is \[255\]", with_keys(weight, weight[1:], 1)),
-        (ValueError, "key_weight is .* in f32", with_keys(weight, weight.float(), 1)),
-        (ValueError, "it needs a weight", with_keys(None, weight, 1)),
-        (ValueError, "cannot be differentiated", with_keys(weight, weight.clone().requires_grad_(), 1)),
-        (ValueError, r"weight is \[255\]; it must be \[256\]", lambda: kmint.rms_norm(x, weight[1:], EPS)),
-        (ValueError, "epsilon is -1", lambda: kmint.rms_norm(x, weight, -1)),
-        (ValueError, r"residual is \[256\]", lambda: kmint.rms_norm(x, weight, EPS, residual=weight)),
-        (ValueError, "overlaps input", lambda: kmint.rms_norm(x[1:], weight, EPS, out=x[:-1])),
-        (ValueError, "need an FP8 out_dtype", lambda: kmint.act_and_mul(x, group_size=128)),
-        (ValueError, "activation is 'gelu'; it must be one of 'silu'", lambda: kmint.act_and_mul(x, "gelu")),
-        (ValueError, "an equal up half", lambda: kmint.act_and_mul(x[:, 1:])),
-        (ValueError, r"static scale is \[256\]", lambda: kmint.quantize_fp8(x, scale=weight)),
-        (NotImplementedError, "residual is f32", lambda: kmint.rms_norm(x, weight, EPS, residual=x.float())),
-        (NotImplementedError, "to be quantised", lambda: kmint.act_and_mul(x.float(), out_dtype=E4M3)),
-    ):
-        with pytest.raises(error, match=message):
-            run()

@@ -23,7 +23,9 @@ def dequantized(codes, scales):
 
 
 @pytest.mark.parametrize(
-    ("activation", "dtype"), [("silu", torch.bfloat16), ("gelu_tanh", torch.float16)], ids=str
+    ("activation", "dtype"),
+    [("silu", torch.bfloat16), ("gelu_tanh", torch.float16), ("gelu", torch.bfloat16)],
+    ids=str,
 )
 def test_the_fused_gate_has_the_bits_of_its_parts(device, calls, activation, dtype):
     weight, bias = randn(device, N, K, dtype=dtype) / 8, randn(device, N, dtype=dtype)
@@ -49,6 +51,24 @@ def test_a_gate_that_is_put_off_until_the_next_tile_has_the_same_bits(n, k, dtyp
         x = randn("cuda", m, k, dtype=dtype)
         expected = kmint.act_and_mul(kmint.linear(x, weight, bias, out_dtype=out_dtype))
         assert same_bits(kmint.linear(x, weight, bias, out_dtype=out_dtype, act_and_mul="silu"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bf16", "f32", "unaligned", "row", "block"])
+@pytest.mark.parametrize(("activation", "n"), [("clamped_silu", 512), ("gpt_oss", 640)])
+def test_a_clamped_gate_has_the_bits_of_its_parts_in_every_dtype(kind, activation, n):
+    dtype, k = torch.float32 if kind == "f32" else torch.bfloat16, 255 if kind == "unaligned" else 256
+    weight, bias, scales = randn("cuda", n, k, dtype=dtype) / 8, randn("cuda", n), {}
+    if kind in ("row", "block"):
+        shape = (n,) if kind == "row" else (n // 128, 2)
+        weight, scales = (
+            weight.to(torch.float8_e4m3fn),
+            {"weight_scale": torch.rand(shape, device="cuda") + 0.5},
+        )
+    for m in 3, 3000:
+        x = randn("cuda", m, k, dtype=dtype)
+        expected = kmint.act_and_mul(kmint.linear(x, weight, bias, **scales), activation, limit=1.1)
+        assert same_bits(kmint.linear(x, weight, bias, act_and_mul=activation, limit=1.1, **scales), expected)
 
 
 def test_a_trainer_gets_the_same_gate_and_its_gradients(device):

@@ -12,7 +12,9 @@ enum {
     KM_MOE_DTYPE,
     KM_MOE_WEIGHT_DTYPE, /* zero for x's */
     KM_MOE_SCALES,
-    KM_MOE_ACTIVATION
+    KM_MOE_ACTIVATION,    /* a kmint_activation, less 1 */
+    KM_MOE_WEIGHT_FORMAT, /* this and the next are a km_packing */
+    KM_MOE_GROUP
 };
 
 /* moe's scales are KM_SCALES_*, or this where those of the activations are given. */

@@ -6,7 +6,6 @@
 #include "ops/sequence.h"
 
 static const char *const scalings[] = {"tensor", "row", "block", "static", NULL};
-static const char *const activations[] = {"silu", "gelu_tanh", NULL};
 
 static const km_field fields[] = {
     [KM_MOE_EXPERTS] = {"experts", KM_FIELD_SIZE, .largest = KM_GEMM_MAX_GROUPS},
@@ -15,7 +14,9 @@ static const km_field fields[] = {
     [KM_MOE_DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
     [KM_MOE_WEIGHT_DTYPE] = {.name = "weight_dtype", .kind = KM_FIELD_DTYPE},
     [KM_MOE_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = scalings},
-    [KM_MOE_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = activations},
+    [KM_MOE_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = km_gemm_activations + 1},
+    [KM_MOE_WEIGHT_FORMAT] = {"weight_format", KM_FIELD_CHOICE, .choices = km_weight_formats},
+    [KM_MOE_GROUP] = {"group", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
     {0},
 };
 
@@ -24,7 +25,8 @@ static const km_field fields[] = {
 
 static const km_operand operands[] = {
     KM_OPERAND(kmint_moe_args, x, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_HALF_DTYPES),
-    KM_OPERAND(kmint_moe_args, gate_up, 3, 3, KM_READ, .dtypes = KM_HALF_DTYPES | KM_FP8_DTYPES),
+    KM_OPERAND(kmint_moe_args, gate_up, 3, 3, KM_READ,
+               .dtypes = KM_HALF_DTYPES | KM_FP8_DTYPES | KM_DTYPE_SET(KMINT_U8)),
     KM_OPERAND(kmint_moe_args, down, 3, 3, KM_READ),
     KM_OPERAND(kmint_moe_args, weights, 2, 2, KM_READ | KM_FOLDS, .dtypes = KM_DTYPE_SET(KMINT_F32)),
     KM_OPERAND(kmint_moe_args, experts, 2, 2, KM_READ | KM_FOLDS,
@@ -44,6 +46,10 @@ static const km_scalar scalars[] = {KM_FLAG(kmint_moe_args, ue8m0),
                                     KM_FLOAT(kmint_moe_args, scale),
                                     KM_INTEGER(kmint_moe_args, activation),
                                     KM_INTEGER(kmint_moe_args, all_experts),
+                                    KM_FLOAT(kmint_moe_args, limit),
+                                    KM_INTEGER(kmint_moe_args, weight_format),
+                                    KM_INTEGER(kmint_moe_args, weight_group),
+                                    KM_INTEGER(kmint_moe_args, weight_scale_dtype),
                                     {0}};
 
 static km_problem product_entry(const int32_t *field, bool first) {
@@ -59,6 +65,8 @@ static km_problem product_entry(const int32_t *field, bool first) {
             [KM_GEMM_OUT_DTYPE] = field[KM_MOE_DTYPE],
             [KM_GEMM_SCALES] = field[KM_MOE_SCALES] == KM_SCALES_BLOCK ? KM_SCALES_BLOCK : 0,
             [KM_GEMM_ACTIVATION] = first ? KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION] : 0,
+            [KM_GEMM_B_FORMAT] = field[KM_MOE_WEIGHT_FORMAT],
+            [KM_GEMM_B_GROUP] = field[KM_MOE_GROUP],
         }};
 }
 
@@ -83,10 +91,17 @@ static kmint_status complete(km_problem *entry) {
                        scalings[field[KM_MOE_SCALES]]);
     if (field[KM_MOE_SCALES] == KM_SCALES_ROW) /* the same kernels read both */
         field[KM_MOE_SCALES] = KM_SCALES_TENSOR;
-    return km_gemm_check_gate("moe", KMINT_ACTIVATION_SILU, 2 * (int64_t)field[KM_MOE_INTERMEDIATE],
-                              field[KM_MOE_SCALES] == KM_SCALES_BLOCK && field[KM_MOE_HIDDEN] > KM_FP8_BLOCK
-                                  ? KM_SCALING_BLOCK
-                                  : KM_SCALING_NONE);
+    if (weight_dtype && field[KM_MOE_WEIGHT_FORMAT])
+        return km_fail(KMINT_ERROR_INVALID, "moe: weight_dtype and weight_format are both given; give one");
+    km_packing first = {field[KM_MOE_WEIGHT_FORMAT], field[KM_MOE_GROUP]}, second = first;
+    KM_TRY(km_check_packing("moe", &first, field[KM_MOE_HIDDEN]));
+    KM_TRY(km_check_packing("moe", &second, field[KM_MOE_INTERMEDIATE]));
+    field[KM_MOE_GROUP] = first.group ? first.group : second.group;
+    const bool blocks = field[KM_MOE_SCALES] == KM_SCALES_BLOCK && field[KM_MOE_HIDDEN] > KM_FP8_BLOCK;
+    return km_gemm_check_gate(
+        "moe", &(km_gemm_shape){.n = 2 * (int64_t)field[KM_MOE_INTERMEDIATE],
+                                .scaling = blocks ? KM_SCALING_BLOCK : KM_SCALING_NONE,
+                                .activation = KMINT_ACTIVATION_SILU + field[KM_MOE_ACTIVATION]});
 }
 
 static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
@@ -106,6 +121,11 @@ static kmint_status expand(const km_problem *entry, km_problem_visitor visit, vo
         quantize.op = KM_OP_MOE_SORT_AND_QUANTIZE;
         if (field[KM_MOE_WEIGHT_DTYPE] && first)
             KM_TRY(km_expand_part(&km_op_moe_sort_and_quantize, quantize, visit, user));
+        if (field[KM_MOE_WEIGHT_FORMAT]) {
+            km_packing packing = {field[KM_MOE_WEIGHT_FORMAT], field[KM_MOE_GROUP]};
+            KM_TRY(km_check_packing("moe", &packing, product.field[KM_GEMM_K]));
+            KM_TRY(km_expand_part(&km_op_pack_weight, km_pack_weight_entry(packing), visit, user));
+        }
         KM_TRY(km_expand_part(&km_op_moe_matmul, product, visit, user));
     }
     return km_expand_part(&km_op_moe_combine, (km_problem){KM_OP_MOE_COMBINE, {field[KM_MOE_DTYPE]}}, visit,

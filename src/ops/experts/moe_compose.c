@@ -19,6 +19,8 @@
 typedef struct layer {
     const kmint_moe_args *args;
     km_sequence *sequence;
+    kmint_tensor gate_up, down; /* if they are packed, as km_view_packed_weight gives them */
+    km_packing gate_up_packing, down_packing;
     int64_t experts, hidden, intermediate, rows;
     bool fp8, block_scales, static_scales;
     bool sorts_with_quantizer; /* the sort and the first quantiser are one launch */
@@ -29,22 +31,40 @@ static bool same_shape(const kmint_tensor *x, const kmint_tensor *y) {
     return memcmp(x->shape, y->shape, (size_t)x->rank * sizeof x->shape[0]) == 0;
 }
 
-static kmint_status check_shapes(const kmint_moe_args *args) {
-    const int64_t *first = args->gate_up.shape, *second = args->down.shape;
+/* A packed weight's shape says only how many rows it has, in whole octets. x gives the rest. */
+static kmint_status read_weights(layer *l) {
+    const kmint_moe_args *args = l->args;
+    l->gate_up_packing = l->down_packing = (km_packing){(int)args->weight_format, args->weight_group};
+    l->gate_up = args->gate_up;
+    l->down = args->down;
+    if (!args->weight_format)
+        return KMINT_OK;
+    const int64_t rows = args->gate_up.shape[1], hidden = args->x.shape[1];
+    l->gate_up = kmint_matrices(NULL, args->x.dtype, args->gate_up.shape[0], rows, hidden);
+    l->down = kmint_matrices(NULL, args->x.dtype, args->down.shape[0], hidden, rows / 2);
+    KM_TRY(km_view_packed_weight("moe", "gate_up", &args->gate_up, &l->gate_up_packing,
+                                 args->weight_scale_dtype, &l->gate_up));
+    return km_view_packed_weight("moe", "down", &args->down, &l->down_packing, args->weight_scale_dtype,
+                                 &l->down);
+}
+
+static kmint_status check_shapes(const layer *l) {
+    const kmint_moe_args *args = l->args;
+    const int64_t *first = l->gate_up.shape, *second = l->down.shape;
     if (first[0] != second[0] || first[1] != 2 * second[2] || first[2] != second[1] ||
         first[2] != args->x.shape[1] || !first[0] || !first[1] || !first[2])
         return km_fail(KMINT_ERROR_INVALID,
                        "moe: x is %s, gate_up is %s and down is %s; they must be [tokens, h], [E, 2 I, h] "
                        "and [E, h, I], with E, h and I at least 1",
-                       km_shape_text(&args->x).text, km_shape_text(&args->gate_up).text,
-                       km_shape_text(&args->down).text);
-    if (args->down.dtype != args->gate_up.dtype)
+                       km_shape_text(&args->x).text, km_shape_text(&l->gate_up).text,
+                       km_shape_text(&l->down).text);
+    if (l->down.dtype != l->gate_up.dtype)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "moe: gate_up is %s but down is %s; the dtypes must match",
-                       km_dtype_name(args->gate_up.dtype), km_dtype_name(args->down.dtype));
-    if (args->down.dtype != args->x.dtype && !km_dtype_is_fp8(args->down.dtype))
+                       km_dtype_name(l->gate_up.dtype), km_dtype_name(l->down.dtype));
+    if (l->down.dtype != args->x.dtype && !km_dtype_is_fp8(l->down.dtype))
         return km_fail(KMINT_ERROR_UNSUPPORTED,
                        "moe: the weights are %s but x is %s; they must be the same or FP8",
-                       km_dtype_name(args->down.dtype), km_dtype_name(args->x.dtype));
+                       km_dtype_name(l->down.dtype), km_dtype_name(args->x.dtype));
     if (!same_shape(&args->x, &args->out) || args->out.dtype != args->x.dtype)
         return km_fail(KMINT_ERROR_INVALID, "moe: x is %s in %s but out is %s in %s; they must match",
                        km_shape_text(&args->x).text, km_dtype_name(args->x.dtype),
@@ -59,7 +79,7 @@ static kmint_status check_shapes(const kmint_moe_args *args) {
     if (args->experts.shape[0] * args->experts.shape[1] > KM_LARGEST_SIZE)
         return km_fail(KMINT_ERROR_INVALID, "moe: experts is %s; it must have under 2^31 elements",
                        km_shape_text(&args->experts).text);
-    return km_gemm_check_gate("moe", args->activation, first[1], KM_SCALING_NONE);
+    return km_check_activation("moe", args->activation, &(float){args->limit});
 }
 
 static kmint_status read_scales(layer *l) {
@@ -69,7 +89,7 @@ static kmint_status read_scales(layer *l) {
         return km_fail(KMINT_ERROR_INVALID, "moe: only one input scale is given; give both or neither");
     if (!l->fp8 && args->ue8m0)
         return km_fail(KMINT_ERROR_INVALID, "moe: ue8m0 is set but the weights are %s; only FP8 has scales",
-                       km_dtype_name(args->down.dtype));
+                       km_dtype_name(l->down.dtype));
     if (!l->fp8)
         return KMINT_OK; /* the products refuse any scale that is given */
     km_scales first, second;
@@ -143,11 +163,13 @@ static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) 
     km_product step = {
         .op = "moe",
         .gemm = {.a = *rows,
-                 .b = kmint_transposed(first ? args->gate_up : args->down),
+                 .b = kmint_transposed(first ? l->gate_up : l->down),
                  .out = scratch(l, args->x.dtype, l->rows, first ? l->intermediate : l->hidden),
                  .bias = first ? args->gate_up_bias : args->down_bias,
                  .b_scale = first ? args->gate_up_scale : args->down_scale,
-                 .activation = first ? gate : KMINT_ACTIVATION_NONE},
+                 .activation = first ? gate : KMINT_ACTIVATION_NONE,
+                 .limit = first ? args->limit : 0},
+        .packing = first ? l->gate_up_packing : l->down_packing,
         .grouped = true,
         .offsets = kmint_vector(l->sort.offsets, KMINT_I32, l->experts),
         .expected_rows = km_ceil_div(l->rows * l->experts, km_max(args->all_experts, l->experts)),
@@ -162,26 +184,29 @@ static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) 
 }
 
 kmint_status km_moe_compose(const kmint_moe_args *args, km_sequence *sequence) {
-    KM_TRY(check_shapes(args));
-    layer l = {.args = args,
-               .sequence = sequence,
-               .experts = args->down.shape[0],
-               .hidden = args->down.shape[1],
-               .intermediate = args->down.shape[2],
-               .rows = args->experts.shape[0] * args->experts.shape[1],
-               .fp8 = km_dtype_is_fp8(args->down.dtype)};
+    layer l = {.args = args, .sequence = sequence};
+    KM_TRY(read_weights(&l));
+    KM_TRY(check_shapes(&l));
+    l.experts = l.down.shape[0];
+    l.hidden = l.down.shape[1];
+    l.intermediate = l.down.shape[2];
+    l.rows = args->experts.shape[0] * args->experts.shape[1];
+    l.fp8 = km_dtype_is_fp8(l.down.dtype);
     l.sorts_with_quantizer = l.fp8 && l.rows <= KM_FEW_CHOICES;
     KM_TRY(read_scales(&l));
-    sequence->entry = (km_problem){KM_OP_MOE,
-                                   {[KM_MOE_EXPERTS] = (int32_t)l.experts,
-                                    [KM_MOE_HIDDEN] = (int32_t)l.hidden,
-                                    [KM_MOE_INTERMEDIATE] = (int32_t)l.intermediate,
-                                    [KM_MOE_DTYPE] = args->x.dtype,
-                                    [KM_MOE_WEIGHT_DTYPE] = args->down.dtype,
-                                    [KM_MOE_SCALES] = l.static_scales  ? KM_MOE_STATIC_SCALES
-                                                      : l.block_scales ? KM_SCALES_BLOCK
-                                                                       : KM_SCALES_TENSOR,
-                                    [KM_MOE_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH}};
+    sequence->entry =
+        (km_problem){KM_OP_MOE,
+                     {[KM_MOE_EXPERTS] = (int32_t)l.experts,
+                      [KM_MOE_HIDDEN] = (int32_t)l.hidden,
+                      [KM_MOE_INTERMEDIATE] = (int32_t)l.intermediate,
+                      [KM_MOE_DTYPE] = args->x.dtype,
+                      [KM_MOE_WEIGHT_DTYPE] = l.down.dtype,
+                      [KM_MOE_SCALES] = l.static_scales  ? KM_MOE_STATIC_SCALES
+                                        : l.block_scales ? KM_SCALES_BLOCK
+                                                         : KM_SCALES_TENSOR,
+                      [KM_MOE_ACTIVATION] = args->activation ? (int32_t)args->activation - 1 : 0,
+                      [KM_MOE_WEIGHT_FORMAT] = args->weight_format,
+                      [KM_MOE_GROUP] = args->weight_group}};
     if (l.rows == 0)
         return KMINT_OK;
 

@@ -86,10 +86,10 @@ static kmint_status describe_bias(const km_product *product, km_gemm_params *par
     return KMINT_OK;
 }
 
-/* For a gate's b. TMA interleaves its halves in groups of 8 rows, and counts the batch in those too. */
-static bool halves_aligned(km_matrices b) {
-    return km_is_k_major(b) && b.rows % 16 == 0 && b.view.row_stride > 0 &&
-           b.view.batch_stride % (8 * b.view.row_stride) == 0 &&
+/* For a gate's b. TMA interleaves its branches 8 rows at a time, and counts the batch in such steps too. */
+static bool branches_aligned(km_matrices b, kmint_activation activation) {
+    const int64_t step = (activation == KMINT_ACTIVATION_GPT_OSS ? 16 : 8) * b.view.row_stride;
+    return km_is_k_major(b) && b.rows % 16 == 0 && step > 0 && b.view.batch_stride % step == 0 &&
            b.view.batch_stride / b.view.row_stride * b.batch < INT32_MAX &&
            b.rows * b.view.row_stride < INT64_C(1) << 38;
 }
@@ -110,8 +110,10 @@ static bool is_aligned(const km_product *product, const operands *x) {
     if (product->a_index &&
         x->a.rows * x->a.view.row_stride * km_dtype_bytes(args->a.dtype) / 16 >= UINT32_MAX)
         return false;
+    if (product->packing.format)
+        return km_is_k_major(x->a) && operand_aligned(x->a, args->a.dtype);
     return operand_aligned(x->a, args->a.dtype) && operand_aligned(x->b, args->b.dtype) &&
-           (!args->activation || halves_aligned(x->b));
+           (!args->activation || branches_aligned(x->b, args->activation));
 }
 
 kmint_status km_gemm_describe(const km_product *product, km_call *call) {
@@ -135,11 +137,12 @@ kmint_status km_gemm_describe(const km_product *product, km_call *call) {
     int scaling = KM_SCALING_NONE;
     KM_TRY(describe_bias(product, params));
     KM_TRY(km_gemm_describe_scales(product, params, &scaling));
-    KM_TRY(km_gemm_check_gate(product->op, args->activation, x.b.rows, scaling));
+    params->limit = args->limit;
+    KM_TRY(km_check_activation(product->op, args->activation, &params->limit));
 
     const int64_t rows = product->grouped ? x.out.batch * x.out.rows : x.out.rows;
     call->empty = params->batch == 0 || rows == 0 || x.out.columns == 0;
-    call->problem = km_gemm_problem(&(km_gemm_shape){
+    const km_gemm_shape shape = {
         .batch = params->batch,
         .m = product->expected_rows ? km_min(product->expected_rows, rows) : rows,
         .n = x.b.rows,
@@ -148,13 +151,15 @@ kmint_status km_gemm_describe(const km_product *product, km_call *call) {
         .b = args->b.dtype,
         .out = args->out.dtype,
         .scaling = scaling,
-        .a_k_major = product->grouped || km_is_k_major(x.a),
+        .a_k_major = product->grouped || product->packing.format || km_is_k_major(x.a),
         .b_k_major = km_is_k_major(x.b),
         .open = args->open_shape != 0,
         .unaligned = !is_aligned(product, &x),
         .activation = (int)args->activation,
         .grouped = product->grouped,
         .gather = product->a_index != NULL,
-    });
-    return KMINT_OK;
+        .packing = product->packing,
+    };
+    call->problem = km_gemm_problem(&shape);
+    return km_gemm_check_gate(product->op, &shape);
 }

@@ -14,9 +14,8 @@ km_problem km_gemm_entry_of(const km_problem *problem) {
     return entry;
 }
 
-static kmint_status check_entry(const km_problem *entry, const km_gemm_shape *shape) {
+static kmint_status check_entry(const char *op, const km_problem *entry, const km_gemm_shape *shape) {
     const int32_t *field = entry->field;
-    const char *op = shape->grouped ? "grouped_matmul" : "gemm";
     if (!km_dtype_is_fp8(shape->a) && entry->op == KM_OP_BMM_FP8)
         return km_fail(KMINT_ERROR_INVALID,
                        "bmm_fp8: dtype is %s; it names the inputs' FP8 type, and out_dtype the output's",
@@ -35,8 +34,14 @@ static kmint_status check_entry(const km_problem *entry, const km_gemm_shape *sh
                        : shape->n    ? "k"
                                      : "n",
                        shape->grouped ? "" : ", unless open_shape is set");
-    return km_gemm_check_gate(op, (kmint_activation)shape->activation, shape->n,
-                              shape->k > KM_FP8_BLOCK ? shape->scaling : KM_SCALING_NONE);
+    if (!shape->packing.format && entry->op == KM_OP_GEMM_4BIT)
+        return km_fail(KMINT_ERROR_INVALID, "gemm_4bit: b_format is missing");
+    if (shape->packing.format && (km_dtype_bytes(shape->a) != 2 || shape->open || field[KM_GEMM_A_LAYOUT] ||
+                                  field[KM_GEMM_B_LAYOUT] || (!shape->grouped && shape->batch > 1)))
+        return km_fail(KMINT_ERROR_UNSUPPORTED,
+                       "%s: a 4-bit weight takes a dtype of bf16 or f16, and no layout, batch or open_shape",
+                       op);
+    return KMINT_OK;
 }
 
 kmint_status km_gemm_complete(km_problem *entry) {
@@ -44,7 +49,9 @@ kmint_status km_gemm_complete(km_problem *entry) {
     if (!field[KM_GEMM_DTYPE])
         field[KM_GEMM_DTYPE] = entry->op == KM_OP_BMM_FP8 ? KMINT_E4M3 : KMINT_BF16;
     km_gemm_shape shape = km_gemm_shape_of(entry);
-    KM_TRY(check_entry(entry, &shape));
+    const char *op = shape.grouped ? "grouped_matmul" : "gemm";
+    KM_TRY(check_entry(op, entry, &shape));
+    KM_TRY(km_check_packing(op, &shape.packing, shape.k));
 
     /* Where calls cannot tell two forms apart, neither do entries. */
     if (!shape.open) {
@@ -53,6 +60,7 @@ kmint_status km_gemm_complete(km_problem *entry) {
         if (shape.scaling == KM_SCALING_BLOCK && shape.k <= KM_FP8_BLOCK)
             shape.scaling = KM_SCALING_OUTER;
     }
+    KM_TRY(km_gemm_check_gate(op, &shape));
     const km_problem problem = km_gemm_problem(&shape);
     const int32_t max_m = field[KM_GEMM_MAX_M];
     *entry = km_gemm_entry_of(&problem);
@@ -73,8 +81,8 @@ static kmint_status expand_m(const expansion *to, km_gemm_shape shape) {
     for (int layouts = 0; layouts < 4; layouts++) {
         km_gemm_shape unaligned = shape;
         unaligned.unaligned = true;
-        unaligned.a_k_major = layouts & 1 || shape.grouped;
-        unaligned.b_k_major = layouts & 2;
+        unaligned.a_k_major = layouts & 1 || shape.grouped || shape.packing.format;
+        unaligned.b_k_major = layouts & 2 || shape.packing.format;
         const km_problem problem = km_gemm_problem(&unaligned);
         KM_TRY(to->visit(&problem, to->user));
     }
@@ -119,14 +127,15 @@ kmint_status km_gemm_expand(const km_problem *entry, km_problem_visitor visit, v
     return expand_layouts(&to, shape);
 }
 
-/* First the open shape in the same layouts, then the unaligned kernel, which takes any. Groups have no open
- * shape, and an open shape with a size of 1 is itself unaligned. */
+/* First the open shape in the same layouts, then the unaligned kernel, which takes any. Groups and packed
+ * weights have no open shape, and one with a size of 1 is itself unaligned. */
 bool km_gemm_generalize(km_problem *problem) {
     km_gemm_shape shape = km_gemm_shape_of(problem);
     if (shape.unaligned)
         return false;
-    shape.unaligned = shape.grouped || shape.open || shape.n == 1 || shape.k == 1;
-    shape.open = !shape.grouped;
+    const bool stays_closed = shape.grouped || shape.packing.format;
+    shape.unaligned = stays_closed || shape.open || shape.n == 1 || shape.k == 1;
+    shape.open = !stays_closed;
     *problem = km_gemm_problem(&shape);
     return true;
 }

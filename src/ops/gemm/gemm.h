@@ -1,10 +1,10 @@
-/* A matrix product, dense or grouped: its call, its problem and its recipe. Four ops share all of this. gemm
- * and grouped_matmul are public; bmm_fp8 names gemm's FP8 problems, and moe_matmul those with gathered rows.
+/* A matrix product, dense or grouped: its call, its problem and its recipe. Five ops share all of this. gemm
+ * and grouped_matmul are public; bmm_fp8 and gemm_4bit name the dense problems of those formats, and
+ * moe_matmul the grouped ones with gathered rows.
  */
 #pragma once
 
-#include "gemm/params.h"
-#include "ops/op.h"
+#include "ops/gemm/packed.h"
 
 enum {
     KM_GEMM_BATCH, /* zero for 1; in a grouped problem, the experts, up to the next power of two */
@@ -18,6 +18,8 @@ enum {
     KM_GEMM_SCALES,
     KM_GEMM_OPEN_SHAPE,
     KM_GEMM_ACTIVATION,
+    KM_GEMM_B_FORMAT, /* this and the next are a km_packing */
+    KM_GEMM_B_GROUP,
     KM_GEMM_MAX_M,
     KM_GEMM_M, /* the largest of its bucket; zero in an unaligned problem, which serves every M */
     KM_GEMM_UNALIGNED
@@ -37,10 +39,11 @@ enum { KM_GEMM_BAND_ROWS = 2048 };
 /* The most groups that the grouped schedule's table holds. */
 enum { KM_GEMM_MAX_GROUPS = 1024 };
 
-/* A call. A dense one sets only the first two members. */
+/* A call. A dense one sets only the first three members. */
 typedef struct km_product {
     const char *op;       /* the name in messages */
     kmint_gemm_args gemm; /* with groups, its tensors have the shapes of kmint_grouped_matmul_args */
+    km_packing packing;   /* if b is packed, it comes from km_view_packed_weight */
     bool grouped;
     kmint_tensor offsets, counts;
     int64_t expected_rows;
@@ -54,7 +57,7 @@ typedef struct km_product {
 typedef struct km_gemm_shape {
     int64_t batch, m, n, k; /* buckets, except N and K of a closed shape; K is 0 in an open one */
     kmint_dtype a, b, out;
-    int scaling; /* KM_SCALING_* */
+    int scaling; /* of FP8 operands: a KM_SCALING_* */
     bool a_k_major, b_k_major;
     bool open;
     /* False: each operand has a stride of 1 along its major dimension, and its address and other strides are
@@ -65,12 +68,18 @@ typedef struct km_gemm_shape {
     /* The batch is groups, whose rows only the device knows. M is then the rows that all of them are expected
      * to have together, and the batch is a power of two. */
     bool grouped;
-    bool gather; /* an index picks the rows of a */
+    bool gather;        /* an index picks the rows of a */
+    km_packing packing; /* a packed b is K-major and aligned, and `b` is the dtype that it expands to */
 } km_gemm_shape;
 
 /* How many rows of b go into a column of the output. A gate has two branches, gate and up. */
 static inline int km_gemm_branches(const km_gemm_shape *shape) {
     return shape->activation ? 2 : 1;
+}
+
+/* Whether gate and up take every other row of b, and not its halves. */
+static inline bool km_gemm_alternates(const km_gemm_shape *shape) {
+    return shape->activation == KMINT_ACTIVATION_GPT_OSS;
 }
 
 /* A GEMM recipe's state starts with the function that packs its launches. */
@@ -85,8 +94,11 @@ static inline km_gemm_params *km_gemm_params_of(km_call *call) {
 /* The names of choices in manifests. */
 extern const char *const km_gemm_scalings[], *const km_gemm_activations[];
 
-/* `n` counts b's rows, and `scaling` is a KM_SCALING_*. */
-kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int64_t n, int scaling);
+/* Reads the shape's activation, N, scaling and packing. */
+kmint_status km_gemm_check_gate(const char *op, const km_gemm_shape *shape);
+
+/* Checks an activation and its limit, which it replaces by the default if it is zero. */
+kmint_status km_check_activation(const char *op, kmint_activation activation, float *limit);
 
 kmint_dtype km_gemm_default_out(kmint_dtype a);
 kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out);
@@ -129,6 +141,9 @@ kmint_status km_gemm_describe_scales(const km_product *product, km_gemm_params *
 
 /* Appends a constant. */
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value);
+
+/* Appends the constants of templates/gemm/formats/packed.cuh. */
+void km_gemm_define_packing(km_recipe *recipe, km_packing packing);
 
 /* Appends the constants of templates/gemm/problem.cuh. An unaligned kernel is open-shape and has both majors
  * set, so that all layers share it. */

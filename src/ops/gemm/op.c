@@ -1,4 +1,4 @@
-/* The tables of the four ops that are a matrix product. */
+/* The tables of the five ops that are a matrix product. */
 #include "base/dtype.h"
 #include "base/error.h"
 #include "ops/gemm/gemm.h"
@@ -17,6 +17,8 @@ static const char *const b_layouts[] = {"column", "row", NULL};
     [KM_GEMM_B_LAYOUT] = {"b_layout", KM_FIELD_CHOICE, .choices = b_layouts},                                \
     [KM_GEMM_SCALES] = {"scales", KM_FIELD_CHOICE, .choices = km_gemm_scalings},                             \
     [KM_GEMM_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = km_gemm_activations},                  \
+    [KM_GEMM_B_FORMAT] = {"b_format", KM_FIELD_CHOICE, .choices = km_weight_formats},                        \
+    [KM_GEMM_B_GROUP] = {"group", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},                                \
     [KM_GEMM_UNALIGNED] = {"unaligned", KM_FIELD_FLAG, .derived = true}
 
 static const km_field dense_fields[KM_MAX_FIELDS] = {
@@ -50,6 +52,7 @@ static const km_operand dense_operands[] = {
 static const km_scalar dense_scalars[] = {KM_FLAG(kmint_gemm_args, open_shape),
                                           KM_INTEGER(kmint_gemm_args, b_scale_layout),
                                           KM_INTEGER(kmint_gemm_args, activation),
+                                          KM_FLOAT(kmint_gemm_args, limit),
                                           {0}};
 
 static const km_operand grouped_operands[] = {
@@ -68,6 +71,7 @@ static const km_operand grouped_operands[] = {
 
 static const km_scalar grouped_scalars[] = {KM_INTEGER(kmint_grouped_matmul_args, expected_rows),
                                             KM_INTEGER(kmint_grouped_matmul_args, activation),
+                                            KM_FLOAT(kmint_grouped_matmul_args, limit),
                                             {0}};
 
 static kmint_status describe_dense(const void *args, km_call *call) {
@@ -85,7 +89,8 @@ static kmint_status describe_grouped(const void *arguments, km_call *call) {
                                          .bias = args->bias,
                                          .a_scale = args->a_scale,
                                          .b_scale = args->b_scale,
-                                         .activation = args->activation},
+                                         .activation = args->activation,
+                                         .limit = args->limit},
                                 .grouped = true,
                                 .offsets = args->offsets,
                                 .counts = args->counts,
@@ -123,6 +128,8 @@ static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
 
 const km_op km_op_gemm = {.name = "gemm", DENSE_MEMBERS, SHARED_MEMBERS};
 const km_op km_op_bmm_fp8 = {.name = "bmm_fp8", DENSE_MEMBERS, SHARED_MEMBERS};
+const km_op km_op_gemm_4bit = {
+    .name = "gemm_4bit", .fields = dense_fields, .describe = describe_product, SHARED_MEMBERS};
 const km_op km_op_grouped_matmul = {.name = "grouped_matmul",
                                     .fields = grouped_fields,
                                     .operands = grouped_operands,

@@ -97,7 +97,12 @@ static bool transposes(const tiling *t, const km_gemm_shape *shape, const km_arc
 
 static int ring_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     const int padding = transposes(t, shape, arch) ? 2 * 128 : 0; /* see SharedTile */
-    return t->stages * ((t->tile_m + t->tile_n) * t->stage_bytes + padding);
+    const int k = t->stage_bytes / 2;                             /* where b is packed */
+    const int64_t b_bytes =
+        shape->packing.format
+            ? km_round_up(t->tile_n / 8 * (km_code_bytes(k) + km_scale_bytes(shape->packing, k)), 128)
+            : (int64_t)t->tile_n * t->stage_bytes;
+    return t->stages * (t->tile_m * t->stage_bytes + (int)b_bytes + padding);
 }
 
 static int shared_bytes(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
@@ -111,7 +116,7 @@ static int most_sums(const km_gemm_shape *shape, const km_arch *arch) {
     if (shape->a == KMINT_F32 && arch->vendor == KM_AMD)
         return 16;
     if (!km_dtype_is_fp8(shape->a))
-        return k_major ? 128 : 64;
+        return k_major && !shape->packing.format ? 128 : 64;
     const bool native = arch->version == 89 || arch->version == 120;
     if (!k_major)
         return arch->vendor == KM_AMD ? 16 : 32;
@@ -125,6 +130,11 @@ static bool suits_layout(int rows, bool k_major, kmint_dtype dtype) {
 
 enum { SHORTEST_STAGE = 128, MOST_STAGES = 8 };
 
+/* A packed b's stage must hold its largest group. */
+static int shortest_stage(const km_gemm_shape *shape) {
+    return shape->packing.format ? 2 * SHORTEST_STAGE : SHORTEST_STAGE;
+}
+
 /* A long stage is wasted on a K that may be short. Without cp.async it costs registers, and so it does in
  * FP8, where the compiler overlaps the partial sums of a stage, and above all in FP32 on AMD. */
 static int longest_stage(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
@@ -136,20 +146,22 @@ static int longest_stage(const tiling *t, const km_gemm_shape *shape, const km_a
 /* Shortens the pipeline to what K needs and the architecture allows. False if the tiling cannot serve. */
 static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     const int64_t k_bytes = shape->k * km_dtype_bytes(shape->a);
-    const int longest = longest_stage(t, shape, arch);
+    const int longest = longest_stage(t, shape, arch), shortest = shortest_stage(shape);
+    if (shape->packing.format)
+        t->stage_bytes = (int)km_max(t->stage_bytes, shortest);
     if (t->stage_bytes > longest) {
         t->stages = (int)km_min(t->stages * t->stage_bytes / longest, MOST_STAGES);
         t->stage_bytes = longest;
     }
     if (!shape->open) {
-        t->stage_bytes = (int)km_min(t->stage_bytes, km_max(km_ceil_pow2(k_bytes), SHORTEST_STAGE));
+        t->stage_bytes = (int)km_min(t->stage_bytes, km_max(km_ceil_pow2(k_bytes), shortest));
         t->stages = (int)km_min(t->stages, km_ceil_div(k_bytes, t->stage_bytes) + 1);
     }
     if (!copies_async(shape, arch)) {
         t->loader_warps = 0;
         t->stages = 2;
     }
-    while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stage_bytes > SHORTEST_STAGE)
+    while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stage_bytes > shortest)
         t->stage_bytes /= 2;
     while (ring_bytes(t, shape, arch) > arch->shared_bytes && t->stages > 3)
         t->stages--;
@@ -162,10 +174,11 @@ static bool fit(tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
 
 /* The time of the busiest multiprocessor, in rows copied: for each of its tiles, the rows of both operands,
  * the arithmetic, and a little for the barriers. Rows of b cost more, since they are the less likely to be in
- * L2. */
+ * L2, unless they are packed. */
 static double cost(const tiling *t, const km_gemm_shape *shape, const km_arch *arch) {
     const int64_t tiles = shape->batch * km_ceil_div(shape->m, t->tile_m) * km_ceil_div(shape->n, t->tile_n);
-    const double copying = (double)km_min(t->tile_m, shape->m) + 1.05 * t->tile_n;
+    const double copying =
+        (double)km_min(t->tile_m, shape->m) + (shape->packing.format ? 0.6 : 1.05) * t->tile_n;
     const double arithmetic = (double)(t->tile_m * t->tile_n) / family_of(shape, arch)->sums_per_row;
     return (double)km_ceil_div(tiles, arch->sms) * (copying + arithmetic + 10);
 }
@@ -244,7 +257,9 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
 }
 
 void km_gemm_choose_portable(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe) {
-    const tiling t = shape->unaligned ? unaligned_tiling : choose_tiling(shape, arch);
+    tiling t = shape->unaligned ? unaligned_tiling : choose_tiling(shape, arch);
+    if (shape->unaligned)
+        t.stage_bytes = shortest_stage(shape);
     const int bytes = (int)km_max(km_dtype_bytes(shape->a), 1);
     recipe->template_name = family_of(shape, arch)->template_name;
     recipe->entry = family_of(shape, arch)->entry;

@@ -9,7 +9,8 @@
 enum { LARGEST_BATCH = 128, LARGEST_OPEN_SIZE = 4096, LARGEST_GROUP_ROWS = 512 };
 
 const char *const km_gemm_scalings[] = {"tensor", "row", "block", NULL};
-const char *const km_gemm_activations[] = {"none", "silu", "gelu_tanh", NULL};
+const char *const km_gemm_activations[] = {"none",         "silu",    "gelu_tanh", "gelu",
+                                           "clamped_silu", "gpt_oss", NULL};
 
 kmint_dtype km_gemm_default_out(kmint_dtype a) {
     return km_dtype_is_fp8(a) ? KMINT_BF16 : a;
@@ -36,18 +37,32 @@ kmint_status km_gemm_check_dtypes(kmint_dtype a, kmint_dtype b, kmint_dtype out)
     return KMINT_OK;
 }
 
-kmint_status km_gemm_check_gate(const char *op, kmint_activation activation, int64_t n, int scaling) {
-    if ((unsigned)activation > KMINT_ACTIVATION_GELU_TANH)
+kmint_status km_check_activation(const char *op, kmint_activation activation, float *limit) {
+    if ((unsigned)activation > KMINT_ACTIVATION_GPT_OSS)
         return km_fail(KMINT_ERROR_INVALID, "%s: activation is %d; it must be a kmint_activation", op,
                        (int)activation);
-    if (activation && n % 2)
-        return km_fail(KMINT_ERROR_INVALID, "%s: N is %" PRId64 "; with an activation, it must be even", op,
-                       n);
-    if (activation && scaling == KM_SCALING_BLOCK && n % (2 * KM_FP8_BLOCK))
+    const bool clamps = activation == KMINT_ACTIVATION_CLAMPED_SILU || activation == KMINT_ACTIVATION_GPT_OSS;
+    if (!clamps && *limit != 0)
+        return km_fail(KMINT_ERROR_INVALID, "%s: a limit is given; only clamped_silu and gpt_oss take one",
+                       op);
+    if (!(*limit >= 0))
+        return km_fail(KMINT_ERROR_INVALID, "%s: limit is %g; it must be positive", op, (double)*limit);
+    if (clamps && *limit == 0)
+        *limit = activation == KMINT_ACTIVATION_GPT_OSS ? 7 : 10;
+    return KMINT_OK;
+}
+
+kmint_status km_gemm_check_gate(const char *op, const km_gemm_shape *shape) {
+    if (!shape->activation)
+        return KMINT_OK;
+    if (shape->n % (shape->packing.format ? 16 : 2))
+        return km_fail(KMINT_ERROR_INVALID, "%s: N is %" PRId64 "; with an activation, it must be %s", op,
+                       shape->n, shape->packing.format ? "a multiple of 16 in a 4-bit weight" : "even");
+    if (shape->scaling == KM_SCALING_BLOCK && !km_gemm_alternates(shape) && shape->n % (2 * KM_FP8_BLOCK))
         return km_fail(KMINT_ERROR_UNSUPPORTED,
                        "%s: gate and up have %" PRId64
                        " rows each; with block scales, they must be whole blocks of %d",
-                       op, n / 2, KM_FP8_BLOCK);
+                       op, shape->n / 2, KM_FP8_BLOCK);
     return KMINT_OK;
 }
 
@@ -82,7 +97,7 @@ static int64_t batch_bucket(const km_gemm_shape *shape) {
 static km_op_id op_of(const km_gemm_shape *shape) {
     if (shape->grouped)
         return shape->gather ? KM_OP_MOE_MATMUL : KM_OP_GROUPED_MATMUL;
-    return km_dtype_is_fp8(shape->a) ? KM_OP_BMM_FP8 : KM_OP_GEMM;
+    return shape->packing.format ? KM_OP_GEMM_4BIT : km_dtype_is_fp8(shape->a) ? KM_OP_BMM_FP8 : KM_OP_GEMM;
 }
 
 km_problem km_gemm_problem(const km_gemm_shape *exact) {
@@ -103,6 +118,8 @@ km_problem km_gemm_problem(const km_gemm_shape *exact) {
             [KM_GEMM_SCALES] = shape.scaling == KM_SCALING_BLOCK ? KM_SCALES_BLOCK : KM_SCALES_TENSOR,
             [KM_GEMM_OPEN_SHAPE] = shape.open,
             [KM_GEMM_ACTIVATION] = shape.activation,
+            [KM_GEMM_B_FORMAT] = shape.packing.format,
+            [KM_GEMM_B_GROUP] = shape.packing.group,
             [KM_GEMM_M] = shape.unaligned ? 0 : (int32_t)km_gemm_m_bucket(&shape, shape.m),
             [KM_GEMM_UNALIGNED] = shape.unaligned,
         }};
@@ -128,5 +145,6 @@ km_gemm_shape km_gemm_shape_of(const km_problem *problem) {
         .activation = field[KM_GEMM_ACTIVATION],
         .grouped = problem->op == KM_OP_GROUPED_MATMUL || problem->op == KM_OP_MOE_MATMUL,
         .gather = problem->op == KM_OP_MOE_MATMUL,
+        .packing = {field[KM_GEMM_B_FORMAT], field[KM_GEMM_B_GROUP]},
     };
 }

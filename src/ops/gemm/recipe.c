@@ -9,6 +9,14 @@ void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
     *next = (kmint_constant){name, value};
 }
 
+void km_gemm_define_packing(km_recipe *recipe, km_packing packing) {
+    km_gemm_define(recipe, "B_FORMAT", packing.format);
+    if (packing.format) {
+        km_gemm_define(recipe, "B_GROUP", packing.group);
+        km_gemm_define(recipe, "B_GROUP_BYTES", km_group_bytes(packing));
+    }
+}
+
 static int64_t max_groups(const km_gemm_shape *shape) {
     return !shape->grouped ? 0 : shape->open || shape->unaligned ? KM_GEMM_MAX_GROUPS : shape->batch;
 }
@@ -23,8 +31,10 @@ void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
     km_gemm_define(recipe, "A_BITS", 8 * km_dtype_bytes(shape->a));
     km_gemm_define(recipe, "A_SCALING", shape->scaling);
     km_gemm_define(recipe, "B_DTYPE", shape->b);
-    km_gemm_define(recipe, "B_BITS", 8 * km_dtype_bytes(shape->b));
-    km_gemm_define(recipe, "B_SCALING", shape->scaling);
+    km_gemm_define(recipe, "B_BITS", shape->packing.format ? 4 : 8 * km_dtype_bytes(shape->b));
+    km_gemm_define(recipe, "B_SCALING",
+                   shape->packing.format == KMINT_WEIGHT_NVFP4 ? KM_SCALING_OUTER : shape->scaling);
+    km_gemm_define_packing(recipe, shape->packing);
     km_gemm_define(recipe, "OUT_DTYPE", shape->out);
     km_gemm_define(recipe, "SHAPE_N", open ? 0 : shape->n);
     km_gemm_define(recipe, "SHAPE_K", open ? 0 : shape->k);

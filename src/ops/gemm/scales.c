@@ -1,4 +1,4 @@
-/* The scales of FP8 operands, whose shapes say which scaling is meant. */
+/* The FP32 scales of a product's operands, whose shapes say which scaling is meant. */
 #include "base/error.h"
 #include "base/util.h"
 #include "ops/gemm/matrices.h"
@@ -117,6 +117,22 @@ static kmint_status read_dense_b_scales(const kmint_gemm_args *args, const km_ge
     return KMINT_OK;
 }
 
+/* A packed b holds its groups' scales. Only NVFP4 has others. */
+static kmint_status read_global_scale(const km_product *product, km_scales *b) {
+    const kmint_tensor *scale = &product->gemm.b_scale, weight = kmint_transposed(product->gemm.b);
+    if (!km_tensor_given(scale))
+        return KMINT_OK;
+    if (product->packing.format != KMINT_WEIGHT_NVFP4)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: a scale is given for a weight in %s; only nvfp4 has a global scale", product->op,
+                       km_weight_formats[product->packing.format]);
+    if (km_read_weight_scales(product->op, "", scale, &weight, b) != KMINT_OK || !b->outer)
+        return km_fail(KMINT_ERROR_INVALID, "%s: the global scale is %s; it must be %s or %s", product->op,
+                       km_shape_text(scale).text, km_list_text(weight.shape, weight.rank - 2).text,
+                       km_list_text(weight.shape, weight.rank - 1).text);
+    return KMINT_OK;
+}
+
 static kmint_status check_scale(const km_product *product, const char *name, const kmint_tensor *scale) {
     const kmint_dtype inputs = product->gemm.a.dtype;
     if (!km_dtype_is_fp8(inputs) && km_tensor_given(scale))
@@ -137,8 +153,9 @@ kmint_status km_gemm_describe_scales(const km_product *product, km_gemm_params *
         return km_fail(KMINT_ERROR_INVALID, "gemm: b_scale_layout is %d; it must be a kmint_scale_layout",
                        (int)args->b_scale_layout);
     KM_TRY(check_scale(product, "a_scale", &args->a_scale));
-    KM_TRY(check_scale(product, "b_scale", &args->b_scale));
     km_scales a = {0}, b = {0};
+    KM_TRY(product->packing.format ? read_global_scale(product, &b)
+                                   : check_scale(product, "b_scale", &args->b_scale));
     if (km_dtype_is_fp8(args->a.dtype)) {
         km_matrices rows = km_as_matrices(&args->a);
         rows.batch = km_size_from_end(&args->out, 3); /* a shared a may have scales for each product */

@@ -11,6 +11,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "Kernel",
+    "PackedWeight",
     "Stats",
     "act_and_mul",
     "argmax",
@@ -19,6 +20,7 @@ __all__ = [
     "batch_invariant_ops",
     "bmm",
     "bmm_fp8",
+    "checkpoints",
     "find_batch_dependence",
     "grouped_matmul",
     "linear",
@@ -26,6 +28,7 @@ __all__ = [
     "matmul",
     "moe",
     "numerics_version",
+    "pack_weight",
     "paged_attention",
     "preload",
     "quantize_fp8",
@@ -40,6 +43,7 @@ __all__ = [
 
 # A machine that only warms caches has no PyTorch.
 if TYPE_CHECKING or find_spec("torch"):
+    from . import checkpoints
     from ._attention import attention
     from ._experts import moe
     from ._fp8 import bmm_fp8
@@ -50,6 +54,7 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._matmul import bmm, matmul
     from ._mode import batch_invariant, batch_invariant_ops, find_batch_dependence
     from ._norm import rms_norm
+    from ._packed import PackedWeight, pack_weight
     from ._paged_attention import paged_attention, varlen_attention
     from ._quantize import quantize_fp8
     from ._route import route

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, choice, copy_back, needs_grad, output, refuse_out, row_buffer
-from ._gate import ACTIVATIONS, act_and_mul, gate_backward
+from ._bridge import as_rows, copy_back, needs_grad, output, refuse_out, row_buffer
+from ._gate import act_and_mul, gate_backward, gate_keywords
 from ._grouped import aligned_copy, bias_gradients, grouped_matmul, weight_gradients
 from ._no_gradient import call_without_gradient
+from ._packed import PackedWeight, format_keywords
 from ._quantize import Scale, as_scale
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
     weights: Tensor,
     experts: Tensor,
     *,
@@ -27,6 +28,7 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: str = "silu",
+    limit: float | None = None,
     scale: float = 1.0,
     all_experts: int = 0,
     out: Tensor | None = None,
@@ -41,21 +43,36 @@ def moe(
     `[E, N, K]`. Activations are quantised by the two static input scales if those are given, and otherwise
     by their own, which `ue8m0` rounds up to powers of two.
 
+    Weights from `pack_weight` give the bits of their expansions. `limit` is `act_and_mul`'s.
+
     `all_experts` counts those of all expert-parallel ranks, and only helps to choose a tile.
 
     With 16-bit weights, the layer is differentiable in `x`, the weights, the biases and `weights`.
     """
     if scale == 0:
         raise ValueError("moe: scale is 0; it must be any other number")
-    if needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
-        scales = gate_up_scale, down_scale, gate_up_input_scale, down_input_scale
+    scales = gate_up_scale, down_scale, gate_up_input_scale, down_input_scale
+    packing = {}
+    if isinstance(gate_up, PackedWeight) and isinstance(down, PackedWeight):
+        if ue8m0 or any(given is not None for given in scales):
+            raise ValueError("moe: a scale or ue8m0 is given; packed weights hold their own scales")
+        packing = _packing(x, gate_up, down)
+        gate_up_scale, down_scale, gate_up, down = (
+            gate_up.global_scale,
+            down.global_scale,
+            gate_up.data,
+            down.data,
+        )
+    elif isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        raise ValueError("moe: only one weight is packed; pack both or neither")
+    elif needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias):
         if gate_up.dtype != x.dtype or ue8m0 or any(given is not None for given in scales):
             raise NotImplementedError(
                 f"moe: an input requires a gradient, and gate_up is {gate_up.dtype}; "
                 f"it must be {x.dtype}, as x is, with no scales"
             )
         refuse_out("moe", out)
-        options = {"activation": activation, "scale": scale, "all_experts": all_experts}
+        options = {"activation": activation, "limit": limit, "scale": scale, "all_experts": all_experts}
         recorded: Tensor = _Layer.apply(x, gate_up, down, weights, gate_up_bias, down_bias, experts, options)  # type: ignore[no-untyped-call]
         return recorded
     result = output("moe", out, x.shape, x.dtype, x)
@@ -75,11 +92,26 @@ def moe(
         ue8m0=ue8m0,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
-        activation=choice("moe", "activation", activation, ACTIVATIONS),
+        **gate_keywords("moe", "activation", activation, limit),
+        **packing,
         scale=float(scale),
         all_experts=all_experts,
     )
     return copy_back(result, written)
+
+
+def _packing(x: Tensor, gate_up: PackedWeight, down: PackedWeight) -> dict[str, Any]:
+    """Checks the sizes here, since the library sees them only rounded up."""
+    if (
+        down.ndim != 3
+        or gate_up.shape != (down.shape[0], 2 * down.shape[2], down.shape[1])
+        or x.shape[-1:] != down.shape[1:2]
+    ):
+        raise ValueError(
+            f"moe: x is {list(x.shape)}, gate_up is {list(gate_up.shape)} and down is {list(down.shape)}; "
+            "they must be [..., h], [E, 2 I, h] and [E, h, I]"
+        )
+    return format_keywords("moe", gate_up, down)
 
 
 class _Layer(torch.autograd.Function):
@@ -108,7 +140,7 @@ class _Layer(torch.autograd.Function):
         x, gate_up, down, weights, gate_up_bias, down_bias, experts = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise NotImplementedError("moe: create_graph is set; the layer has no second derivative")
-        wants, activation = ctx.needs_input_grad, ctx.options["activation"]
+        wants, activation, limit = ctx.needs_input_grad, ctx.options["activation"], ctx.options["limit"]
         found: list[Tensor | None] = [None] * len(wants)
         choices = _SortedChoices(experts, len(down))
         factors = (weights.reshape(-1, 1).float() * ctx.options["scale"])[choices.order]
@@ -116,7 +148,7 @@ class _Layer(torch.autograd.Function):
         # Each matrix below has one row for each choice of an expert by a token.
         rows = choices.gather(x)
         halves = grouped_matmul(rows, gate_up.mT, offsets=choices.ends, bias=gate_up_bias)
-        hidden = act_and_mul(halves, activation)
+        hidden = act_and_mul(halves, activation, limit=limit)
         grad_rows = choices.gather(grad)
         grad_hidden = grouped_matmul(grad_rows, down, offsets=choices.ends)  # before the routing weight
         if wants[3]:
@@ -131,7 +163,7 @@ class _Layer(torch.autograd.Function):
             found[5] = choices.bias_gradients(grad_rows.mul_(factors)).to(down_bias.dtype)
         del grad_rows, hidden
 
-        grad_halves = torch.cat(gate_backward(halves, grad_hidden.mul_(factors), ACTIVATIONS[activation]), 1)
+        grad_halves = gate_backward(halves, grad_hidden.mul_(factors), activation, limit)
         del halves, grad_hidden
         if wants[1]:
             found[1] = choices.weight_gradients(grad_halves, rows)

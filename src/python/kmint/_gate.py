@@ -9,17 +9,39 @@ from ._bridge import choice, needs_grad, refuse_out
 from ._quantize import Results, Scale, result_keywords, run_on_rows
 
 # The values of kmint_activation, also under the names that Hugging Face configs give them.
-ACTIVATIONS = {"silu": 1, "swish": 1, "gelu_tanh": 2, "gelu_pytorch_tanh": 2, "gelu_new": 2}
+ACTIVATIONS = {
+    "silu": 1,
+    "swish": 1,
+    "gelu_tanh": 2,
+    "gelu_pytorch_tanh": 2,
+    "gelu_new": 2,
+    "gelu": 3,
+    "clamped_silu": 4,
+    "gpt_oss": 5,
+}
+_DEFAULT_LIMITS = {"clamped_silu": 10.0, "gpt_oss": 7.0}
+_GPT_OSS_SLOPE = 1.702
+
+
+def gate_keywords(op: str, name: str, activation: str | None, limit: float | None) -> dict[str, Any]:
+    """The members of an op's struct for its option `name`, which is None where there is no gate."""
+    if limit == 0:  # the library would take it for the default
+        raise ValueError(f"{op}: limit is 0; it must be positive")
+    kind = 0 if activation is None else choice(op, name, activation, ACTIVATIONS)
+    return {"activation": kind} if limit is None else {"activation": kind, "limit": float(limit)}
 
 
 @overload
-def act_and_mul(x: Tensor, activation: str = ..., *, out: Tensor | None = ...) -> Tensor: ...
+def act_and_mul(
+    x: Tensor, activation: str = ..., *, limit: float | None = ..., out: Tensor | None = ...
+) -> Tensor: ...
 @overload
 def act_and_mul(x: Tensor, activation: str = ..., **keywords: Any) -> Any: ...
 def act_and_mul(  # type: ignore[misc]
     x: Tensor,
     activation: str = "silu",
     *,
+    limit: float | None = None,
     out: Results | None = None,
     out_dtype: torch.dtype | None = None,
     group_size: int | None = None,
@@ -28,42 +50,57 @@ def act_and_mul(  # type: ignore[misc]
 ) -> Any:
     """`activation(gate) * up`, rounded once, where each row of `x` is `gate` and then `up`.
 
-    `activation` is `"silu"` or `"gelu_tanh"`. With an FP8 `out_dtype`, the result is the `(codes, scales)`
-    that `quantize_fp8` makes of it, with that function's `group_size`, `scale` and `ue8m0`.
+    `activation` is `"silu"`, `"gelu"`, `"gelu_tanh"`, or one of two that clamp at `limit`: DeepSeek-V4's
+    `"clamped_silu"`, by default at 10, and `"gpt_oss"`, by default at 7, whose gate and up alternate.
+
+    With an FP8 `out_dtype`, the result is the `(codes, scales)` that `quantize_fp8` makes of it, with that
+    function's `group_size`, `scale` and `ue8m0`.
     """
-    kind = choice("act_and_mul", "activation", activation, ACTIVATIONS)
+    gate = gate_keywords("act_and_mul", "activation", activation, limit)
     shape = tuple(x.shape)
     if not shape or shape[-1] % 2:
         raise ValueError(f"act_and_mul: x is {list(shape)}; its columns must be a gate and an equal up half")
     shape = (*shape[:-1], shape[-1] // 2)
     results = result_keywords("act_and_mul", x, shape, out, out_dtype, group_size, scale, ue8m0)
     if "codes" in results or not needs_grad(x):
-        return run_on_rows("act_and_mul", x, results, activation=kind)[0]
+        return run_on_rows("act_and_mul", x, results, **gate)[0]
     refuse_out("act_and_mul", out)
-    return _Gate.apply(x, kind)  # type: ignore[no-untyped-call]
+    return _Gate.apply(x, activation, limit)  # type: ignore[no-untyped-call]
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: int) -> Any:
+    def forward(ctx: Any, x: Tensor, activation: str, limit: float | None) -> Any:
         ctx.save_for_backward(x)
-        ctx.kind = kind
+        ctx.activation, ctx.limit = activation, limit
         out = (*x.shape[:-1], x.shape[-1] // 2), x.dtype, x.device
-        return run_on_rows("act_and_mul", x, {"out": out}, activation=kind)[0]
+        gate = gate_keywords("act_and_mul", "activation", activation, limit)
+        return run_on_rows("act_and_mul", x, {"out": out}, **gate)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        return torch.cat(gate_backward(x, grad, ctx.kind), -1), None
+        return gate_backward(x, grad, ctx.activation, ctx.limit), None, None
 
 
-def gate_backward(x: Tensor, grad: Tensor, kind: int) -> tuple[Tensor, Tensor]:
-    """The gradients of the two halves of `x`, rounded as PyTorch's own operators would round them."""
-    gate, up = x.tensor_split(2, -1)
-    if kind == ACTIVATIONS["silu"]:
+def gate_backward(x: Tensor, grad: Tensor, activation: str, limit: float | None) -> Tensor:
+    """The gradient of `x`, rounded as PyTorch's own operators would round it."""
+    alternating = activation == "gpt_oss"
+    given_gate, given_up = gate, up = (x[..., ::2], x[..., 1::2]) if alternating else x.tensor_split(2, -1)
+    limit = limit or _DEFAULT_LIMITS.get(activation)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if alternating:
+        activated = gate * torch.sigmoid(_GPT_OSS_SLOPE * gate)
+        grad_gate = torch.ops.aten.silu_backward(grad * (up + 1), _GPT_OSS_SLOPE * gate)
+    elif activation.startswith("gelu"):
+        form = "none" if activation == "gelu" else "tanh"
+        activated = torch.nn.functional.gelu(gate, approximate=form)
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=form)
+    else:
         activated = torch.nn.functional.silu(gate)
         grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-    else:
-        activated = torch.nn.functional.gelu(gate, approximate="tanh")
-        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-    return grad_gate, grad * activated
+    grad_up = grad * activated
+    if limit:
+        grad_gate, grad_up = grad_gate.where(gate == given_gate, 0), grad_up.where(up == given_up, 0)
+    return torch.stack([grad_gate, grad_up], -1 if alternating else -2).flatten(-2)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import choice, needs_grad, output, refuse_out
-from ._gate import ACTIVATIONS
+from ._bridge import needs_grad, output, refuse_out
+from ._gate import gate_keywords
 from ._matmul import matmul
 from ._no_gradient import call_without_gradient
 from ._quantize import Scale, as_scale
@@ -33,6 +33,7 @@ def grouped_matmul(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     act_and_mul: str | None = None,
+    limit: float | None = None,
     expected_rows: int = 0,
 ) -> Tensor:
     """Each expert's rows of `a` times its matrix in `b`, `[E, K, N]`, with the bits of `matmul`.
@@ -41,7 +42,7 @@ def grouped_matmul(
     `counts`, `a` is `[E, M, K]`, and expert `e` has its first `counts[e]` rows. Both are int32 or int64, and
     only the device reads them. Rows of the result that belong to no expert are not written.
 
-    `bias` is `[E, N]`. `act_and_mul` gives `activation(gate) * up` of the product's two halves.
+    `bias` is `[E, N]`. `act_and_mul` and `limit` apply that function to the product, as in `linear`.
     `expected_rows`, of all experts together, only helps to choose a tile where `a` is mostly padding.
     """
     if a.dim() < 2 or b.dim() != 3:
@@ -75,7 +76,7 @@ def grouped_matmul(
         a_scale=as_scale(a_scale, a),
         b_scale=as_scale(b_scale, a),
         expected_rows=expected_rows,
-        activation=choice("grouped_matmul", "act_and_mul", act_and_mul, ACTIVATIONS) if act_and_mul else 0,
+        **gate_keywords("grouped_matmul", "act_and_mul", act_and_mul or None, limit),
     )
     return result
 

@@ -1,4 +1,4 @@
-"""A linear layer: with a weight in the input's dtype or in FP8, and perhaps gated."""
+"""A linear layer: with a weight in the input's dtype, in FP8 or in 4 bits, and perhaps gated."""
 
 import math
 from typing import Any
@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from . import _gate
-from ._bridge import as_rows, choice, copy_back, needs_grad, output, refuse_out, row_buffer
+from ._bridge import as_rows, copy_back, needs_grad, output, refuse_out, row_buffer
 from ._fp8 import SCALE_LAYOUTS
 from ._matmul import bias_gradient, differentiable, matmul
 from ._no_gradient import call_without_gradient
+from ._packed import PackedWeight, format_keywords
 from ._quantize import Scale, as_scale, dequantized
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     open_shape: bool = False,
     act_and_mul: str | None = None,
+    limit: float | None = None,
     weight_scale: Scale | None = None,
     input_scale: Scale | None = None,
     ue8m0: bool = False,
@@ -30,6 +32,9 @@ def linear(
     """`x @ weight.T + bias` for `x` of `[..., K]` and `weight` of `[N, K]`, with `matmul`'s keywords.
 
     `act_and_mul` names an activation, and gives the bits of that function on the result, in one launch.
+    `limit` is that function's.
+
+    A weight from `pack_weight` gives the bits of its expansion, and has no gradient.
 
     An FP8 weight needs its `weight_scale`: a number, `[]` or `[1]`; `[N]` or `[N, 1]`; or one per
     block of 128 by 128.
@@ -37,8 +42,18 @@ def linear(
     otherwise per row. `ue8m0` makes its scales powers of two. Or `x` is FP8 already, with its scales as
     `input_scale`. A 16-bit `x` and `bias` have gradients as long as the weight and the scales are frozen.
     """
-    fp8 = weight_scale is not None or input_scale is not None or ue8m0 or weight.dtype.itemsize == 1
-    plain = not fp8 and act_and_mul is None
+    scaled = weight_scale is not None or input_scale is not None or ue8m0
+    if isinstance(weight, PackedWeight):
+        if scaled:
+            raise ValueError("linear: a scale or ue8m0 is given; a packed weight holds its own scales")
+        if act_and_mul and weight.shape[0] % 2:
+            raise ValueError(
+                f"linear: N is {weight.shape[0]}; with an activation, it must be a multiple of 16"
+            )
+        gate = _gate.gate_keywords("linear", "act_and_mul", act_and_mul, limit)
+        return _run("linear", _packed_operands(x, weight) | gate, x, weight.shape[0], bias, out_dtype, out)
+    fp8 = scaled or weight.dtype.itemsize == 1
+    plain = not fp8 and act_and_mul is None and limit is None
     if weight.ndim != 2 or x.ndim == 0:
         if plain and weight.ndim <= 2:
             return matmul(x, weight, bias, out_dtype, out, open_shape=open_shape)
@@ -48,7 +63,7 @@ def linear(
     if plain:
         return differentiable("linear", x, weight, bias, out_dtype, out, open_shape, transpose=True)
 
-    kind = 0 if act_and_mul is None else choice("linear", "act_and_mul", act_and_mul, _gate.ACTIVATIONS)
+    gate = _gate.gate_keywords("linear", "act_and_mul", act_and_mul, limit)
     weight_scale, input_scale = as_scale(weight_scale, x), as_scale(input_scale, x)
     if needs_grad(x, weight, bias) and not (
         fp8 and (x.element_size() == 1 or needs_grad(weight, weight_scale, input_scale))
@@ -60,28 +75,40 @@ def linear(
         else:
             product = differentiable("linear", x, weight, bias, out_dtype, None, open_shape, transpose=True)
         # The backward pass needs the gate and up that the fused kernel never stores.
-        return product if act_and_mul is None else _gate.act_and_mul(product, act_and_mul)
+        return product if act_and_mul is None else _gate.act_and_mul(product, act_and_mul, limit=limit)
 
     op, operands = "gemm", {"a": as_rows(x), "b": weight, "transpose": True}
     if fp8:
         op, operands = _fp8_operands(x, weight, weight_scale, input_scale, ue8m0)
         if x.element_size() == 1 and out is None:
             out_dtype = out_dtype or torch.bfloat16
-    n = weight.shape[0]
+    return _run(op, {**operands, **gate, "open_shape": open_shape}, x, weight.shape[0], bias, out_dtype, out)
+
+
+def _run(
+    op: str,
+    keywords: dict[str, Any],
+    x: Tensor,
+    n: int,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+) -> Tensor:
+    """Calls the op for a weight of `n` rows."""
     if bias is not None and bias.numel() == 1:
         bias = bias.reshape(1).expand(n)
-    result = output("linear", out, (*x.shape[:-1], n // 2 if kind else n), out_dtype, x)
-    (written,) = call_without_gradient(
-        "linear",
-        op,
-        **operands,
-        out=row_buffer(result),
-        bias=bias,
-        activation=kind,
-        open_shape=open_shape,
-        fold=True,
-    )
+    result = output("linear", out, (*x.shape[:-1], n // 2 if keywords["activation"] else n), out_dtype, x)
+    (written,) = call_without_gradient("linear", op, **keywords, out=row_buffer(result), bias=bias, fold=True)
     return copy_back(result, written)
+
+
+def _packed_operands(x: Tensor, weight: PackedWeight) -> dict[str, Any]:
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"linear: weight is {list(weight.shape)} and x is {list(x.shape)}; they must be [N, K], [..., K]"
+        )
+    packing = format_keywords("linear", weight)
+    return {"input": as_rows(x), "weight": weight.data, "weight_scale": weight.global_scale, **packing}
 
 
 def _fp8_operands(

@@ -13,6 +13,7 @@
 // Kernels call these for elements past the output's edges too, and drop those results.
 #pragma once
 
+#include "gemm/epilogue/activation.cuh"
 #include "gemm/numerics.cuh"
 #include "gemm/schedule/schedule.cuh"
 
@@ -31,6 +32,9 @@ struct Sum {
 #else
 #include "gemm/epilogue/scale_and_bias.cuh"
 #endif
+
+// gpt-oss's gate and up take every other row of b. Other gates' take its halves.
+constexpr bool ALTERNATING = ACTIVATION == ACTIVATION_GPT_OSS;
 
 KM_DEVICE int out_columns(const km_gemm_params &p) {
     return u32(size_n(p)) / BRANCHES;
@@ -54,5 +58,6 @@ struct TileColumn {
 // The row of b behind a column of a tile. Past the edge, it repeats the last.
 KM_DEVICE int b_row(const km_gemm_params &p, const Tile &tile, int column) {
     const TileColumn at(column);
-    return at.branch * out_columns(p) + smaller(tile.n + at.n, out_columns(p) - 1);
+    const int n = smaller(tile.n + at.n, out_columns(p) - 1);
+    return ALTERNATING ? 2 * n + at.branch : at.branch * out_columns(p) + n;
 }

@@ -14,6 +14,8 @@ KM_DEVICE float load_row_scale(const km_gemm_params &p, const Tile &tile, int ro
 KM_DEVICE float load_column_scale(const km_gemm_params &p, const Tile &tile, int column) {
     if constexpr (BFormat::SCALING != KM_SCALING_OUTER)
         return 1.0f;
+    if (BFormat::PACKED && !p.b_scale.data) // NVFP4's global scale is optional
+        return 1.0f;
     return *address<const float>(p.b_scale, tile.batch, b_row(p, tile, column) >> p.b_scale_shift, 0);
 }
 

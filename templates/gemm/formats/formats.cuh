@@ -14,13 +14,15 @@ KM_CONSTANT(A_SCALING);
 KM_CONSTANT(B_DTYPE); // differs from a's only among the FP8 types
 KM_CONSTANT(B_BITS);
 KM_CONSTANT(B_SCALING);
+KM_CONSTANT(B_FORMAT); // with 4 bits, a kmint_weight_format, which formats/packed.cuh expands to B_DTYPE
 
 template <int VALUE_DTYPE, int STORED_BITS, int SCALE_KIND> struct Format {
     using Element = element<VALUE_DTYPE>;
     static constexpr int DTYPE = VALUE_DTYPE, BITS = STORED_BITS, SCALING = SCALE_KIND;
+    static constexpr bool PACKED = BITS == 4;
 
     static KM_METHOD constexpr int bytes(int k) {
-        return BITS < 8 ? k / (8 / BITS) : k * (BITS / 8);
+        return PACKED ? k / 2 : k * (BITS / 8);
     }
 };
 

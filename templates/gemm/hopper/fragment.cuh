@@ -17,10 +17,10 @@ struct Place {
 
     // The consumers take turns, so that they share the work of a tile that is only partly filled.
     KM_METHOD int first_p_row(int mma) const {
-        return (mma * CONSUMERS + consumer) * 64;
+        return RELAY ? 0 : (mma * CONSUMERS + consumer) * 64;
     }
     KM_METHOD int p_row(int mma, int half) const {
-        return first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
+        return HALF_ROWS ? warp * 8 + lane / 4 : first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
     }
     KM_METHOD int q_row() const {
         return lane % 4 * 2;

@@ -1,4 +1,4 @@
-// GEMM on Hopper for BF16, FP16 and FP8, from one token to many thousands.
+// GEMM on Hopper for BF16, FP16, FP8 and 4-bit weights, from one token to many thousands.
 //
 // Blocks are persistent, and walk the tiles of a schedule. In each, a loader's producer warps keep a ring of
 // stages in shared memory full, and CONSUMERS warpgroups run a main loop of wgmma over it. An epilogue turns
@@ -20,6 +20,8 @@
 // A main loop offers multiply(p, tile, place, stage, sums, on_step).
 #if A_BITS == 8
 #include "gemm/hopper/main_loop/fp8.cuh"
+#elif B_BITS == 4
+#include "gemm/hopper/main_loop/4_bit.cuh"
 #else
 #include "gemm/hopper/main_loop/16_bit.cuh"
 #endif
@@ -51,6 +53,10 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     Stage stage;
     Sums sums;
     Store store;
+#if RELAY
+    if (place.consumer == CONSUMERS - 1)
+        pass_turn(place);
+#endif
     for_each_tile<true>(p, [&](const Tile &tile) {
         if (is_idle(p, tile, place, 0)) {
             skip_stages(p, place, stage);
@@ -58,6 +64,10 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
         }
         Outputs outputs(p, tile, place);
         multiply(p, tile, place, stage, sums, [&](int step) { store.write_due_subtiles(p, place, step); });
+#if RELAY
+        if (!has_sums(stage, place))
+            return;
+#endif
         outputs.prepare(p);
         store.write(p, tile, outputs, sums);
     });

@@ -7,7 +7,7 @@
 // The output has the shape of the sums, but for being BRANCHES times narrower along b. Where b is P, a
 // thread's two rows of it therefore become one.
 constexpr int OUT_Q = TILE_Q / Q::PER_OUTPUT;
-constexpr int OUT_HALVES = 2 / P::PER_OUTPUT;
+constexpr int OUT_HALVES = HALF_ROWS ? 1 : 2 / P::PER_OUTPUT;
 constexpr int OUT_ITEMS = 2 * OUT_HALVES; // per thread and octet
 
 // The output's row along P for a thread's item, counted from its wgmma's first.
@@ -18,6 +18,7 @@ KM_DEVICE int out_p_row(Place place, int item) {
 // A tile's outer scales and bias are requested before the main loop, which hides their latency. A thread
 // holds those of its own rows of P, and fetches a share of those along Q for its warpgroup.
 struct Outputs {
+    static constexpr bool Q_SCALED = Q::SCALING == KM_SCALING_OUTER;
     static constexpr int SHARE = (TILE_Q + 127) / 128;
     float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2];
     u32 p_bias_bits[MMAS][2], q_bias_bits[SHARE];
@@ -51,14 +52,14 @@ struct Outputs {
                 p_bias[i / 2][i % 2] = bias_of_bits(p, p_bias_bits[i / 2][i % 2]);
             pin(p_bias);
         }
-        if (!OUTER_SCALED && (P::IS_B || !p.bias))
+        if (!Q_SCALED && (P::IS_B || !p.bias))
             return;
         sync_warpgroup(place.consumer); // nobody still reads the last tile's
 #pragma unroll
         for (int i = 0; i < SHARE; i++) {
             const int row = i * 128 + threadIdx.x % 128;
             if (row < TILE_Q) {
-                if constexpr (OUTER_SCALED)
+                if constexpr (Q_SCALED)
                     shared_along_q(Q_SCALES_AT)[row] = q_scale[i];
                 if constexpr (Q::IS_B)
                     shared_along_q(Q_BIAS_AT)[row] = bias_of_bits(p, q_bias_bits[i]);
@@ -73,8 +74,8 @@ struct Outputs {
     };
     KM_METHOD QTerms q_terms(const km_gemm_params &p, int octet) const {
         const int q = octet * 8 + place.q_row();
-        QTerms terms = {};
-        if constexpr (OUTER_SCALED)
+        QTerms terms = {{1.0f, 1.0f}, {}};
+        if constexpr (Q_SCALED)
             terms.scale = reinterpret_cast<const float2 &>(shared_along_q(Q_SCALES_AT)[q]);
         if (Q::IS_B && p.bias)
             terms.bias = reinterpret_cast<const float2 &>(shared_along_q(Q_BIAS_AT)[q]);

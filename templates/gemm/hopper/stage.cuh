@@ -3,8 +3,19 @@
 
 #include "gemm/hopper/tiles.cuh"
 #include "primitives/ring.cuh"
+#if B_FORMAT
+#include "gemm/formats/packed_tile.cuh"
+#endif
 
-constexpr int A_ROW_BYTES = AFormat::bytes(TILE_K), B_STAGE_BYTES = TILE_N * BFormat::bytes(TILE_K);
+constexpr int A_ROW_BYTES = AFormat::bytes(TILE_K);
+#if B_FORMAT
+using BTile = PackedTile<TILE_N, TILE_K>;
+constexpr int B_LOADED_BYTES = BTile::BYTES;
+#else
+constexpr int B_LOADED_BYTES = TILE_N * BFormat::bytes(TILE_K);
+#endif
+constexpr int B_STAGE_BYTES =
+    (B_LOADED_BYTES + 1023) / 1024 * 1024; // a swizzled operand starts at such a multiple
 
 // One operand's share of a stage: [K block][row][128 bytes] if it is K-major, else [row / 64][k][128 bytes].
 template <bool OF_B, typename Stored> struct Operand : Stored {
@@ -24,7 +35,8 @@ template <bool OF_B, typename Stored> struct Operand : Stored {
     // Whether it is not K-major in shared memory. The unaligned kernel learns that from the strides.
     static KM_METHOD bool is_transposed(const km_gemm_params &p) {
         const km_gemm_view &view = IS_B ? p.b : p.a;
-        return UNALIGNED ? !FP8 && EVENLY_SPACED && view.row_stride == 1 && view.column_stride != 1
+        return UNALIGNED ? !FP8 && !BFormat::PACKED && EVENLY_SPACED && view.row_stride == 1 &&
+                               view.column_stride != 1
                          : !K_MAJOR;
     }
 

@@ -9,11 +9,20 @@
 //   B_WORDS, A_WORDS     the registers that a lane holds of each operand
 //   b_offset, a_offset   where in a tile a lane starts to read, for a warp whose rows start at `first`
 //   B::read, A::read     fill the registers of a warp's fragments, at `k` in a stage
+//   expand_b             in place of b_offset and B::read, fills one fragment's registers from a packed b
 //   multiply             adds the product, divided by the power of two GAIN, to the sums
 #pragma once
 
 #include "gemm/portable/operand.cuh"
 #include "gemm/portable/store.cuh"
+
+#if B_FORMAT
+#include "gemm/portable/packed_operand.cuh"
+template <int THREADS> using BLoader = PackedLoader<THREADS>;
+#else
+using BTile = SharedTile<TILE_N, B_K_MAJOR>;
+template <int THREADS> using BLoader = Loader<BTile, true, THREADS>;
+#endif
 
 constexpr int MATH_THREADS = WARPS_M * WARPS_N * KM_WARP;
 constexpr int THREADS = MATH_THREADS + LOADER_WARPS * KM_WARP;
@@ -34,18 +43,20 @@ template <int COUNT, typename Body> KM_DEVICE void unrolled(Body body) {
     }
 }
 
-// Offsets in shared memory.
+// Offsets in shared memory. A tile's swizzle relies on its starting at a multiple of 128 bytes.
+constexpr int B_BYTES = BFormat::PACKED ? (BTile::BYTES + 127) / 128 * 128 : BTile::BYTES;
+
 KM_DEVICE u32 b_stage(int slot) {
-    return slot * (BTile::BYTES + ATile::BYTES);
+    return slot * (B_BYTES + ATile::BYTES);
 }
 
 KM_DEVICE u32 a_stage(int slot) {
-    return b_stage(slot) + BTile::BYTES;
+    return b_stage(slot) + B_BYTES;
 }
 
 // A thread's share of both operands' copies.
 struct Copier {
-    Loader<BTile, true, LOADER_THREADS> b;
+    BLoader<LOADER_THREADS> b;
     Loader<ATile, false, LOADER_THREADS> a;
 
     KM_METHOD Copier(const km_gemm_params &p, const Tile &tile, u32 thread)
@@ -83,7 +94,10 @@ template <typename Family> struct WarpProduct {
     static constexpr int DEEP = STEP_K / Family::K;
 
     int first_m, first_n, lane;
-    u32 b_offset, a_offset;
+#if !B_FORMAT
+    u32 b_offset = Family::b_offset(first_n, lane);
+#endif
+    u32 a_offset;
     u32 b[2][DEEP][DOWN * Family::B_WORDS];
     u32 a[2][DEEP][ACROSS * Family::A_WORDS];
     float sums[DOWN][ACROSS][Family::SUMS] = {};
@@ -93,14 +107,21 @@ template <typename Family> struct WarpProduct {
 
     KM_METHOD explicit WarpProduct(u32 thread)
         : first_m(first_row_of_warp(thread)), first_n(thread / KM_WARP % WARPS_N * WARP_N),
-          lane(thread % KM_WARP), b_offset(Family::b_offset(first_n, lane)),
-          a_offset(Family::a_offset(first_m, lane)) {}
+          lane(thread % KM_WARP), a_offset(Family::a_offset(first_m, lane)) {}
 
-    KM_METHOD void read(int slot, int step) {
+    // `k_left` is what remains of K from the start of the stage.
+    KM_METHOD void read(int slot, int step, int k_left) {
 #pragma unroll
         for (int d = 0; d < DEEP; d++) {
             const int k = step * STEP_K + d * Family::K;
+#if B_FORMAT
+#pragma unroll
+            for (int i = 0; i < DOWN; i++)
+                Family::expand_b(&b[step % 2][d][i * Family::B_WORDS], b_stage(slot), first_n + i * Family::N,
+                                 lane, k, k_left);
+#else
             Family::B::template read<WARP_N>(b[step % 2][d], b_stage(slot) + b_offset, k);
+#endif
             Family::A::template read<WARP_M>(a[step % 2][d], a_stage(slot) + a_offset, k);
         }
     }
@@ -199,7 +220,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
     }
     sync_jobs();
     if constexpr (MULTIPLIES)
-        product.read(0, 0);
+        product.read(0, 0, size_k(p));
 
     // The barrier comes before a stage's last step, whose operands are in registers by then. So it both
     // publishes the next stage and frees this one's slot, and the last step hides the reads that follow it.
@@ -211,7 +232,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
         unrolled<STEPS - 1>([&](auto index) {
             constexpr int step = decltype(index)::VALUE;
             if constexpr (MULTIPLIES)
-                product.read(slot, step + 1);
+                product.read(slot, step + 1, size_k(p) - stage * TILE_K);
             if (COPIES && step < SLICES)
                 copier.start(free_slot, step, SLICES);
             if constexpr (MULTIPLIES)
@@ -225,7 +246,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
         free_slot = slot;
         slot = slot == STAGES - 1 ? 0 : slot + 1;
         if constexpr (MULTIPLIES) {
-            product.read(slot, 0);
+            product.read(slot, 0, size_k(p) - (stage + 1) * TILE_K);
             product.multiply(p, tile, stage, STEPS - 1);
         }
     }

@@ -18,7 +18,6 @@ template <typename Shared, int FRAGMENT_ROWS> struct PacketReader {
 struct Mfma {
     static constexpr int N = 16, M = 16, K = 4 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 4, GAIN = 1;
-    using B = PacketReader<BTile, N>;
     using A = PacketReader<ATile, M>;
     static constexpr bool IS_FNUZ = A_DTYPE == E4M3FNUZ || A_DTYPE == E5M2FNUZ;
     static constexpr bool WIDENS = FP8 && KM_ARCH != (IS_FNUZ ? 0x942 : 0x950);
@@ -31,9 +30,19 @@ struct Mfma {
         return lane % 16;
     }
 
+#if B_FORMAT
+    KM_DEVICE void expand_b(u32 *words, u32 tile, int first, u32 lane, int k, int k_left) {
+#pragma unroll
+        for (int i = 0; i < B_WORDS; i++)
+            words[i] = expanded_pair(tile, first + lane % 16, k, lane / 16, i, k_left);
+    }
+#else
+    using B = PacketReader<BTile, N>;
+
     KM_DEVICE u32 b_offset(int first, int lane) {
         return BTile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);
     }
+#endif
 
     KM_DEVICE u32 a_offset(int first, int lane) {
         return ATile::offset_of(first + lane % 16, lane / 16 * PER_PACKET);

@@ -40,7 +40,6 @@ template <typename Shared, int COUNT, bool DOWN_FIRST> struct Matrices {
 };
 
 struct MmaSync {
-    using B = Matrices<BTile, 4, true>;
     using A = Matrices<ATile, WARP_M % 16 ? 2 : 4, false>;
     static constexpr int N = 16, M = 8, K = 2 * PER_PACKET;
     static constexpr int SUMS = 4, B_WORDS = 4, A_WORDS = 2;
@@ -55,9 +54,19 @@ struct MmaSync {
         return lane % 4 * 2 + i % 2;
     }
 
+#if B_FORMAT
+    KM_DEVICE void expand_b(u32 *words, u32 tile, int first, u32 lane, int k, int k_left) {
+#pragma unroll
+        for (int i = 0; i < B_WORDS; i++)
+            words[i] = expanded_pair(tile, first + i % 2 * 8 + lane / 4, k, i / 2, lane % 4, k_left);
+    }
+#else
+    using B = Matrices<BTile, 4, true>;
+
     KM_DEVICE u32 b_offset(int first, int lane) {
         return B::offset_of(first, lane);
     }
+#endif
 
     KM_DEVICE u32 a_offset(int first, int lane) {
         return A::offset_of(first, lane);

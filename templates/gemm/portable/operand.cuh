@@ -227,4 +227,3 @@ template <typename Shared, bool IS_B, int THREADS> struct Loader {
 };
 
 using ATile = SharedTile<TILE_M, A_K_MAJOR>;
-using BTile = SharedTile<TILE_N, B_K_MAJOR>;

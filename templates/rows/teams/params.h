@@ -49,6 +49,7 @@ typedef struct km_layer_params {
     km_team_view codes;
     km_team_view scales; /* read if they are static, else written */
     unsigned ue8m0;      /* scales are rounded up to powers of two */
+    float limit;         /* of a clamped gate */
 
     /* RMSNorm: */
     float epsilon, weight_offset, inverse_columns;

@@ -122,16 +122,25 @@ static void check_product(const setting *s, const kmint_gemm_args *args) {
     cr_assert_eq(wrong, 0, "on %s, the dense product differs from FP64", s->target);
 }
 
+static double exact_gate(kmint_activation activation, double gate, double up) {
+    if (activation == KMINT_ACTIVATION_GELU)
+        return gate * erfc(-gate / M_SQRT2) / 2 * up;
+    if (activation == KMINT_ACTIVATION_GELU_TANH)
+        return gate / (1 + exp(-sqrt(8 / M_PI) * (gate + 0.044715 * pow(gate, 3)))) * up;
+    const bool gpt_oss = activation == KMINT_ACTIVATION_GPT_OSS;
+    const double limit = gpt_oss ? 7 : activation == KMINT_ACTIVATION_CLAMPED_SILU ? 10 : INFINITY;
+    gate = fmin(gate, limit);
+    return gate / (1 + exp(gpt_oss ? -1.702 * gate : -gate)) * (fmax(fmin(up, limit), -limit) + gpt_oss);
+}
+
 static void check_gate(const setting *s, const kmint_act_and_mul_args *args) {
     const int64_t columns = args->out.shape[1];
     int wrong = 0;
     for (int64_t m = 0; m < args->out.shape[0]; m++)
         for (int64_t n = 0; n < columns; n++) {
-            const double gate = get(args->input, m, n);
-            const double z = s->activation == KMINT_ACTIVATION_SILU
-                                 ? gate
-                                 : sqrt(8 / M_PI) * (gate + 0.044715 * pow(gate, 3));
-            const double wanted = gate / (1 + exp(-z)) * get(args->input, m, columns + n);
+            const bool alternate = s->activation == KMINT_ACTIVATION_GPT_OSS;
+            const double wanted = exact_gate(s->activation, get(args->input, m, alternate ? 2 * n : n),
+                                             get(args->input, m, alternate ? 2 * n + 1 : columns + n));
             wrong += !(fabs(get(args->out, m, n) - wanted) <=
                        1e-5 * fabs(wanted) + rounding_error(s->dtype, wanted));
         }

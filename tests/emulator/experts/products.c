@@ -126,6 +126,13 @@ Test(emulated_products, f16_on_mfma) {
     check_half(&(setting){"gfx90a", KMINT_F16, KMINT_F16, NO_SCALES, KMINT_ACTIVATION_GELU_TANH});
 }
 
+Test(emulated_products, exact_gelu_and_clamped_gates) {
+    check_gate(&(setting){"sm_80", KMINT_F32, KMINT_F32, NO_SCALES, KMINT_ACTIVATION_GELU}, 9, 48, 20);
+    check_gate(&(setting){"gfx90a", KMINT_F16, KMINT_F16, NO_SCALES, KMINT_ACTIVATION_CLAMPED_SILU}, 9, 42,
+               101);
+    check_gate(&(setting){"sm_89", KMINT_BF16, KMINT_E4M3, PER_BLOCK, KMINT_ACTIVATION_GPT_OSS}, 5, 272, 144);
+}
+
 Test(emulated_products, f32) {
     const setting s = {"sm_90a", KMINT_F32, KMINT_F32, NO_SCALES, KMINT_ACTIVATION_GELU_TANH};
     check_gate(&s, 9, 48, 20);

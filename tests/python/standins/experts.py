@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 from standin import stands_in, store, wide
+from standins.layers import gated
+from standins.packed import expanded
 
 
 def _weight(weight, scale, expert):
@@ -16,18 +18,14 @@ def _weight(weight, scale, expert):
     return matrix * own.reshape(-1, 1)
 
 
-def _product(rows, weight, scale, bias, expert, activation=0):
+def _product(rows, weight, scale, bias, expert, activation=0, limit=0):
     product = rows @ _weight(weight, scale, expert).T + (0 if bias is None else wide(bias[expert]))
-    if not activation:
-        return product
-    gate, up = np.split(product, 2, -1)
-    slope = 1 if activation == 1 else (8 / np.pi) ** 0.5 * (1 + 0.044715 * gate**2)
-    return gate * (1 + np.tanh(gate * slope / 2)) / 2 * up
+    return gated(product, activation, limit) if activation else product
 
 
 @stands_in
 def grouped_matmul(
-    a, b, out, offsets=None, counts=None, bias=None, a_scale=None, b_scale=None, activation=0, **_
+    a, b, out, offsets=None, counts=None, bias=None, a_scale=None, b_scale=None, activation=0, limit=0, **_
 ):
     rows, start = wide(a), 0
     if a_scale is not None:
@@ -36,17 +34,24 @@ def grouped_matmul(
     for expert, given in enumerate((counts if offsets is None else offsets).clamp(0, a.shape[-2]).tolist()):
         span = (expert, slice(given)) if offsets is None else slice(start, max(start, given))
         start = max(start, given)
-        store(out[span], _product(rows[span], b.mT, b_scale, bias, expert, activation))
+        store(out[span], _product(rows[span], b.mT, b_scale, bias, expert, activation, limit))
 
 
 @stands_in
-def moe(x, gate_up, down, weights, experts, out, activation, **extras):
+def moe(x, gate_up, down, weights, experts, out, activation, limit=0, **extras):
+    gate_up, down = expanded(gate_up, x.dtype), expanded(down, x.dtype)
     rows, chosen = wide(x).reshape(-1, x.shape[-1]), experts.reshape(-1, experts.shape[-1])
     sums = np.zeros_like(rows)
     for token, slot in torch.nonzero((chosen >= 0) & (chosen < len(down))).tolist():
         expert = chosen[token, slot].item()
         hidden = _product(
-            rows[token], gate_up, extras.get("gate_up_scale"), extras.get("gate_up_bias"), expert, activation
+            rows[token],
+            gate_up,
+            extras.get("gate_up_scale"),
+            extras.get("gate_up_bias"),
+            expert,
+            activation,
+            limit,
         )
         result = _product(hidden, down, extras.get("down_scale"), extras.get("down_bias"), expert)
         sums[token] += weights.reshape(chosen.shape)[token, slot].item() * result

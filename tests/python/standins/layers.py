@@ -24,15 +24,20 @@ def _write(values, dtype, out=None, codes=None, **options):
         quantize_fp8(torch.as_tensor(values).to(dtype), codes, **options)
 
 
-def gated(values, activation):
-    gate, up = np.split(values, 2, -1)
-    z = gate if activation < 2 else np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3)
-    return gate * (1 + np.tanh(z / 2)) / 2 * up
+def gated(values, activation, limit=0):
+    gate, up = (values[..., ::2], values[..., 1::2]) if activation == 5 else np.split(values, 2, -1)
+    if activation >= 4:
+        limit = limit or (10 if activation == 4 else 7)
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit) + (activation == 5)
+    if activation == 3:
+        return gate * torch.special.ndtr(torch.as_tensor(gate)).numpy() * up
+    slope = {2: np.sqrt(8 / np.pi) * (1 + 0.044715 * gate**2), 5: 1.702}.get(activation, 1)
+    return gate * (1 + np.tanh(gate * slope / 2)) / 2 * up
 
 
 @stands_in
-def act_and_mul(input, activation=0, **results):
-    _write(gated(wide(input), activation), input.dtype, **results)
+def act_and_mul(input, activation=0, limit=0, **results):
+    _write(gated(wide(input), activation, limit), input.dtype, **results)
 
 
 @stands_in

@@ -1,9 +1,10 @@
-"""Stand-ins for the matrix product and the FP8 linear layer."""
+"""Stand-ins for the matrix product and the quantised linear layer."""
 
 import numpy as np
 import torch
 from standin import stands_in, store, wide
 from standins.layers import gated, quantize_fp8
+from standins.packed import expanded
 
 
 def _scaled(operand, scale, block):
@@ -16,7 +17,17 @@ def _scaled(operand, scale, block):
 
 @stands_in
 def gemm(
-    a, b, out, bias=None, a_scale=None, b_scale=None, transpose=False, b_scale_layout=0, activation=0, **_
+    a,
+    b,
+    out,
+    bias=None,
+    a_scale=None,
+    b_scale=None,
+    transpose=False,
+    b_scale_layout=0,
+    activation=0,
+    limit=0,
+    **_,
 ):
     x, w = np.atleast_2d(wide(a)), wide(b if transpose else b.mT)
     if a_scale is not None:
@@ -30,11 +41,18 @@ def gemm(
             w_scale = w_scale.swapaxes(-1, -2)
         x, w = _scaled(x, x_scale, 1 if blocks else 0), _scaled(w, w_scale, 128 if blocks else 0)
     result = x @ w.swapaxes(-1, -2) + (0 if bias is None else wide(bias))
-    store(out, gated(wide(torch.as_tensor(result).to(out.dtype)), activation) if activation else result)
+    store(
+        out, gated(wide(torch.as_tensor(result).to(out.dtype)), activation, limit) if activation else result
+    )
 
 
 @stands_in
 def linear(input, weight, weight_scale, out, input_scale=None, ue8m0=False, **options):
+    if options.get("weight_format"):
+        weight = expanded(weight, input.dtype).double()
+        factors = 1 if weight_scale is None else weight_scale.reshape(-1, 1)
+        gemm(input, weight * factors, out, **options | {"transpose": True})
+        return
     shape = *input.shape[:-1], weight_scale.shape[1] if weight_scale.dim() == 2 else 1
     codes, scales = torch.empty(input.shape, dtype=torch.float8_e4m3fn), torch.empty(shape)
     if input_scale is None:

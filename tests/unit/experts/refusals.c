@@ -42,7 +42,7 @@ Test(experts, a_bad_grouped_product_is_refused_with_the_rule) {
     BAD_PRODUCT(args.a.shape[1] = 24, INVALID, "the inner sizes must match");
     BAD_PRODUCT(args.out.shape[0] = 9, INVALID, "it must be [10, 64]");
     BAD_PRODUCT(args.activation = KMINT_ACTIVATION_SILU, INVALID, "it must be [10, 32]");
-    BAD_PRODUCT((args.activation = 3, args.out.shape[1] = 32), INVALID, "activation is 3");
+    BAD_PRODUCT((args.activation = 9, args.out.shape[1] = 32), INVALID, "activation is 9");
     BAD_PRODUCT(args = grouped_call(&entry, 1 << 29, true), INVALID, "under 2^31 rows");
     BAD_PRODUCT(args.expected_rows = -1, INVALID, "expected_rows is -1; it must not be negative");
     BAD_PRODUCT(args.bias = kmint_matrix(address(WEIGHTS), KMINT_F32, 1, 64), INVALID, "it must be [4, 64]");
@@ -81,7 +81,7 @@ Test(experts, a_bad_layer_is_refused_with_the_rule) {
     BAD_LAYER(args.weights.shape[1] = 1, INVALID, "the last two must be [tokens, k]");
     BAD_LAYER(args = moe_call(&entry, 10, 0), INVALID, "with k at least 1");
     BAD_LAYER(args = moe_call(&entry, 1 << 20, 1 << 11), INVALID, "under 2^31 elements");
-    BAD_LAYER(args.activation = 3, INVALID, "activation is 3");
+    BAD_LAYER(args.activation = 9, INVALID, "activation is 9");
     BAD_LAYER(args.down_bias = kmint_matrix(address(B), KMINT_F32, 4, 128), INVALID, "it must be [4, 256]");
     BAD_LAYER(args.workspace.shape[0] = 100, INVALID, "as kmint_moe_workspace tells");
     BAD_LAYER(args.down_scale = weight_scales(B_SCALE, 0, 4, 1, 1), INVALID, "only FP8 has scales");

@@ -20,7 +20,7 @@ km_spread km_tiling_spread(const km_tiling *tiling, const km_gemm_shape *shape, 
     km_spread spread = {.down = ((int)shape->m - 1) / (km_tile_m(tiling) * tiling->cluster) + 1,
                         .across = ((int)shape->n - 1) / km_tile_n(tiling) + 1};
     spread.blocks = shape->batch * spread.down * spread.across * tiling->cluster;
-    if (tiling->cluster > 1 || spread.blocks > sms)
+    if (tiling->cluster > 1 || spread.blocks > sms || shape->packing.format)
         return spread;
     const int64_t block_bytes =
         (km_min(km_tile_m(tiling), shape->m) + km_tile_n(tiling)) * shape->k * km_dtype_bytes(shape->a);

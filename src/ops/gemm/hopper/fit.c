@@ -37,6 +37,11 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
     const int per_subtile =
         ceil_div(tiling->subtile_q, 16) * 2 * deferred_bytes / (tiling->swap ? km_gemm_branches(shape) : 1);
     const int deferred = tiling->deferred > 0 ? tiling->deferred * per_subtile + 8 : 0;
+    if (shape->packing.format) {
+        const int expanded = km_tiling_relays(tiling) ? 4 * tiling->k_blocks
+                                                      : tiling->partials % 16 * (tiling->partials / 16 + 1);
+        return sums + deferred + km_tiling_mmas(tiling) * (4 * expanded + 12) + 36;
+    }
     /* A gate's temporaries are needed before its deferred subtiles are made, and fewer of them afterwards. */
     if (!km_dtype_is_fp8(shape->a) && shape->activation)
         return sums + (int)km_max(deferred + 32, 48);
@@ -70,7 +75,7 @@ km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *s
 
 static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
     /* Three consumers leave a gathering producer too few. */
-    if (shape->gather && tiling->consumers > 2)
+    if (shape->gather && tiling->consumers > 2 && km_tiling_registers(tiling, shape).consumer)
         return false;
     /* ptxas wants room for one instruction's operands even before the hand-over. */
     if (registers_at_launch(tiling, shape) < tiling->q / 2 + 26)
@@ -84,10 +89,11 @@ static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) 
 
 /* As many stages as fit, up to `wanted`. */
 static int stages_within(int budget, km_tiling tiling, const km_gemm_shape *shape, int wanted) {
-    tiling.stages = (int)km_min(wanted, budget / ((tiling.p + tiling.q) * tiling.k_blocks * 128));
+    tiling.stages = (int)km_min(wanted, budget / km_tiling_stage_bytes(&tiling, shape));
     while (tiling.stages > 0 && km_tiling_layout(&tiling, shape).bytes > budget)
         tiling.stages--;
-    return tiling.stages;
+    /* In a relay, each stage of the ring belongs to one consumer. */
+    return tiling.stages - (km_tiling_relays(&tiling) ? tiling.stages % tiling.consumers : 0);
 }
 
 /* Wide stages cost fewer barriers and copies, but the ring needs several, and none should be mostly tail. */
@@ -103,6 +109,25 @@ static int choose_k_blocks(const km_tiling *tiling, const km_gemm_shape *shape, 
     return k_blocks;
 }
 
+/* A packed b's stage may have any count of K blocks that cuts no group, and whose scales TMA can copy.
+ * Each stage costs about as much as half a K block, and so does padding past K. */
+static int choose_packed_k_blocks(km_tiling tiling, const km_gemm_shape *shape, int budget, int blocks_of_k) {
+    int best = 2, least = INT32_MAX;
+    for (tiling.k_blocks = 1; tiling.k_blocks <= 8; tiling.k_blocks++) {
+        const int k = tiling.k_blocks * KM_CODE_BLOCK_K;
+        const int cost = ceil_div(blocks_of_k, tiling.k_blocks) * (2 * tiling.k_blocks + 1);
+        if ((k < shape->packing.group || k % km_max(shape->packing.group, 1) == 0) &&
+            km_scale_bytes(shape->packing, k) % 16 == 0 &&
+            (tiling.k_blocks == 1 ||
+             km_tiling_stage_bytes(&tiling, shape) <= budget / (KM_ENOUGH_STAGES + 1)) &&
+            cost < least) {
+            best = tiling.k_blocks;
+            least = cost;
+        }
+    }
+    return best;
+}
+
 /* Past the next two tiles, a deeper ring holds nothing of use. Groups' tiles are short and many, so theirs
  * does. */
 static int useful_stages(const km_tiling *tiling, const km_gemm_shape *shape, int blocks_of_k) {
@@ -110,7 +135,10 @@ static int useful_stages(const km_tiling *tiling, const km_gemm_shape *shape, in
         return 8;
     const int most =
         km_dtype_is_fp8(shape->a) && tiling->k_blocks > 1 ? KM_MOST_WIDE_FP8_STAGES : KM_MOST_STAGES;
-    return shape->grouped ? most : (int)km_min(km_max(2 * ceil_div(blocks_of_k, tiling->k_blocks), 3), most);
+    return shape->grouped
+               ? most
+               : (int)km_min(
+                     km_max(2 * ceil_div(blocks_of_k, tiling->k_blocks), 3 + km_tiling_relays(tiling)), most);
 }
 
 static bool has_whole_warps(const km_tiling *tiling) {
@@ -119,7 +147,8 @@ static bool has_whole_warps(const km_tiling *tiling) {
 
 /* Stages as much of the output tile in shared memory as leaves the ring deep enough. */
 static void choose_subtiles(km_tiling *tiling, const km_gemm_shape *shape, int budget, int wanted) {
-    if (tiling->swap && (tiling->q <= 16 || !has_whole_warps(tiling))) {
+    if (tiling->swap && (tiling->q <= 16 || !has_whole_warps(tiling) || km_tiling_relays(tiling) ||
+                         (shape->packing.format && tiling->p < 64))) {
         tiling->subtile_q = -1;
         return;
     }
@@ -143,6 +172,10 @@ static bool suits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
 }
 
 static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
+    if (shape->packing.format) {
+        tiling->partials = 16 + 2;
+        return;
+    }
     tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(tiling->k_blocks, 4) : 1;
     while (tiling->partials > 1 && (tiling->partials * tiling->q > 256 || !fits_registers(tiling, shape)))
         tiling->partials /= 2;
@@ -185,7 +218,8 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
     const int budget = arch->shared_bytes;
     const int blocks_of_k = shape->k ? (int)km_ceil_div(shape->k * km_dtype_bytes(shape->a), 128) : 2;
     if (!tiling->k_blocks)
-        tiling->k_blocks = choose_k_blocks(tiling, shape, budget, blocks_of_k);
+        tiling->k_blocks = shape->packing.format ? choose_packed_k_blocks(*tiling, shape, budget, blocks_of_k)
+                                                 : choose_k_blocks(tiling, shape, budget, blocks_of_k);
     const int useful = useful_stages(tiling, shape, blocks_of_k);
     if (!tiling->subtile_q) {
         choose_subtiles(tiling, shape, budget, (int)km_min(useful, KM_ENOUGH_STAGES));
@@ -199,9 +233,14 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
     if (!tiling->deferred && can_defer(shape))
         choose_deferred(tiling, shape);
     if (!tiling->prefetch)
-        tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks * 128),
+        tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks *
+                                                            (shape->packing.format ? 32 : 128)),
                                        KM_MOST_PREFETCHED_STAGES) *
                            (shape->grouped ? 2 : 1);
+    if (shape->packing.format && !km_tiling_relays(tiling) &&
+        (4 * tiling->k_blocks % (tiling->partials % 16) ||
+         4 * tiling->k_blocks / (tiling->partials % 16) < tiling->partials / 16))
+        return false;
     return tiling->stages >= 2 && km_tiling_layout(tiling, shape).bytes <= budget &&
            (tiling->subtile_q < 0 ? tiling->swap : has_whole_warps(tiling)) && fits_registers(tiling, shape);
 }

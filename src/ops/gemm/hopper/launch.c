@@ -11,7 +11,8 @@ static int common_power(int x, int y) {
 }
 
 static void pack_dense(const km_tiling *tiling, const km_gemm_shape *shape, int sms, km_gemm_params *params) {
-    const km_gemm_shape sizes = {params->batch, params->m, params->n, params->k, .a = shape->a};
+    const km_gemm_shape sizes = {params->batch, params->m,     params->n,
+                                 params->k,     .a = shape->a, .packing = shape->packing};
     const km_spread spread = km_tiling_spread(tiling, &sizes, sms);
     km_gemm_schedule_dense(params, km_tile_m(tiling) * tiling->cluster, km_tile_n(tiling),
                            spread.across_first);

@@ -7,7 +7,7 @@ enum { BARRIER_BYTES = 8, PACKET_BYTES = 16, TILE_BYTES = 16, SWIZZLE_ALIGNMENT 
 
 int km_tiling_scale_run(const km_tiling *tiling, const km_gemm_shape *shape) {
     const int columns = km_tile_n(tiling) / km_gemm_branches(shape);
-    return (int)km_min(columns & -columns, KM_FP8_BLOCK);
+    return (int)km_min(columns & -columns, KM_FP8_BLOCK / (km_gemm_alternates(shape) ? 2 : 1));
 }
 
 km_subtile km_tiling_subtile(const km_tiling *tiling, const km_gemm_shape *shape) {
@@ -18,6 +18,14 @@ km_subtile km_tiling_subtile(const km_tiling *tiling, const km_gemm_shape *shape
     return (km_subtile){tiling->swap ? along_q : along_p, columns, swizzle_bytes};
 }
 
+int km_tiling_stage_bytes(const km_tiling *tiling, const km_gemm_shape *shape) {
+    if (!shape->packing.format)
+        return (tiling->p + tiling->q) * tiling->k_blocks * 128;
+    const int k = tiling->k_blocks * KM_CODE_BLOCK_K;
+    const int64_t of_b = tiling->p / 8 * (km_code_bytes(k) + km_scale_bytes(shape->packing, k));
+    return (int)km_round_up(of_b, SWIZZLE_ALIGNMENT) + tiling->q * tiling->k_blocks * 128;
+}
+
 /* Returns where the next `bytes` start. */
 static int take(int *used, int bytes) {
     *used += bytes;
@@ -25,7 +33,8 @@ static int take(int *used, int bytes) {
 }
 
 km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
-    const int rows = tiling->p + tiling->q, ring_bytes = tiling->stages * rows * tiling->k_blocks * 128;
+    const int rows = tiling->p + tiling->q,
+              ring_bytes = tiling->stages * km_tiling_stage_bytes(tiling, shape);
     const int scaled_k_blocks = shape->scaling == KM_SCALING_BLOCK ? tiling->stages * tiling->k_blocks : 0;
     const int along_q_bytes = tiling->consumers * tiling->q * (int)sizeof(float);
     const km_subtile subtile = km_tiling_subtile(tiling, shape);
@@ -43,6 +52,7 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
     const int unaligned_stages = shape->unaligned ? tiling->stages : 0;
     layout.overhangs_at = take(&used, unaligned_stages * rows * tiling->k_blocks * PACKET_BYTES);
     layout.landed_at = take(&used, (int)km_round_up(unaligned_stages, 2) * BARRIER_BYTES);
+    layout.relay_at = take(&used, km_tiling_relays(tiling) ? 64 * tiling->q * (int)sizeof(float) : 0);
     layout.a_scales_at = take(&used, scaled_k_blocks * km_tile_m(tiling) * (int)sizeof(float));
     layout.b_scales_at = take(&used, scaled_k_blocks * layout.b_scales * (int)sizeof(float));
     layout.q_scales_at = take(&used, shape->scaling == KM_SCALING_OUTER ? along_q_bytes : 0);
@@ -52,10 +62,10 @@ km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *
     layout.tile_list_at = take(&used, layout.listed_tiles * TILE_BYTES);
     layout.schedule_at = take(&used, km_gemm_table_bytes(shape));
 
-    /* wgmma reads 64 rows of P whatever the tile has, and a flexible kernel's may be up to 32 rows wider than
-     * its tile. In the last stage, both run past the ring. */
+    /* wgmma reads 64 rows of an unpacked P whatever the tile has, and a flexible kernel's may be up to 32
+     * rows wider than its tile. In the last stage, both run past the ring. */
     const int covered_p = tiling->consumers * km_tiling_mmas(tiling) * 64;
     const int rows_beyond = cuts_ring ? 32 : covered_p - tiling->p - tiling->q * tiling->k_blocks;
-    layout.bytes = (int)km_max(used, ring_bytes + rows_beyond * 128);
+    layout.bytes = (int)km_max(used, ring_bytes + (shape->packing.format ? 0 : rows_beyond * 128));
     return layout;
 }

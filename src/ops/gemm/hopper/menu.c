@@ -226,9 +226,14 @@ km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch) {
         km_tiling tiling = {
             .p = 64, .q = 64, .cluster = 1, .k_blocks = 2, .stages = 5, .buffers = 1, .partials = 1};
         tiling.subtile_q = km_tiling_out_q(&tiling, shape);
+        if (shape->packing.format)
+            tiling = (km_tiling){
+                .swap = 1, .p = 64, .q = 64, .cluster = 1, .k_blocks = 2, .stages = 5, .subtile_q = -1};
         km_tiling_fit(&tiling, shape, arch);
         return tiling;
     }
+    if (shape->packing.format)
+        return km_tiling_choose_packed(shape, arch);
     if (shape->grouped)
         return km_tiling_choose_grouped(shape, arch);
     if (!shape->open)

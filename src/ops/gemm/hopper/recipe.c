@@ -8,14 +8,24 @@
 
 _Static_assert(sizeof(km_hopper_state) <= KM_RECIPE_STATE_BYTES, "a recipe holds the state");
 
+/* The distance between the widths of a packed kernel's wgmma. Only groups' wide tiles have several. */
+static int width_step(const km_tiling *tiling, const km_gemm_shape *shape) {
+    const bool several =
+        shape->grouped && !shape->unaligned && tiling->q % 32 == 0 && !km_tiling_relays(tiling);
+    return several ? 32 : tiling->q;
+}
+
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     km_hopper_state state;
     memcpy(&state, recipe->state, sizeof state);
     const km_gemm_shape *shape = &state.shape;
     const bool swap = state.tiling.swap;
-    const km_wgmma widest = {km_tiling_widest(&state.tiling).q, swap ? shape->b : shape->a,
-                             swap ? shape->a : shape->b, false};
-    if (!state.tiling.most_q)
+    km_wgmma widest = {km_tiling_widest(&state.tiling).q, swap ? shape->b : shape->a,
+                       swap ? shape->a : shape->b, shape->packing.format != 0};
+    if (shape->packing.format)
+        for (; widest.width > 0; widest.width -= width_step(&state.tiling, shape))
+            km_wgmma_write(&widest, 1, source);
+    else if (!state.tiling.most_q)
         km_wgmma_write(&widest, 1, source);
     else if (shape->grouped) /* a group's tile may have a single row */
         km_wgmma_write_flexible(widest, 8, 16, source);
@@ -54,6 +64,8 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const
         {"CONSUMERS", tiling->consumers},
         {"MMAS", km_tiling_mmas(tiling)},
         {"PARTIALS", tiling->partials},
+        {"RELAY", km_tiling_relays(tiling)},
+        {"WIDTH_STEP", shape->packing.format ? width_step(tiling, shape) : 0},
         {"PRODUCER_REGISTERS", registers.producer},
         {"CONSUMER_REGISTERS", registers.consumer},
         {"SUBTILE_Q", km_max(tiling->subtile_q, 0)},
@@ -69,6 +81,7 @@ void km_tiling_recipe(const km_tiling *tiling, const km_gemm_shape *shape, const
         {"Q_BIAS_AT", layout.q_bias_at},
         {"OVERHANGS_AT", layout.overhangs_at},
         {"LANDED_AT", layout.landed_at},
+        {"RELAY_AT", layout.relay_at},
         {"BARRIERS_AT", layout.barriers_at},
         {"TILE_LIST_AT", layout.tile_list_at},
         {"LISTED_TILES", layout.listed_tiles},

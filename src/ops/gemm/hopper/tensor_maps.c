@@ -41,21 +41,48 @@ static km_tensor_map operand_map(const km_tiling *tiling, const km_gemm_shape *s
     return map;
 }
 
-/* A gate's b, whose halves arrive interleaved by 8 rows. The last dimension runs through the whole batch, and
- * ends with the last matrix's first half, so that no box reaches past the second. */
+/* A gate's b, whose branches arrive interleaved by 8 rows. The last dimension runs through the whole batch,
+ * and ends with the last matrix's gate, so that no box reaches past its up. */
 static km_tensor_map interleaving_map(const km_tiling *tiling, const km_gemm_shape *shape,
                                       km_gemm_params *params) {
-    const int half = params->n / 2;
-    params->b_octets_per_batch = (int)(params->b.batch_stride / params->b.row_stride / 8);
+    const int half = params->n / 2, spacing = km_gemm_alternates(shape) ? 2 : 1; /* of a branch's rows */
+    params->b_octets_per_batch = (int)(params->b.batch_stride / params->b.row_stride / 8 / spacing);
     km_tensor_map map = map_of(params->b, 1, 8, params->k, km_dtype_bytes(shape->a));
     map.sizes[2] = 2;
     map.sizes[3] = (uint64_t)(params->batch - 1) * (uint64_t)params->b_octets_per_batch + (uint64_t)half / 8;
-    map.strides[1] = map.strides[0] * (uint64_t)half;
+    map.strides[1] = map.strides[0] * (uint64_t)(spacing == 1 ? half : 1);
+    map.strides[0] *= (uint64_t)spacing;
     map.strides[2] = map.strides[0] * 8;
     map.box[1] = 8;
     map.box[2] = 2;
     map.box[3] = (uint32_t)km_tile_n(tiling) / 16;
     return map;
+}
+
+/* A packed b's codes and scales, in words. A gate's halves arrive interleaved by octets, as above. */
+static void packed_maps(const km_tiling *tiling, const km_gemm_shape *shape, km_gemm_params *params,
+                        km_tensor_map *codes, km_tensor_map *scales) {
+    const uint32_t halves = shape->activation && !km_gemm_alternates(shape) ? 2 : 1;
+    const uint64_t octet_bytes = (uint64_t)km_octet_bytes(shape->packing, params->k);
+    const uint64_t code_bytes = (uint64_t)km_code_bytes(params->k);
+    params->b_octets_per_batch = (int)km_ceil_div(params->n, 8);
+    const uint64_t octets = (uint64_t)params->b_octets_per_batch;
+    *codes = (km_tensor_map){
+        .base = params->b.data,
+        .element_bytes = 4,
+        .rank = 4,
+        .sizes = {KM_CODE_BLOCK_BYTES / 4, code_bytes / KM_CODE_BLOCK_BYTES, halves,
+                  (uint64_t)(params->batch - 1) * octets + octets / halves},
+        .strides = {KM_CODE_BLOCK_BYTES, octets / halves * octet_bytes, octet_bytes},
+        .box = {KM_CODE_BLOCK_BYTES / 4, (uint32_t)tiling->k_blocks, halves,
+                (uint32_t)tiling->p / 8 / halves},
+        .promotion_bytes = 128,
+    };
+    *scales = *codes;
+    scales->base = (const char *)params->b.data + code_bytes;
+    scales->sizes[0] = (octet_bytes - code_bytes) / 4;
+    scales->sizes[1] = scales->box[1] = 1;
+    scales->box[0] = (uint32_t)km_scale_bytes(shape->packing, tiling->k_blocks * KM_CODE_BLOCK_K) / 4;
 }
 
 static km_tensor_map output_map(const km_tiling *tiling, const km_gemm_shape *shape,
@@ -74,19 +101,24 @@ void km_hopper_tensor_maps(const km_tiling *tiling, const km_gemm_shape *shape, 
     km_gemm_params *params = km_gemm_params_of(call);
     km_tensor_map *maps = call->tensor_maps;
     call->tensor_map_count = 0;
-    if (shape->unaligned)
+    if (shape->packing.format)
+        packed_maps(tiling, shape, params, &maps[1], &maps[3]);
+    else if (shape->unaligned)
         return;
-    maps[1] = shape->activation ? interleaving_map(tiling, shape, params)
-                                : operand_map(tiling, shape, params, params->b, params->n, km_tile_n(tiling),
-                                              shape->b_k_major);
+    else if (shape->activation)
+        maps[1] = interleaving_map(tiling, shape, params);
+    else
+        maps[1] =
+            operand_map(tiling, shape, params, params->b, params->n, km_tile_n(tiling), shape->b_k_major);
     /* A b that streams from DRAM arrives some 4% faster if L2 fetches only the lines that are asked for. */
     if (params->stream_b)
         maps[1].promotion_bytes = 128;
-    /* A gathered a needs no map, so b's stands in for it. */
-    maps[0] = shape->gather ? maps[1]
-                            : operand_map(tiling, shape, params, params->a, params->m, params->a_box_rows,
-                                          shape->a_k_major);
-    call->tensor_map_count = 2;
-    if (params->out_aligned && tiling->subtile_q > 0)
-        maps[call->tensor_map_count++] = output_map(tiling, shape, params);
+    /* b's map stands in for any that the kernel does not use. */
+    const bool maps_a = !shape->gather && !shape->unaligned;
+    const bool maps_out = params->out_aligned && tiling->subtile_q > 0;
+    maps[0] = maps_a ? operand_map(tiling, shape, params, params->a, params->m, params->a_box_rows,
+                                   shape->a_k_major)
+                     : maps[1];
+    maps[2] = maps_out ? output_map(tiling, shape, params) : maps[1];
+    call->tensor_map_count = shape->packing.format ? 4 : maps_out ? 3 : 2;
 }

@@ -42,6 +42,11 @@ static inline int km_tiling_mmas(const km_tiling *tiling) {
            1;
 }
 
+/* Whether the consumers of a packed b share the same rows, and take turns along K. */
+static inline bool km_tiling_relays(const km_tiling *tiling) {
+    return tiling->p <= 64 && tiling->consumers > 1;
+}
+
 /* The extent along Q of a tile's output, which a gate halves where Q is b. */
 static inline int km_tiling_out_q(const km_tiling *tiling, const km_gemm_shape *shape) {
     return tiling->q / (tiling->swap ? 1 : km_gemm_branches(shape));
@@ -69,10 +74,12 @@ static inline bool km_whole_k_blocks(const km_gemm_shape *shape) {
 /* A kernel's shared memory. The members are the constants of those names. */
 typedef struct km_shared_layout {
     int staging_at, subtile_bytes, a_scales_at, b_scales_at, b_scales, q_scales_at, q_bias_at, overhangs_at,
-        landed_at, barriers_at, tile_list_at, schedule_at;
+        landed_at, relay_at, barriers_at, tile_list_at, schedule_at;
     int most_stages, listed_tiles;
     int bytes; /* in all */
 } km_shared_layout;
+
+int km_tiling_stage_bytes(const km_tiling *tiling, const km_gemm_shape *shape);
 
 /* For the widest tile. */
 km_shared_layout km_tiling_layout(const km_tiling *tiling, const km_gemm_shape *shape);
@@ -131,6 +138,10 @@ km_tiling km_tiling_choose(const km_gemm_shape *shape, const km_arch *arch);
 /* ---- grouped.c ---- */
 
 km_tiling km_tiling_choose_grouped(const km_gemm_shape *shape, const km_arch *arch);
+
+/* ---- packed.c ---- */
+
+km_tiling km_tiling_choose_packed(const km_gemm_shape *shape, const km_arch *arch);
 
 /* ---- recipe.c ---- */
 

@@ -1,13 +1,12 @@
 /* The gate of a gated MLP, as an op of its own. */
 #include "base/error.h"
+#include "ops/gemm/gemm.h"
 #include "ops/rows/teams/results.h"
 
-/* A name's index is its kmint_activation minus 1. */
-static const char *const activations[] = {"silu", "gelu_tanh", NULL};
-
+/* The activation's field is its kmint_activation minus 1. */
 static const km_field fields[] = {
     KM_TEAM_FIELDS,
-    [KM_ACT_AND_MUL_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = activations},
+    [KM_ACT_AND_MUL_ACTIVATION] = {"activation", KM_FIELD_CHOICE, .choices = km_gemm_activations + 1},
     {0},
 };
 
@@ -22,6 +21,7 @@ static const km_operand operands[] = {
 static const km_scalar scalars[] = {
     KM_INTEGER(kmint_act_and_mul_args, activation),
     KM_FLAG(kmint_act_and_mul_args, ue8m0),
+    KM_FLOAT(kmint_act_and_mul_args, limit),
     {0},
 };
 
@@ -33,17 +33,17 @@ static kmint_status describe(const void *arguments, km_call *call) {
         return km_fail(KMINT_ERROR_INVALID,
                        "act_and_mul: input is %s; its columns must be a gate and an equal up half",
                        km_shape_text(&args->input).text);
-    if (args->activation > KMINT_ACTIVATION_GELU_TANH)
-        return km_fail(KMINT_ERROR_INVALID, "act_and_mul: activation is %d; it must be a kmint_activation",
-                       (int)args->activation);
+    float limit = args->limit;
+    KM_TRY(km_check_activation("act_and_mul", args->activation, &limit));
     const int64_t columns = args->input.shape[last] / 2;
     KM_TRY(km_team_describe(KM_OP_ACT_AND_MUL, KM_TEAM_OPERANDS(args, columns), call));
-    call->problem.field[KM_ACT_AND_MUL_ACTIVATION] = args->activation == KMINT_ACTIVATION_GELU_TANH;
+    call->problem.field[KM_ACT_AND_MUL_ACTIVATION] = args->activation ? (int32_t)args->activation - 1 : 0;
     if (call->empty || columns == 0)
         return KMINT_OK;
     kmint_tensor up = args->input;
     up.data = (char *)up.data + columns * up.strides[last] * km_dtype_bytes(up.dtype);
     km_layer_params *params = km_layer_params_of(call);
+    params->limit = limit;
     params->second = km_team_view_of(&params->team, &up);
     return KMINT_OK;
 }

@@ -52,11 +52,30 @@ KM_DEVICE void for_each_box(const km_gemm_params &p, const Tile &tile, int step,
     }
 }
 
+// The same for b. A packed one has a box of codes, from [words][K block][branch][octet], and one of scales,
+// from [words][1][branch][octet].
+template <typename Copy>
+KM_DEVICE void for_each_b_box(const km_gemm_params &p, const Tile &tile, int step, Copy copy) {
+#if B_FORMAT
+    const int octet = tile.batch * p.b_octets_per_batch + tile.n / (ALTERNATING ? 4 : 8);
+    copy(0, Box{p.tensor_maps[1], 0, step * K_BLOCKS, 0, octet});
+    copy(BTile::SCALES_AT, Box{p.tensor_maps[3], group_offset(step * TILE_K) / 4, 0, 0, octet});
+#else
+    for_each_box<B>(p, tile, step, copy);
+#endif
+}
+
+KM_DEVICE void prefetch_b_maps(const km_gemm_params &p) {
+    prefetch_map(p.tensor_maps[1]);
+    if constexpr (B::PACKED)
+        prefetch_map(p.tensor_maps[3]);
+}
+
 // Run by one thread. The blocks of a cluster take turns to load b for all of them.
 KM_DEVICE void load_b(const km_gemm_params &p, const Tile &tile, int step, Stage stage) {
     if (step % CLUSTER != cluster_rank())
         return;
-    for_each_box<B>(p, tile, step, [&](u32 offset, Box box) {
+    for_each_b_box(p, tile, step, [&](u32 offset, Box box) {
         if constexpr (CLUSTER == 1)
             load_box(stage.data(p) + offset, box, stage.full(), p.stream_b);
         else
@@ -75,5 +94,5 @@ KM_DEVICE void prefetch_b(const km_gemm_params &p) {
         return;
 #pragma unroll 1
     for (int step = 0; step < p.prefetch_stages; step++)
-        for_each_box<B>(p, tile, step, [&](u32, Box box) { prefetch_box(box, p.stream_b && !GROUPED); });
+        for_each_b_box(p, tile, step, [&](u32, Box box) { prefetch_box(box, p.stream_b && !GROUPED); });
 }

@@ -46,7 +46,7 @@ struct RowGatherer {
 };
 
 KM_DEVICE void prepare_loader(const km_gemm_params &p) {
-    prefetch_map(p.tensor_maps[1]);
+    prefetch_b_maps(p);
 }
 
 KM_DEVICE void produce(const km_gemm_params &p, int warp) {
@@ -58,7 +58,7 @@ KM_DEVICE void produce(const km_gemm_params &p, int warp) {
         ScaleLoader scales(p, tile, threadIdx.x);
         fill_stages(p, stage, [&](int step) {
             if (warp == 0 && elect_one()) {
-                barrier_expect(stage.full(), B_STAGE_BYTES);
+                barrier_expect(stage.full(), B_LOADED_BYTES);
                 load_b(p, tile, step, stage);
             }
             gatherer.load(p, step, stage);

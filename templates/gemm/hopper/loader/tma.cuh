@@ -8,14 +8,14 @@
 constexpr int FULL_ARRIVALS = 1 + ScaleLoader::THREADS;
 
 KM_DEVICE void prepare_loader(const km_gemm_params &p) {
-    prefetch_map(p.tensor_maps[1]);
+    prefetch_b_maps(p);
     prefetch_map(p.tensor_maps[0]);
 }
 
 KM_DEVICE void load_operands(const km_gemm_params &p) {
     Stage stage;
     for_each_tile(p, [&](const Tile &tile) {
-        const u32 bytes = loaded_rows(p, tile) * A_ROW_BYTES + B_STAGE_BYTES;
+        const u32 bytes = loaded_rows(p, tile) * A_ROW_BYTES + B_LOADED_BYTES;
         fill_stages(p, stage, [&](int step) {
             barrier_expect(stage.full(), bytes);
             load_b(p, tile, step, stage);

@@ -31,12 +31,13 @@ struct Descriptors {
 };
 
 // Tells every block that loads into this stage that one warp has finished with it. Each lane reads block
-// scales for itself, and then arrives for itself too: racecheck does not accept one lane's arrival on behalf
-// of the others.
-constexpr int RELEASES_PER_WARP = (BLOCK_SCALED ? 32 : 0) + (CLUSTER > 1 ? CLUSTER : !BLOCK_SCALED);
-constexpr int EMPTY_ARRIVALS = CONSUMERS * 4 * RELEASES_PER_WARP;
+// scales or packed codes for itself, and then arrives for itself too: racecheck does not accept one lane's
+// arrival on behalf of the others.
+constexpr bool LANES_READ = BLOCK_SCALED || B::PACKED;
+constexpr int RELEASES_PER_WARP = (LANES_READ ? 32 : 0) + (CLUSTER > 1 ? CLUSTER : !LANES_READ);
+constexpr int EMPTY_ARRIVALS = (RELAY ? 1 : CONSUMERS) * 4 * RELEASES_PER_WARP;
 KM_DEVICE void release(Stage stage, Place place) {
-    if (BLOCK_SCALED || (CLUSTER == 1 && place.lane == 0))
+    if (LANES_READ || (CLUSTER == 1 && place.lane == 0))
         barrier_arrive(stage.empty());
     if (CLUSTER > 1 && place.lane < CLUSTER)
         barrier_arrive_at(stage.empty(), place.lane);

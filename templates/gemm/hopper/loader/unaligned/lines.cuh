@@ -25,6 +25,8 @@ template <typename X> struct Lines {
     int rows;
 
     static KM_METHOD bool exist(const km_gemm_params &p) {
+        if constexpr (X::PACKED)
+            return false;
         return X::is_transposed(p) || (X::EVENLY_SPACED && (X::IS_B ? p.b : p.a).column_stride == 1);
     }
 

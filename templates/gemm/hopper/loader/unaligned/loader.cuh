@@ -3,9 +3,11 @@
 // The first warpgroup starts the asynchronous copies, and runs as far ahead as the ring allows. Each stage
 // has a third mbarrier, which says that those have landed. One more warpgroup for each operand then finishes
 // the stage: it shifts the operand's lines into place, or copies one that has no lines element by element.
+// A packed b is always aligned, so TMA loads it.
 #pragma once
 
 #include "gemm/hopper/loader/block_scales.cuh"
+#include "gemm/hopper/loader/boxes.cuh"
 #include "gemm/hopper/loader/unaligned/elements.cuh"
 #include "gemm/hopper/loader/unaligned/lines.cuh"
 
@@ -49,10 +51,17 @@ template <typename X> KM_DEVICE void finish_stages(const km_gemm_params &p) {
 #pragma unroll 1
         for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
             barrier_wait(landed(stage), stage.parity);
-            if (!Lines<X>::exist(p))
+            if constexpr (X::PACKED) {
+                if (line == 0) {
+                    barrier_expect(stage.full(), B_LOADED_BYTES);
+                    load_b(p, tile, step, stage);
+                    continue;
+                }
+            } else if (!Lines<X>::exist(p)) {
                 copy_elements<X>(p, tile, step * TILE_K, stage);
-            else if (shift)
+            } else if (shift) {
                 shift_line<X>(p, stage, line, shift);
+            }
             fence_async_proxy();
             barrier_arrive(stage.full());
         }

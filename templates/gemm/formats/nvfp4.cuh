@@ -1,0 +1,34 @@
+// NVFP4: a weight is e2m1(code) * e4m3(scale), which is exact. Its global scale is b's outer scale, and so
+// multiplies the finished sum.
+//
+// A group holds eight scales in a form that one instruction decodes: bits 11 to 4 of the BF16 that is 2^112
+// times the scale's magnitude. A scale's sign, and a scale of zero, are packed into its codes.
+#pragma once
+
+#include "gemm/formats/e2m1.cuh"
+
+struct Codes {
+    using GivenScale = u8;
+    struct Scale {
+        u32 factors; // a BF16, twice
+    };
+
+    KM_DEVICE Scale read_scale(const u8 *group, u32 row) {
+        return {group[row] * 0x00100010u + 0x70007000u};
+    }
+
+    KM_DEVICE u32 expand(u32 word, int pair, Scale scale) {
+        return scale_e2m1_pair<126 - 112>(tiny_e2m1_pair(word, pair), scale.factors);
+    }
+
+    KM_DEVICE u32 pack_pair(u32 byte, int pair, GivenScale scale) {
+        return pack_e2m1_pair((scale & 0x7f ? byte : byte & 0x88) ^ (scale & 0x80 ? 0x88 : 0), pair);
+    }
+
+    KM_DEVICE void write_scale(u8 *group, u32 row, GivenScale scale, u8) {
+        // In E4M3's place in a float, its bits are worth 2^-120 of the scale, even where they are subnormal.
+        const u32 magnitude = scale & 0x7f;
+        const float value = mul_rn(bits_float(magnitude << 20), 0x1p120f);
+        group[row] = magnitude == 0x7f ? 0xff : u8(float_bits(mul_rn(value, 0x1p112f)) >> 20);
+    }
+};
