@@ -12,7 +12,7 @@ import kmint
 from kmint.engines.hooks import Hook
 
 # The arguments that a function may overwrite.
-_OVERWRITTEN = {"x", "residual", "hidden_states", "q", "k", "out", "output"}
+_OVERWRITTEN = {"x", "residual", "hidden_states", "q", "k", "query", "key", "out", "output"}
 
 
 def _error(ours: torch.Tensor, theirs: torch.Tensor) -> float:

@@ -24,7 +24,7 @@ _LLAMA = _COMMON | {
     "vocab_size": 128256,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 40960,
 }
 _QWEN = _COMMON | {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -42,7 +42,7 @@ _QWEN = _COMMON | {
     "vocab_size": 151936,
     "rms_norm_eps": 1e-6,
     "rope_theta": 1000000.0,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 40960,
 }
 _ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(4)]
 # What one of eight tensor-parallel ranks holds: an eighth of the heads, the MLPs' widths and the vocabulary.
@@ -93,37 +93,98 @@ MODELS = {
     "qwen-fp8": _QWEN
     | {"quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": ["lm_head", *_ROUTERS]}},
     "deepseek": _DEEPSEEK,  # DeepSeek-V3
-    # Not timed. It runs the layers that have one scale per tensor.
-    "llama-fp8": _LLAMA
-    | {"num_hidden_layers": 2, "quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
+}
+
+# The checks start many servers at once, so their models are small. Most share their layers' shapes.
+_SMALL = _COMMON | {
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 32768,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_WINDOWS = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_DRAFT = _LLAMA | _SMALL | {"num_hidden_layers": 1}
+
+SMALL_MODELS = {
+    "small-llama": _LLAMA | _SMALL,
+    "small-llama-fp8": _LLAMA
+    | _SMALL
+    | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
+    "small-eagle": _DRAFT | {"architectures": ["LlamaForCausalLMEagle"]},
+    "small-eagle3": _DRAFT
+    | {"architectures": ["LlamaForCausalLMEagle3"], "num_key_value_heads": 8, "draft_vocab_size": None},
+    "small-qwen": _QWEN | _SMALL | _EXPERTS,
+    "small-deepseek": _DEEPSEEK
+    | {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "vocab_size")}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2},
+    "small-gemma": _SMALL
+    | _WINDOWS
+    | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "tie_word_embeddings": True}
+    | {"hidden_act": "gelu_pytorch_tanh", "query_pre_attn_scalar": 168},
+    "small-gpt-oss": _SMALL
+    | _WINDOWS
+    | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64, "swiglu_limit": 7.0}
+    | {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": 4},
+    "small-hybrid": _SMALL
+    | _EXPERTS
+    | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
+    | {"full_attention_interval": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    | {
+        "shared_expert_intermediate_size": 256,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
+    },
 }
 
 
-def write_config(model: str, parent: str | None = None) -> str:
+def write_config(model: str, parent: str | None = None, layers: int | None = None) -> str:
     """Returns a folder that holds the model's config.json."""
     folder = Path(parent or tempfile.mkdtemp(), model)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(MODELS[model], indent=1))
+    config = (MODELS | SMALL_MODELS)[model] | ({"num_hidden_layers": layers} if layers else {})
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
     return str(folder)
+
+
+def _imitate_target(draft: torch.nn.Module) -> None:
+    """Makes an EAGLE draft pass on its token's embedding, which decides about half of the target's tokens."""
+    inner = draft.model
+    width = inner.fc.out_features
+    first_half = torch.eye(width, 2 * width, device=inner.fc.weight.device)
+    inner.fc.weight.mul_(0.02)
+    if type(draft).__name__ == "LlamaForCausalLMEagle":
+        inner.fc.weight.add_(first_half)
+    else:  # EAGLE-3 sees the embedding only through attention, so each head attends to its own token
+        attention = inner.layers[0].self_attn
+        attention.qkv_proj.weight.copy_(torch.cat([2 * first_half, 2 * first_half, first_half]))
+        attention.o_proj.weight.copy_(first_half[:, :width])
 
 
 @torch.no_grad()
 def randomize(model: torch.nn.Module) -> None:
     """Weights of a trained model's size. The engines' dummy ones are so small that nothing would round."""
     torch.manual_seed(0)
+    is_tied = model.config.tie_word_embeddings
     for name, parameter in model.named_parameters():
-        if name.endswith("input_scale"):
-            parameter.fill_(1 / 32)
+        if name.endswith(("input_scale", ".k_scale", ".v_scale")):
+            parameter.fill_(1 / 16 if name.endswith("v_scale") else 1 / 32)
         elif "scale" in name:
             parameter.uniform_(0.015 / 100, 0.025 / 100)
         elif parameter.dtype == torch.float8_e4m3fn:
             for matrix in parameter if parameter.dim() == 3 else [parameter]:
                 matrix.copy_(torch.empty_like(matrix, dtype=torch.bfloat16).normal_(0, 100).clamp_(-448, 448))
         elif parameter.dim() == 1:
-            parameter.normal_(0 if "bias" in name else 1, 0.001 if "bias" in name else 0.1)
+            parameter.normal_(0 if "bias" in name else 1, 0.001 if "bias" in name else 0.05)
         else:
             # If attention's output outweighed the embedding, all tokens would choose the same experts.
-            parameter.normal_(0, 1 if "embed" in name else 0.02)
+            parameter.normal_(0, 1 if "embed" in name and not is_tied else 0.02)
+    if "Eagle" in type(model).__name__:
+        _imitate_target(model)
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
@@ -133,5 +194,5 @@ def prompts(count: int, length: int) -> list[list[int]]:
 
 
 if __name__ == "__main__":
-    for name in MODELS:
+    for name in MODELS | SMALL_MODELS:
         print(write_config(name, sys.argv[1]))

@@ -1,65 +1,50 @@
-"""Sends seeded requests through the whole of SGLang, alone and then together, and counts the equal ones.
+"""`sglang serve` with its usual options, where `--load-format dummy` gives weights of a trained model's size.
 
-KMINT_OPS=all python sglang_server.py qwen deterministic
+Where COMPARE_ATTENTION is set, a layer's first prefills also run FlashAttention-3, and print the difference.
 """
 
-import json
+import functools
 import os
+import sys
+from collections import Counter
+from typing import Any
 
-import sglang
-import sglang_setup
-from models import prompts
+import torch
+from models import randomize
+from sglang.launch_server import run_server
+from sglang.srt.model_loader import loader
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
 
-REQUESTS = 24
-SAMPLINGS = [
-    {"top_k": 50, "top_p": 0.9},
-    {"top_p": 0.9},
-    {},
-    {"min_p": 0.05},
-    {"temperature": 0},
-    {"top_k": 5},
-]
+COMPARISONS = 12  # for each layer
 
 
-def main() -> None:
-    parser = sglang_setup.parser(__doc__)
-    parser.add_argument(
-        "--set", type=json.loads, default={}, metavar="JSON", help="more of SGLang's settings"
-    )
-    options = parser.parse_args()
-    inputs = [prompts(1, 3 + 13 * index)[0] for index in range(REQUESTS)]
-    samplings = [
-        {"temperature": 0.8, "sampling_seed": index, "max_new_tokens": 12 + index, "ignore_eos": True}
-        | SAMPLINGS[index % len(SAMPLINGS)]
-        for index in range(REQUESTS)
-    ]
-    with sglang.Engine(**sglang_setup.settings(options) | options.set) as engine:
+def compare_attention() -> None:
+    from kmint.engines.sglang.attention import _attend
 
-        def generate(which: slice) -> list[list[list[float]]]:
-            """For each request, its tokens' log-probabilities and ids."""
-            replies = engine.generate(
-                input_ids=inputs[which], sampling_params=samplings[which], return_logprob=True
-            )
-            return [[step[:2] for step in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
+    ours, counts = _attend.replacement, Counter[int]()
 
-        alone = [generate(slice(index, index + 1))[0] for index in range(REQUESTS)]
-        together = generate(slice(None))
+    @functools.wraps(ours)
+    def both(backend: Any, *, ver: int, **call: Any) -> Any:
+        result, keys = ours(backend, ver=ver, **call), call["k_cache"]
+        is_prefill = call["max_seqlen_q"] > 8 and not torch.cuda.is_current_stream_capturing()
+        if result is NotImplemented or not is_prefill or counts[keys.data_ptr()] == COMPARISONS:
+            return result
+        theirs = _attend.original(backend, ver=ver, **call | {"q": call["q"].to(keys.dtype), "out": None})
+        rows = int(call["cu_seqlens_q"][-1])
+        if (norm := theirs[:rows].float().norm()) > 0:  # warm-up reads an empty cache
+            counts[keys.data_ptr()] += 1
+            print(f"attention differs by {(result[:rows].float() - theirs[:rows]).norm() / norm}", flush=True)
+        return result
 
-    pairs = list(zip(alone, together, strict=True))
-    run = {
-        "engine": "sglang",
-        "model": options.model,
-        "mode": options.mode,
-        "kmint": os.getenv("KMINT_OPS", ""),
-    }
-    results = {
-        "requests": REQUESTS,
-        "same_tokens": sum([token for _, token in a] == [token for _, token in b] for a, b in pairs),
-        "same_tokens_and_log_probabilities": sum(a == b for a, b in pairs),
-        "distinct_tokens": len({token for steps in alone for _, token in steps}),
-    }
-    print(json.dumps(run | results), flush=True)
+    _attend.replacement = both
 
+
+# SGLang's other processes import this file too.
+loader.initialize_dummy_weights = randomize
+if os.getenv("COMPARE_ATTENTION"):
+    compare_attention()
 
 if __name__ == "__main__":
-    main()
+    load_plugins()
+    run_server(prepare_server_args(sys.argv[1:]))

@@ -2,8 +2,7 @@
 
 import contextlib
 import fcntl
-import re
-import statistics
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,8 +11,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-# The engines' Triton kernels for attention itself. Rotary embeddings and cache writes are not among them.
-ATTENTION = re.compile(r"^_fwd_\w*kernel|^kernel_unified_attention")
+sys.path.append(str(Path(__file__).parents[1]))
+import harness
 
 
 class Turns:
@@ -51,34 +50,23 @@ def graph_of(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return replayed[-1]
 
 
-def replay_microseconds(graph: torch.cuda.CUDAGraph, rounds: int = 7, replays: int = 5) -> float:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
-    for mark in marks:
-        for _ in range(replays):
-            graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / replays
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    return harness.measure_graphs({"step": graph})["step"]
 
 
-def kernel_microseconds(step: Callable[[], object], repeats: int = 3) -> dict[str, float]:
+def kernel_microseconds(step: Callable[[], object]) -> dict[str, float]:
     """Each kernel's part of the time for which a step keeps the GPU busy, largest first.
 
     A dependent launch starts before the kernel that it waits for has ended, so an overlap counts for the
     kernel that ends first.
     """
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(repeats):
-            step()
+        step()
         torch.cuda.synchronize()
     on_device = (event for event in profiler.events() if event.device_type.name == "CUDA")
     times: Counter[str] = Counter()
     covered = 0.0
     for end, start, name in sorted((e.time_range.end, e.time_range.start, e.name) for e in on_device):
-        times[name[:100]] += (end - max(start, covered)) / repeats
+        times[name[:100]] += end - max(start, covered)
         covered = end
     return {name: round(time, 1) for name, time in times.most_common()}
-
-
-def without_attention(kernels: dict[str, float]) -> float:
-    return sum(time for name, time in kernels.items() if not ATTENTION.search(name))

@@ -110,8 +110,14 @@ def build(folder):
     ):
         meta = SimpleNamespace(device="meta")
         model = loader.DummyModelLoader(load_config).load_model(model_config=config, device_config=meta)
-    is_draft = "Eagle" in type(model).__name__
-    return SimpleNamespace(model=model, model_config=config, is_draft_worker=is_draft)
+    return SimpleNamespace(
+        model=model,
+        model_config=config,
+        is_draft_worker="Eagle" in type(model).__name__,
+        draft_attention_backend=None,
+        kv_cache_dtype=config.dtype,
+        kv_cache_dtype_str="auto",
+    )
 
 
 def survey(runner, choice):
@@ -126,7 +132,7 @@ def main(output, *folders):
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         start_sglang(scratch)
-        choice = checked_choice(plug_in.SGLANG, "all")
+        choice = checked_choice(plug_in.SGLANG, "all,attention")
         for folder in *map(Path, folders), *default_configs(Path(scratch)):
             try:
                 runner = build(folder)

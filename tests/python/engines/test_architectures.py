@@ -15,9 +15,9 @@ from kmint.engines.sglang import SGLANG
 pytestmark = needs_sources
 
 HERE = Path(__file__).parent
-MODELS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))["MODELS"]
-PLANNED = dict(MODELS)
-PLANNED["eagle3"] = MODELS["llama"] | {
+BENCHMARKS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))
+PLANNED = BENCHMARKS["MODELS"] | BENCHMARKS["SMALL_MODELS"]
+PLANNED["eagle3"] = PLANNED["llama"] | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,
@@ -92,7 +92,8 @@ def test_products_outside_sglangs_layers_are_counted_and_loaded(surveys, name, l
     assert surveys[name]["taken"]["linear"] == layers
 
 
-@pytest.mark.parametrize("name", PLANNED)
+# A plan says that it leaves linear attention's products to the open-shape kernels.
+@pytest.mark.parametrize("name", [name for name in PLANNED if name != "small-hybrid"])
 def test_a_models_plan_has_every_kernel_that_the_plug_in_loads(surveys, folder, name):
     loaded = kernels_of_entries(folder, surveys[name]["entries"])
     planned = kernels_of(folder, "--model", folder / name)

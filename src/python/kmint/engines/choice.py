@@ -14,10 +14,13 @@ OPS = (
     "act_and_mul",
     "sample",
     "softmax_topk",
+    "attention",
 )
 
+_NOT_IN_ALL = {"attention"}
+
 # These have tuned kernels only on Hopper. Elsewhere the engine's are faster, or use another precision.
-_TUNED_FOR_HOPPER = ("linear", "linear_fp8", "bmm", "moe")
+_TUNED_FOR_HOPPER = ("linear", "linear_fp8", "bmm", "moe", "attention")
 
 
 class Choice:
@@ -31,7 +34,7 @@ class Choice:
                 f"KMINT_OPS is {setting!r}; it must be all, or a comma-separated list of {', '.join(OPS)}"
             )
         self.named = names - {"all"}
-        self.ops = set(OPS) if "all" in names else set(names)
+        self.ops = self.named | (set(OPS) - _NOT_IN_ALL if "all" in names else set())
         self.notes: set[str] = set()  # for the start-up line
         self._reasons: dict[str, str] = {}
 

@@ -1,4 +1,4 @@
-"""Which linear and expert layers kmint can serve, and with which kernels, whatever the engine."""
+"""Which linear, expert and attention layers kmint can serve, and with which kernels, whatever the engine."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from .startup import Entry
 HALF = (torch.bfloat16, torch.float16)
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
+MLA_WIDTHS = (576, 512)  # of an absorbed key and its value
 ACTIVATIONS = ("silu", "gelu_tanh")
 
 
@@ -144,3 +145,26 @@ class Experts(NamedTuple):
         return moe(
             x, self.gate_up.data, self.down.data, weights, experts, activation=self.activation, **options
         )
+
+
+class Heads(NamedTuple):
+    """What decides an attention layer's kernels."""
+
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    softcap: float | None
+
+    def why_left(self, is_mla: bool = False) -> str | None:
+        widths = self.key_width, self.value_width
+        if widths != MLA_WIDTHS if is_mla else max(widths) > 256:
+            return f"heads of {self.key_width}"
+        if self.dtype not in HALF or self.cache_dtype not in (self.dtype, FP8, torch.float8_e5m2):
+            return f"a cache of {self.cache_dtype}"
+        return None
+
+    def entry(self) -> Entry:
+        sizes = {"head_size": self.key_width, "value_size": self.value_width}
+        dtypes = {"dtype": self.dtype, "cache_dtype": self.cache_dtype}
+        return {"op": "paged_attention", **sizes, **dtypes, "softcap": bool(self.softcap)}

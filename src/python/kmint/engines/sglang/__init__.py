@@ -1,11 +1,12 @@
 """kmint inside SGLang. The hooks go in once a rank has loaded its weights, before it captures any graph."""
 
+import functools
 from typing import Any
 
 from ..._mode import batch_invariant
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import experts, gate, linear, mla, norms, sampling
+from . import attention, experts, gate, linear, mla, norms, sampling
 from .engine import SGLANG
 
 # With --rl-on-policy-target, SGLang rounds these as a certain trainer does.
@@ -50,7 +51,8 @@ def plug_in(runner: Any, choice: Choice) -> Survey:
         batch_invariant(ops=operators, allow_compile=True)
 
     survey = Survey(SGLANG, choice, runner.model_config.dtype)
-    survey.visit(runner.model, gate.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt)
+    adopters = gate.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt
+    survey.visit(runner.model, *adopters, functools.partial(attention.adopt, runner))
     sampling.adopt(survey, runner.model_config, runner.is_draft_worker)
     return survey
 

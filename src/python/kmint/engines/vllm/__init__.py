@@ -1,10 +1,11 @@
 """kmint inside vLLM. The hooks go in when a worker takes its device, before it builds the model."""
 
+import functools
 from typing import Any
 
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import experts, linear
+from . import attention, experts, linear
 from .engine import VLLM
 
 _choice: Choice
@@ -40,7 +41,8 @@ def _before_building(self: Any) -> None:
 def _after_loading(self: Any, *, load_dummy_weights: bool = False) -> None:
     _after_loading.original(self, load_dummy_weights=load_dummy_weights)
     survey = Survey(VLLM, _choice, self.model_config.dtype)
-    for model in self.get_model(), self.get_draft_model():
+    for model, is_draft in (self.get_model(), False), (self.get_draft_model(), True):
         if model is not None:
-            survey.visit(model, linear.adopt, experts.adopt)
+            adopt_attention = functools.partial(attention.adopt, self.vllm_config, is_draft)
+            survey.visit(model, linear.adopt, experts.adopt, adopt_attention)
     survey.finish()
