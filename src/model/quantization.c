@@ -1,4 +1,4 @@
-/* Reads the dialects of transformers (fp8, fbgemm_fp8), compressed-tensors and ModelOpt. */
+/* Reads the dialects of transformers (fp8, fbgemm_fp8, gptq, awq, mxfp4), compressed-tensors and ModelOpt. */
 #include "model/quantization.h"
 
 #include "base/dtype.h"
@@ -72,12 +72,63 @@ static unsigned block_forms(json_object *block) {
     return usual ? KM_FORM_BLOCK_SCALES : KM_FORM_OTHER;
 }
 
+const char *km_four_bit_fields(unsigned form) {
+#define FORMAT(name) "\"weight_format\": \"" name "\""
+#define GROUPS(name)                                                                                         \
+    FORMAT(name), FORMAT(name) ", \"group\": 32", FORMAT(name) ", \"group\": 64",                            \
+        FORMAT(name) ", \"group\": 128"
+    static const char *const fields[] = {FORMAT("mxfp4"), FORMAT("nvfp4"), GROUPS("int4"),
+                                         GROUPS("int4_zeros")};
+    return fields[__builtin_ctz(form / KM_FORM_MXFP4)];
+}
+
+/* `group` is -1 for all of K. */
+static unsigned int4_form(int group, bool zeros) {
+    static const int groups[] = {-1, 32, 64, 128};
+    for (size_t i = 0; i < KM_COUNT(groups); i++)
+        if (group == groups[i])
+            return (unsigned)(zeros ? KM_FORM_INT4_ZEROS : KM_FORM_INT4) << i;
+    return KM_FORM_OTHER;
+}
+
+static bool is_off(json_object *flag) {
+    return flag && !json_object_get_boolean(flag);
+}
+
+/* The weights of one of compressed-tensors' groups. Engines run FP4 with 16-bit activations before Blackwell,
+ * whatever the checkpoint says of those. */
+static unsigned four_bit_form(json_object *weights, json_object *inputs) {
+    const bool per_row = km_word_in(km_member_word(weights, "strategy"), "channel");
+    const int group = per_row ? -1 : json_object_get_int(km_member(weights, "group_size"));
+    if (km_word_in(km_member_word(weights, "type"), "float"))
+        return group == 16 ? KM_FORM_NVFP4 : group == 32 ? KM_FORM_MXFP4 : KM_FORM_OTHER;
+    json_object *order = km_member(weights, "actorder");
+    if (inputs || (order && km_word_in(json_object_get_string(order), "group dynamic true")))
+        return KM_FORM_OTHER;
+    return int4_form(group, is_off(km_member(weights, "symmetric")));
+}
+
+static unsigned gptq_or_awq_forms(json_object *settings, bool awq) {
+    const int group = json_object_get_int(km_member(settings, "group_size q_group_size"));
+    const bool act_order = group != -1 && json_object_get_boolean(km_member(settings, "desc_act"));
+    if (json_object_get_int(km_member(settings, "bits w_bit")) != 4 || act_order)
+        return KM_FORM_OTHER;
+    /* GPTQ's "dynamic" gives some layers other settings, or none. Open shapes serve those that stay 16-bit.
+     */
+    json_object *overrides = km_member(settings, "dynamic");
+    const bool mixed =
+        json_object_is_type(overrides, json_type_object) && json_object_object_length(overrides) > 0;
+    return int4_form(group, awq || is_off(km_member(settings, "sym"))) | (mixed ? KM_FORM_OTHER : 0);
+}
+
 /* One of compressed-tensors' config_groups. */
 static unsigned group_forms(json_object *group) {
     json_object *weights = km_member(group, "weights");
     json_object *inputs = km_member(group, "input_activations");
     if (!weights)
         return KM_FORM_UNQUANTIZED;
+    if (json_object_get_int(km_member(weights, "num_bits")) == 4)
+        return four_bit_form(weights, inputs);
     if (!is_fp8(weights) || !is_fp8(inputs))
         return KM_FORM_OTHER;
     const char *strategy = km_member_word(weights, "strategy");
@@ -99,6 +150,12 @@ static unsigned method_forms(json_object *settings) {
         return PER_TOKEN;
     if (km_word_in(method, "fp8_pb_wo fp8_block_scales"))
         return KM_FORM_BLOCK_SCALES;
+    if (km_word_in(method, "gptq gptq_marlin awq awq_marlin"))
+        return gptq_or_awq_forms(settings, km_word_in(method, "awq awq_marlin"));
+    if (km_word_in(method, "mxfp4"))
+        return KM_FORM_MXFP4;
+    if (km_word_in(method, "nvfp4 w4a16_nvfp4"))
+        return KM_FORM_NVFP4;
     if (!km_word_in(method, "fp8"))
         return KM_FORM_OTHER;
     if (km_member(settings, "weight_block_size"))
@@ -145,19 +202,23 @@ static void assign_groups(km_config *config, json_object *groups, const km_modul
 
 /* ModelOpt's mixed precision lists each module that is quantised, with its scheme. */
 static void assign_listed(km_config *config, json_object *listed, const km_module *module, unsigned *forms) {
-    static const unsigned kinds[] = {KM_FORM_TENSOR_SCALES, KM_FORM_ROW_SCALES,       KM_FORM_BLOCK_SCALES,
-                                     KM_FORM_ROW_QUANTIZER, KM_FORM_STATIC_QUANTIZER, KM_FORM_OTHER};
-    for (size_t i = 0; i < KM_COUNT(kinds); i++) {
+    for (unsigned form = KM_FORM_TENSOR_SCALES; form < KM_FORM_END; form <<= 1) {
         km_match matches[KM_MAX_LAYERS] = {0};
         km_for_members(scheme, listed) {
-            if (method_forms(scheme.val) & kinds[i])
+            if (method_forms(scheme.val) & form)
                 km_match_pattern(config, scheme.key, module, matches);
         }
         for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
-            forms[layer] |= matches[layer] != KM_NOT_MATCHED ? kinds[i] : 0;
+            forms[layer] |= matches[layer] != KM_NOT_MATCHED ? form : 0;
     }
     for (int64_t layer = module->first_layer; layer < module->end_layer; layer++)
         forms[layer] = forms[layer] ? forms[layer] : KM_FORM_UNQUANTIZED;
+}
+
+/* As DeepSeek-V4 does, whose other layers are FP8. */
+static bool has_fp4_experts(const km_config *config, const km_quantization *quantization) {
+    return km_word_in(km_config_word(config, "expert_dtype"), "fp4") ||
+           km_word_in(km_member_word(quantization->settings, "expert_dtype"), "fp4");
 }
 
 unsigned km_module_forms(km_config *config, const km_quantization *quantization, const km_module *module) {
@@ -179,6 +240,8 @@ unsigned km_module_forms(km_config *config, const km_quantization *quantization,
     else if (json_object_is_type(groups, json_type_object) &&
              !km_member(quantization->settings, "quant_algo"))
         assign_groups(config, groups, module, forms);
+    else if (module->group == KM_IN_EXPERTS && has_fp4_experts(config, quantization))
+        common = KM_FORM_MXFP4;
     else
         common = method_forms(quantization->settings);
 

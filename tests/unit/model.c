@@ -202,8 +202,8 @@ Test(model, quantisation_implies_dtypes_scales_and_quantisers) {
 }
 
 Test(model, other_quantisation_is_left_out_by_name) {
-    assert_shapes(QUANTIZED("'quant_method': 'awq', 'bits': 4"), defaults, &HEAD[1]);
-    km_assert_contains(notes, "left out: gate_up (N 2560, K 512), whose quantisation (awq)");
+    assert_shapes(QUANTIZED("'quant_method': 'awq', 'bits': 3"), defaults, &HEAD[1]);
+    km_assert_contains(notes, "left out: gate_up (N 2560, K 512), where its quantisation (awq)");
     assert_shapes(QUANTIZED("'quant_method': 'fp8', 'weight_block_size': [64, 64]"), defaults, &HEAD[1]);
     assert_shapes(
         QUANTIZED("'quant_method': 'mxfp4', 'modules_to_not_convert': ['model.layers.*.self_attn']"),
@@ -219,7 +219,7 @@ Test(model, other_quantisation_is_left_out_by_name) {
 Test(model, mixed_precision_quantises_only_the_listed_modules) {
     assert_shapes(
         QUANTIZED("'quant_algo': 'MIXED_PRECISION', 'quantized_layers': {'model.layers.1.self_attn.o_proj': "
-                  "{'quant_algo': 'FP8'}, 'mlp.down_proj': {'quant_algo': 'NVFP4'}}"),
+                  "{'quant_algo': 'FP8'}, 'mlp.down_proj': {'quant_algo': 'INT8'}}"),
         defaults, "768x512 512x512 512x512:e4m3 2560x512" HEAD);
     km_assert_contains(notes, "left out: down");
 }

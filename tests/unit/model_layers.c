@@ -154,6 +154,56 @@ Test(model_layers, experts_follow_the_quantisation) {
     cr_expect(has(LAYER ", 'weight_dtype': 'e4m3', 'scales': 'static'") && count_of(KM_OP_MOE) == 1);
 }
 
+Test(model_layers, four_bit_checkpoints_get_their_format_and_group) {
+#define TENSORS(weights)                                                                                     \
+    "'quant_method': 'compressed-tensors', 'config_groups': {'g': {'weights': {'num_bits': 4, " weights "}}" \
+    "}"
+    static const char *const cases[][2] = {
+        {"'quant_method': 'gptq', 'bits': 4, 'group_size': 128, 'sym': true", "'int4', 'group': 128"},
+        {"'quant_method': 'gptq', 'bits': 4, 'group_size': -1, 'sym': false, 'desc_act': true",
+         "'int4_zeros'"},
+        {"'quant_method': 'awq', 'bits': 4, 'group_size': 64", "'int4_zeros', 'group': 64"},
+        {"'quant_method': 'mxfp4'", "'mxfp4'"},
+        {"'quant_algo': 'NVFP4'", "'nvfp4'"},
+        {"'quant_algo': 'MIXED_PRECISION', 'quantized_layers': {'mlp': {'quant_algo': 'NVFP4'}}", "'nvfp4'"},
+        {TENSORS("'type': 'int', 'group_size': 32, 'actorder': 'weight'"), "'int4', 'group': 32"},
+        {TENSORS("'type': 'int', 'strategy': 'channel', 'symmetric': false"), "'int4_zeros'"},
+        {TENSORS("'type': 'float', 'group_size': 16"), "'nvfp4'"},
+        {TENSORS("'type': 'int', 'group_size': 128, 'actorder': 'group'"), NULL},
+        {"'quant_method': 'gptq', 'bits': 4, 'group_size': 128, 'desc_act': true", NULL},
+        {"'quant_method': 'gptq', 'bits': 8, 'group_size': 128", NULL}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        char text[512];
+        snprintf(text, sizeof text, MODEL(EXPERTS "'first_k_dense_replace': 1, 'quantization_config': {%s}"),
+                 cases[i][0]);
+        plan(text, defaults);
+        if (!cases[i][1]) {
+            cr_expect_eq(count_of(KM_OP_LINEAR) + count_of(KM_OP_MOE), 0, "%s", cases[i][0]);
+            assert_noted("is none that kmint runs");
+            continue;
+        }
+        snprintf(text, sizeof text,
+                 "'op': 'linear', 'n': 2048, 'k': 512, 'activation': 'silu', 'weight_format': %s",
+                 cases[i][1]);
+        cr_expect(has(text), "%s", cases[i][0]);
+        snprintf(text, sizeof text, LAYER ", 'weight_format': %s", cases[i][1]);
+        cr_expect(has(text) && count_of(KM_OP_MOE) == 1, "%s", cases[i][0]);
+    }
+
+    plan(
+        MODEL(
+            EXPERTS
+            "'model_type': 'gpt_oss', 'swiglu_limit': 7.0, 'quantization_config': {'quant_method': 'mxfp4'}"),
+        defaults);
+    cr_expect(has(LAYER ", 'weight_format': 'mxfp4', 'activation': 'gpt_oss'"));
+    plan(MODEL(EXPERTS "'expert_dtype': 'fp4', 'swiglu_limit': 10.0, " BLOCK_FP8("")), defaults);
+    cr_expect(has(LAYER ", 'weight_format': 'mxfp4', 'activation': 'clamped_silu'"));
+    plan(MODEL("'intermediate_size': 1152, 'quantization_config': {'quant_method': 'awq', 'bits': 4, "
+               "'group_size': 128}"),
+         (km_model_options){.tp = 2});
+    assert_noted("left out: a 4-bit layer"); /* down's shard cuts a group */
+}
+
 Test(model_layers, experts_that_kmint_cannot_run_are_named) {
     static const struct {
         const char *config, *note;
@@ -161,7 +211,7 @@ Test(model_layers, experts_that_kmint_cannot_run_are_named) {
     } cases[] = {
         {MODEL(EXPERTS BLOCK_FP8("")), "have 192 rows each; with block scales, they must be whole blocks", 4},
         {MODEL(EXPERTS "'moe_intermediate_size': 770"), "whose size does not divide by --tp", 4},
-        {MODEL(EXPERTS "'swiglu_limit': 7.0"), "32 routed experts, which have no gate that kmint knows", 1},
+        {MODEL(EXPERTS "'swiglu_alpha': 1.7"), "32 routed experts, which have no gate that kmint knows", 1},
         {MODEL(EXPERTS "'quantization_config': {'quant_method': 'awq'}"),
          "the routed experts (N 1536, K 512)", 1}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

@@ -27,7 +27,8 @@ static km_mlp_kind find_mlp_kind(km_config *config) {
     if (config->mlp != KM_MLP_UNKNOWN)
         return config->mlp;
     const char *activation = km_config_word(config, ACTIVATION_FIELDS);
-    if (km_word_in(activation, "silu swish swiglu geglu") || km_config_get(config, "hidden_activation"))
+    if (km_word_in(activation, "silu swish swiglu geglu") ||
+        km_config_get(config, "hidden_activation swiglu_limit"))
         return KM_MLP_GATED;
     if (km_config_get(config, "n_embd") || km_word_in(km_config_word(config, "mlp_hidden_act"), "relu2"))
         return KM_MLP_PLAIN;
@@ -42,14 +43,17 @@ static const char *find_activation(km_config *config) {
     /* Every Gemma runs tanh-GELU, whatever its config says. */
     if (strncmp(config->type, "gemma", 5) == 0 || km_word_in(named, "gelu_pytorch_tanh gelu_new gelu_tanh"))
         return "gelu_tanh";
-    if (km_config_get(config, "swiglu_limit")) {
-        km_config_note(config, "left out: the gate, as kmint's has no swiglu_limit");
-        return NULL;
-    }
-    if (!*named || km_word_in(named, "silu swish swiglu"))
-        return "silu";
-    km_config_note(
-        config, "left out: the gate, as its activation is \"%.40s\"; kmint's are SiLU and tanh-GELU", named);
+    if (km_word_in(config->type, "gpt_oss"))
+        return "gpt_oss";
+    const bool clamped = json_object_get_double(km_config_get(config, "swiglu_limit")) > 0;
+    if (km_config_get(config, "swiglu_alpha"))
+        named = "SiLU with a swiglu_alpha";
+    else if (!*named || km_word_in(named, "silu swish swiglu"))
+        return clamped ? "clamped_silu" : "silu";
+    else if (km_word_in(named, "gelu") && !clamped)
+        return "gelu";
+    km_config_note(config, "left out: the gate, as its activation is \"%.40s\"; kmint's are SiLU and GELU",
+                   named);
     return NULL;
 }
 

@@ -55,6 +55,12 @@ static void add_product(km_planner *planner, unsigned forms, product p) {
                           weight_dtype(planner, schemes[i].forms),
                           km_dtype_name(p.out ? p.out : planner->options.dtype), schemes[i].scales, gate.text,
                           km_row_limit(planner, "max_m").text);
+    for (unsigned form = KM_FORM_MXFP4; form < KM_FORM_END && p.n;
+         form <<= 1) /* 4 bits have no open shapes */
+        if (forms & form)
+            km_plan_entry(planner, "a 4-bit layer", "linear", "%s, \"dtype\": \"%s\", %s%s%s", shape,
+                          km_dtype_name(planner->options.dtype), km_four_bit_fields(form), gate.text,
+                          km_row_limit(planner, "max_m").text);
     planner->products += planner->workload->entry_count - before;
     planner->forms |= forms;
 
@@ -79,8 +85,7 @@ static unsigned find_forms(km_planner *planner, const char *what, const km_modul
     if (forms & KM_FORM_OTHER)
         km_config_note(&planner->config,
                        "left out: %s (N %" PRId64 ", K %" PRId64
-                       "), whose quantisation (%s) is not FP8 x FP8 with "
-                       "scales per tensor, row or 128 x 128 block",
+                       "), where its quantisation (%s) is none that kmint runs",
                        what, n, k, planner->quantization.method);
     return forms;
 }
@@ -112,14 +117,19 @@ void km_plan_per_head(km_planner *planner, unsigned forms, int64_t heads, int64_
 void km_plan_experts(km_planner *planner, km_module module, int64_t experts, int64_t hidden, int64_t inner,
                      const char *activation) {
     const unsigned forms = find_forms(planner, "the routed experts", &module, 2 * inner, hidden);
+    char layer[160];
+    snprintf(layer, sizeof layer,
+             "\"experts\": %" PRId64 ", \"hidden\": %" PRId64 ", \"intermediate\": %" PRId64
+             ", \"dtype\": \"%s\", \"activation\": \"%s\"",
+             experts, hidden, inner, km_dtype_name(planner->options.dtype), activation);
     for (size_t i = 0; i < KM_COUNT(inputs); i++)
         if (forms & inputs[i].form)
-            km_plan_entry(
-                planner, "the routed experts", "moe",
-                "\"experts\": %" PRId64 ", \"hidden\": %" PRId64 ", \"intermediate\": %" PRId64
-                ", \"dtype\": \"%s\", \"weight_dtype\": \"%s\", \"scales\": \"%s\", \"activation\": \"%s\"",
-                experts, hidden, inner, km_dtype_name(planner->options.dtype),
-                weight_dtype(planner, inputs[i].form), inputs[i].scales, activation);
+            km_plan_entry(planner, "the routed experts", "moe",
+                          "%s, \"weight_dtype\": \"%s\", \"scales\": \"%s\"", layer,
+                          weight_dtype(planner, inputs[i].form), inputs[i].scales);
+    for (unsigned form = KM_FORM_MXFP4; form < KM_FORM_END; form <<= 1)
+        if (forms & form)
+            km_plan_entry(planner, "the routed experts", "moe", "%s, %s", layer, km_four_bit_fields(form));
 }
 
 void km_plan_end_block(km_planner *planner, km_module module, const char *activation) {
