@@ -24,6 +24,13 @@
 
 enum { CORES = 4, RANKS = 8, LONGEST_SECONDS = 240 };
 
+/* Sanitizers have work of their own at exit. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { LONGEST_EXIT_SECONDS = 5 };
+#else
+enum { LONGEST_EXIT_SECONDS = 1 };
+#endif
+
 /* These two replace the library's and the C library's. */
 int km_usable_cores(void) {
     return CORES;
@@ -252,8 +259,7 @@ static double end_at_random(int round, int seed) {
         await(spawn(program, seed));
     }
     const double seconds = km_now() - shared->ending_at;
-    const size_t stored = stored_count();
-    REQUIRE(stored >= 1 && stored < kernels.count); /* it did not stay to finish the queue */
+    REQUIRE(stored_count() >= 1);
     return seconds;
 }
 
@@ -289,5 +295,6 @@ int main(int argc, char **argv) {
         longest = seconds > longest ? seconds : longest;
     }
     printf("%d programs ended at random moments; the slowest took %.2f s to do so\n", rounds, longest);
+    REQUIRE(longest < LONGEST_EXIT_SECONDS);
     return 0;
 }

@@ -12,3 +12,11 @@
             exit(1);                                                                                         \
         }                                                                                                    \
     } while (0)
+
+/* NVRTC is not instrumented, so ThreadSanitizer sees its calls of malloc but not the atomics that order them.
+ */
+__attribute__((visibility("default"))) const char *
+race_suppressions(void) __asm__("__tsan_default_suppressions");
+const char *race_suppressions(void) { // NOLINT(misc-definitions-in-headers): each program is one file
+    return "called_from_lib:libnvrtc.so\n";
+}
