@@ -14,7 +14,7 @@ typedef struct named_arch {
     const char *aliases[MOST_ALIASES + 1]; /* NULL ends */
 } named_arch;
 
-/* Each vendor's rows rise by version. */
+/* Each vendor's rows are sorted by version. */
 static const named_arch targets[] = {
     {{"sm_80", KM_NVIDIA, 80, KM_MMA_SYNC, 108, 32, 163 * KIB, false, false}, {"a100", "a800", "a30"}},
     {{"sm_86", KM_NVIDIA, 86, KM_MMA_SYNC, 84, 32, 99 * KIB, false, false},
@@ -31,7 +31,8 @@ static const named_arch targets[] = {
     {{"gfx950", KM_AMD, 0x950, KM_MFMA, 256, 64, 160 * KIB, false, false}, {"mi350x", "mi355x"}},
 };
 
-/* Its lack of clusters is written into every unit, so it shares no key with the real sm_90a. */
+/* The sm_90a of KMINT_TEST_PORTABLE. Every unit defines KM_CLUSTERS, so it shares no key with the real one.
+ */
 static const km_arch portable_hopper = {"sm_90a", KM_NVIDIA, 90,    KM_MMA_SYNC, 132,
                                         32,       227 * KIB, false, true};
 

@@ -78,7 +78,7 @@ static km_once opened = KM_ONCE;
 static pid_t opened_by;
 static int driver_version;
 
-__attribute__((cold)) static void explain(int result, const char *action) {
+__attribute__((cold)) static void set_cuda_error(int result, const char *action) {
     const char *name = NULL, *text = NULL;
     cu.error_name(result, &name);
     cu.error_text(result, &text);
@@ -91,7 +91,7 @@ __attribute__((cold)) static void explain(int result, const char *action) {
 static inline kmint_status check(int result, kmint_status status, const char *action) {
     if (result == 0)
         return KMINT_OK;
-    explain(result, action);
+    set_cuda_error(result, action);
     return status;
 }
 
@@ -160,9 +160,10 @@ __attribute__((cold)) static int adopt_context(void *stream, void **context) {
     return result != 0 ? result : cu.context_set(*context);
 }
 
-/* A green context goes by its primary context's ID, so that what was loaded or preloaded serves it too. A
- * slot holds a context's own ID plus one, above the ID that it goes by, and is read without a lock. */
-static uint64_t shared_id(uint64_t own) {
+/* The ID of a green context's primary context, or any other context's own ID. Kernels are looked up by it, so
+ * those that were preloaded serve green contexts too. Answers are cached without a lock: a slot holds `own` +
+ * 1 in its high half, and the answer in its low half. */
+static uint64_t primary_context_id(uint64_t own) {
     static _Atomic uint64_t known[256];
     _Atomic uint64_t *slot = &known[own % KM_COUNT(known)];
     const uint64_t word = atomic_load_explicit(slot, memory_order_relaxed);
@@ -185,7 +186,7 @@ static kmint_status current(void *stream, uint64_t *context) {
         result = adopt_context(stream, &handle);
     if (result == 0)
         result = cu.context_id(handle, &id);
-    *context = result == 0 ? shared_id(id) : 0;
+    *context = result == 0 ? primary_context_id(id) : 0;
     return check(result, KMINT_ERROR_NO_DEVICE, "use this thread's device context");
 }
 
@@ -231,7 +232,7 @@ static void unload(km_function *function) {
 }
 
 /* A library, unlike a bare module, can still be unloaded after its context has been destroyed or reset. */
-static kmint_status load_here(const void *code, const char *entry, km_function *function) {
+static kmint_status load_in_current_context(const void *code, const char *entry, km_function *function) {
     KM_TRY(check(cu.library_load(&function->module, code, NULL, NULL, 0, NULL, NULL, 0), KMINT_ERROR_DRIVER,
                  "load a kernel"));
     void *module;
@@ -252,7 +253,7 @@ static kmint_status load(const void *code, size_t size, const char *entry, km_fu
     void *callers = NULL, *primary = primary_behind_green();
     if (primary && cu.context_get(&callers) == 0)
         cu.context_set(primary);
-    const kmint_status status = load_here(code, entry, function);
+    const kmint_status status = load_in_current_context(code, entry, function);
     if (callers)
         cu.context_set(callers);
     return status;

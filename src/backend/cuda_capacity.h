@@ -6,8 +6,8 @@
 /* Called once, with the opened driver. */
 void km_cuda_capacity_bind(void *library);
 
-/* The largest cluster that `stream` can run, with an SM to each block, which holds for every kernel. Too slow
- * for the launch path. */
+/* The largest cluster that `stream` can run if each block takes a whole SM, so it is safe for any kernel. Too
+ * slow for the launch path. */
 int km_cuda_largest_cluster(const km_function *function, void *stream);
 
 /* As km_driver's `capacity`. */

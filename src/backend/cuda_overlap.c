@@ -1,7 +1,7 @@
-/* A dependent launch saves about a microsecond behind a kernel that releases it early. Behind any other, it
- * costs up to half a microsecond. A stream does not say what it ran last, but a graph under capture does.
- * There, a kernel counts as releasing early if kmint launched it, or if it is a dependent launch itself. A
- * wrong guess changes only the speed. */
+/* Programmatic dependent launch lets a kernel start before the previous one ends. That saves about a
+ * microsecond if the previous kernel signals early, and costs up to half a microsecond if it does not. A
+ * stream does not say what it ran last, but a graph under capture does. There, a kernel is taken to signal
+ * early if kmint launched it, or if it is a dependent launch itself. A wrong guess changes only the speed. */
 #include "backend/cuda_overlap.h"
 
 #include "backend/cuda_api.h"

@@ -70,7 +70,7 @@ static kmint_status describe(km_device *device) {
                           .driver_version = version / 10000000 * 1000 + version / 100000 % 100 * 10};
     snprintf(device->name, sizeof device->name, "%.127s", properties.name);
 
-    /* Code that names no feature runs with each of them on or off. */
+    /* Drop features such as ":xnack-". Code that is compiled without them runs whether they are on or off. */
     properties.architecture[strcspn(properties.architecture, ":")] = '\0';
     if (km_arch_find(properties.architecture, &device->arch) != KMINT_OK)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "%s is %s, for which kmint has no kernels", device->name,

@@ -201,8 +201,9 @@ static bool read_build_id(int file, km_build_id *id) {
     return false;
 }
 
-/* The two ends of a library hold the size of every section and the address of every exported symbol, which
- * a change to its code moves. Reading all of NVRTC 12 would add tens of milliseconds to the first hit. */
+/* Hashes the start and the end of the file. They hold the size of every section and the address of every
+ * exported symbol, so a change to the code changes them. Reading all of NVRTC 12 would add tens of
+ * milliseconds to the first hit. */
 static void hash_layout(int file, km_build_id *id) {
     char ends[2][1 << 15] = {0};
     const int64_t size = lseek(file, 0, SEEK_END), part = km_min(size, sizeof ends[0]);
@@ -223,7 +224,8 @@ km_build_id km_file_build_id(const char *path) {
     return id;
 }
 
-/* pthread_once passes no argument, but unlike a mutex it survives a fork in the middle of the set-up. */
+/* The arguments of `start`, since pthread_once passes none. A mutex would stay locked in a child that was
+ * forked during the set-up. */
 static _Thread_local struct {
     km_once *once;
     kmint_status (*set_up)(void);

@@ -17,9 +17,9 @@ typedef struct km_library_search {
     const char *(*wanted_in)(const char *site_packages);
 } km_library_search;
 
-/* Tries the copy that an environment wants, one that is already loaded, any in an environment, the folders,
- * and last the loader. The environments are the one that holds kmint, then the active virtual and conda ones.
- * Only the last step loads anything. */
+/* Tries, in order: the copy that `wanted_in` names, one that is already loaded, any in a Python environment,
+ * the `folders`, and the dynamic loader. The environments are the one that holds kmint, then the active
+ * virtual and conda ones. Only the last step loads anything. */
 kmint_status km_library_locate(const km_library_search *search, char path[PATH_MAX]);
 
 kmint_status km_library_load(const km_library_search *search, const char *path, void **library);

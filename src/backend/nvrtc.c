@@ -73,7 +73,7 @@ static kmint_status load(void) {
     nvrtc_version(&major, &minor);
     loaded_version = 1000 * major + 10 * minor;
 
-    /* NVRTC opens this companion by its bare name, which fails in a folder off the loader's path. */
+    /* NVRTC opens libnvrtc-builtins by its bare name, which fails in a folder off the loader's path. */
     char path[PATH_MAX + 64];
     snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", folder_length(), installed.path, major,
              minor);
@@ -81,7 +81,7 @@ static kmint_status load(void) {
     return KMINT_OK;
 }
 
-/* The version in the name of the companion library, or 0 unless the folder has exactly one. */
+/* The version in the file name of libnvrtc-builtins, or 0 unless NVRTC's folder has exactly one. */
 static int version_by_name(void) {
     static const char prefix[] = "/libnvrtc.so.";
     const char *name = installed.path + folder_length();

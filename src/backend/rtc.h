@@ -29,8 +29,8 @@ enum { KM_RTC_MAX_OPTIONS = 8 };
 int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
                    km_buffer *log);
 
-/* The status and message for a result. Both compilers can report each kernel that they make, and the log must
- * name the unit's entry between `before` and `after`: catching a wrong name keeps the code out of the cache.
- */
+/* Turns the library's result into a status and a message. It also checks that the unit's entry function was
+ * compiled, so that code without it is never cached: the log must hold `before`, the function's name and
+ * `after`, which is how each compiler reports a kernel. */
 kmint_status km_rtc_status(const km_rtc *rtc, int result, const km_unit *unit, const km_buffer *log,
                            const char *before, const char *after);

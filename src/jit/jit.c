@@ -1,4 +1,5 @@
-/* A fetch: each tier in turn, then the compiler under the key's lock, then the write back. */
+/* Fetching a kernel: it is looked for in each tier (packs, the cache, the remote). If none has it, it is
+ * compiled under its key's lock, and stored. */
 #include "jit/jit.h"
 
 #include "base/error.h"
@@ -30,7 +31,7 @@ static bool can_compile(const km_fetch_job *job) {
     return job->jit->may_compile && job->compiler;
 }
 
-/* Logs a fault once per context, and keeps it for this fetch's error. */
+/* Logs a tier's fault once per context, and remembers it for the error message if this fetch fails. */
 static void note_fault(const char *message, void *user) {
     km_fetch_job *job = user;
     km_jit_warn(job->jit, message);
@@ -38,7 +39,7 @@ static void note_fault(const char *message, void *user) {
         km_buffer_printf(&job->faults, "%s%s", job->faults.size ? "; " : "", message);
 }
 
-static bool hit(km_fetch_job *job, km_origin origin, km_outcome outcome) {
+static bool note_lookup(km_fetch_job *job, km_origin origin, km_outcome outcome) {
     if (outcome >= KM_UNAVAILABLE)
         note_fault(kmint_last_error(), job);
     if (outcome != KM_DONE) {
@@ -52,22 +53,24 @@ static bool hit(km_fetch_job *job, km_origin origin, km_outcome outcome) {
 }
 
 static bool in_packs(km_fetch_job *job) {
-    return hit(job, KM_FROM_PACK, km_jit_find_in_packs(job->jit, &job->query, job->sealed, job->record));
+    return note_lookup(job, KM_FROM_PACK,
+                       km_jit_find_in_packs(job->jit, &job->query, job->sealed, job->record));
 }
 
 static bool in_cache(km_fetch_job *job) {
-    return hit(job, KM_FROM_CACHE, km_store_find(job->jit->cache, &job->query, job->sealed, job->record));
+    return note_lookup(job, KM_FROM_CACHE,
+                       km_store_find(job->jit->cache, &job->query, job->sealed, job->record));
 }
 
-/* A remote that failed lately is skipped only if the compiler can stand in for it. */
+/* After a failure the remote is skipped for a while, but only on a host that can compile instead. */
 static bool on_remote(km_fetch_job *job) {
     km_remote *remote = job->jit->remote;
-    return remote && hit(job, KM_FROM_REMOTE,
-                         (can_compile(job) ? km_remote_find : km_remote_insist)(remote, &job->query,
-                                                                                job->sealed, job->record));
+    return remote && note_lookup(job, KM_FROM_REMOTE,
+                                 (can_compile(job) ? km_remote_find : km_remote_insist)(
+                                     remote, &job->query, job->sealed, job->record));
 }
 
-static kmint_status keep(km_fetch_job *job) {
+static kmint_status store_in_cache(km_fetch_job *job) {
     km_jit *jit = job->jit;
     const bool must_store = job->request->must_store || job->request->ahead;
     km_outcome outcome = km_store_put(jit->cache, job->record, must_store);
@@ -121,7 +124,7 @@ static kmint_status lock_key(km_fetch_job *job, km_lock *lock) {
 }
 
 /* Whoever holds the key's lock asks the remote and compiles; the others then find the result in the cache. */
-static kmint_status fill_cache(km_fetch_job *job) {
+static kmint_status fetch_on_miss(km_fetch_job *job) {
     km_jit *jit = job->jit;
     km_lock lock = {.file = -1};
     const bool exclusive =
@@ -137,7 +140,7 @@ static kmint_status fill_cache(km_fetch_job *job) {
         if (!(is_warming(job->request) && in_packs(job)) && !on_remote(job))
             status = compile(job);
         if (status == KMINT_OK)
-            status = keep(job);
+            status = store_in_cache(job);
     }
     km_lock_release(&lock);
     return status;
@@ -149,7 +152,7 @@ void km_jit_prepare_to_warm(km_jit *jit) {
     jit->cache_examined = true;
 }
 
-/* A call takes a pack's code whichever compiler made it, and before any compiler is looked for. */
+/* A pack's code is used whichever compiler made it, so a hit here needs no compiler to be installed. */
 static bool served_by_packs(km_fetch_job *job) {
     const km_request *request = job->request;
     if (in_packs(job))
@@ -160,7 +163,7 @@ static bool served_by_packs(km_fetch_job *job) {
     return false;
 }
 
-static kmint_status run(km_fetch_job *job) {
+static kmint_status find_or_compile(km_fetch_job *job) {
     km_jit *jit = job->jit;
     const km_request *request = job->request;
     job->reason = KM_ABSENT;
@@ -178,7 +181,7 @@ static kmint_status run(km_fetch_job *job) {
     job->query.compiler = installed.compiler;
     if (!in_cache(job)) {
         const double start = km_now();
-        KM_TRY(fill_cache(job));
+        KM_TRY(fetch_on_miss(job));
         /* A hit in the cache at this point means that another thread or process was compiling it. */
         if (job->caller_waits && can_compile(job) && job->origin != KM_FROM_REMOTE)
             km_jit_note_wait(jit, start, request->unit->arch, request->manifest);
@@ -191,7 +194,7 @@ static kmint_status run(km_fetch_job *job) {
 kmint_status km_jit_fetch_record(km_jit *jit, const km_request *request, km_buffer *sealed, km_record *record,
                                  km_origin *origin) {
     km_fetch_job job = {.jit = jit, .request = request, .sealed = sealed, .record = record};
-    const kmint_status status = run(&job);
+    const kmint_status status = find_or_compile(&job);
     km_buffer_free(&job.faults);
     *origin = job.origin;
     return status;
@@ -207,10 +210,11 @@ kmint_status km_jit_fetch(km_jit *jit, const km_request *request, km_buffer *cod
     return status == KMINT_OK ? km_buffer_status(code) : status;
 }
 
-/* Loading can wait for running kernels, so it happens between fetches, with no lock of the cache's held. */
+/* Fetches again whenever the driver refuses stored code. Loading can wait for running kernels, so it happens
+ * with no lock of the cache held. */
 static kmint_status fetch_until_loaded(km_fetch_job *job, km_code_loader load, void *user) {
     for (;;) {
-        KM_TRY(run(job));
+        KM_TRY(find_or_compile(job));
         const km_record *record = job->record;
         const kmint_status status = load(record->code, record->code_size, user);
         if (status != KMINT_ERROR_DRIVER || job->origin == KM_FROM_COMPILER ||
@@ -240,7 +244,7 @@ kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader 
 void km_jit_share(km_jit *jit, const km_record *record) {
     if (!jit->remote)
         return;
-    /* Asking first lets a user who may only read the remote warm whatever it already has. */
+    /* Looking before writing lets a user with read-only access pass, if the remote has the kernel already. */
     km_buffer sealed = {0};
     km_record found;
     const km_query query = {.key = record->key, .compiler = record->compiler};

@@ -21,7 +21,8 @@ typedef struct km_request {
     int driver_version;  /* of the driver that will load the code; 0 when only warming */
     bool must_store;     /* warming: fail unless the writable cache holds the code afterwards */
     bool for_pack;       /* as warming, but a cache that cannot keep the code is no failure */
-    /* Optional: tells this release's kernels from another's. With it, a miss reports the packs' faults. */
+    /* Optional: whether a stored record was made from this release's templates. If it is set, a miss also
+     * reports packs that are outdated or damaged. */
     km_record_test is_current;
     /* Optional: called with `user` when the kernel is about to be compiled. A failure ends the fetch. */
     kmint_status (*before_compile)(void *user);
@@ -53,11 +54,12 @@ kmint_status km_jit_load(km_jit *jit, const km_request *request, km_code_loader 
  * lose the kernels stored until then. Only the first call does so, which the first warming fetch makes. */
 void km_jit_prepare_to_warm(km_jit *jit);
 
-/* Sends a warmed record to the remote, as a call does by itself with what it compiles. A failure is only
- * logged. */
+/* Sends a warmed record to the remote, if there is one. False, with the cause logged, if the remote does not
+ * have the record afterwards. */
 void km_jit_share(km_jit *jit, const km_record *record);
 
-/* Writes the counts and the times of hits, which otherwise wait for a write, km_jit_close or exit. */
+/* Writes the counters and the kernels' times of last use to the cache. Otherwise they stay in memory until
+ * the next write, km_jit_close or exit. */
 void km_jit_flush(km_jit *jit);
 
 /* Records, once, that a call needed this manifest entry. A failure is only logged. */

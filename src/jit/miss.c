@@ -14,7 +14,7 @@ static void print_quoted(km_buffer *command, const char *word) {
 
 /* ---- The error ---- */
 
-/* It must work when pasted into a shell that has this process's environment. */
+/* The command works as it is in a shell that has this process's environment. */
 static void print_warm_command(const km_fetch_job *job, km_buffer *command) {
     km_buffer_printf(command, "echo '{\"problems\": [%s]}' | KMINT_COMPILE=on-miss kmint warm - --target %s",
                      job->request->entry, job->request->unit->arch->name);
@@ -34,7 +34,7 @@ static kmint_status print_why_not_compiled(const km_fetch_job *job, km_buffer *m
         return status;
     }
     km_buffer_printf(message, "compiling is forbidden (KMINT_COMPILE=never)");
-    if (job->refused_count > 0) /* warming would find that code, and change nothing */
+    if (job->refused_count > 0) /* warming would find the refused code, and change nothing */
         return KMINT_ERROR_DRIVER;
     if (job->request->entry) {
         km_buffer_printf(message, "; to warm it, run: ");

@@ -15,6 +15,6 @@ struct km_recipe {
      * source. */
     void (*write_prelude)(const km_recipe *recipe, km_buffer *source);
     km_block block;
-    /* The op's own notes for packing a launch. They are no part of the key. */
+    /* Whatever the op's `pack` needs to know of this choice. It is not part of the key. */
     _Alignas(8) unsigned char state[KM_RECIPE_STATE_BYTES];
 };

@@ -48,7 +48,7 @@ kmint_status km_parse_bytes(const char *name, const char *text, uint64_t *bytes)
     return KMINT_OK;
 }
 
-/* A setting's values are listed in the order of its enum, from one. Messages use the first spelling. */
+/* The ways to spell one value of a setting, ended by NULL. Messages use the first. */
 typedef const char *const spellings[4];
 
 static bool is_spelled(const char *text, spellings words) {
@@ -60,7 +60,8 @@ static bool is_spelled(const char *text, spellings words) {
     return false;
 }
 
-/* Leaves `choice` alone unless it is zero, and then sets it from the variable. */
+/* If `choice` is zero, sets it from the environment variable `name`, or else to `otherwise`. `values` is in
+ * the order of the setting's enum, whose first value is 1. */
 static kmint_status read_choice(const char *name, spellings *values, int count, int otherwise, int *choice) {
     if (*choice < 0 || *choice > count)
         return km_fail(KMINT_ERROR_INVALID, "the option for %s is %d; it must be from 0 to %d", name, *choice,

@@ -95,7 +95,7 @@ void km_jit_stats(const km_jit *jit, kmint_stats *stats) {
 }
 
 /* A lasting fault recurs for every kernel, but is logged once. */
-static bool is_news(km_jit *jit, const char *message) {
+static bool is_first_warning_of(km_jit *jit, const char *message) {
     const uint64_t hash = XXH3_64bits(message, strlen(message)) | 1;
     for (size_t i = 0; i < KM_WARNINGS_KEPT; i++) {
         uint64_t kept = 0;
@@ -108,7 +108,7 @@ static bool is_news(km_jit *jit, const char *message) {
 }
 
 void km_jit_warn(km_jit *jit, const char *message) {
-    if (is_news(jit, message))
+    if (is_first_warning_of(jit, message))
         km_log(&jit->logger, KMINT_LOG_WARNING, "%s", message);
 }
 

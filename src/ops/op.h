@@ -65,15 +65,16 @@ typedef struct km_op {
     /* A canonical entry that covers the problem at every M or row count. */
     km_problem (*entry_of)(const km_problem *problem);
 
-    /* An op of one launch has these three. The first validates the argument struct, starting with
-     * km_check_operands, and sets `problem`, `empty` and the part of `params` that needs no recipe. */
+    /* An op of one launch has `describe`, `choose` and `pack`. `describe` validates the argument struct,
+     * starting with km_check_operands, and sets `problem`, `empty` and the part of `params` that needs no
+     * recipe. */
     kmint_status (*describe)(const void *args, km_call *call);
-    /* `recipe` arrives zeroed. */
+    /* Picks the template and its constants. `recipe` arrives zeroed. */
     kmint_status (*choose)(const km_problem *problem, const km_arch *arch, km_recipe *recipe);
     /* Sets the rest of `params`, the grid and the tensor maps. */
     void (*pack)(const km_recipe *recipe, km_capacity capacity, km_call *call);
-    /* Optional. Makes a problem the next more general one, or returns false if there is none. That one's
-     * recipe must run every call of the first, as `describe` left it, with the same bits. */
+    /* Optional. Replaces a problem with the next more general one, or returns false if there is none. The
+     * general problem's recipe must accept every call of the original, and give the same bits. */
     bool (*generalize)(km_problem *problem);
 
     /* An op of several launches has this instead. It validates the arguments likewise, appends each launch

@@ -90,7 +90,8 @@ static int64_t largest_value(const sum *of, int first) {
     return total;
 }
 
-/* Real views leave one or two counts to try for each term. When the steps run out, the answer is yes. */
+/* A depth-first search. Real views leave one or two counts to try for each term. If `steps` runs out it
+ * answers yes, so that an unclear overlap is refused. */
 // NOLINTNEXTLINE(misc-no-recursion): at most eight deep
 static bool reaches(const sum *of, int first, int64_t low, int64_t high, int *steps) {
     if (high < 0)

@@ -16,7 +16,7 @@ kmint_status km_refuse_size(const char *function, const char *name, size_t state
                    name, stated, size);
 }
 
-/* Every public struct is aligned as its size is, and holds more than that. */
+/* A real size is a multiple of sizeof(size_t), and covers more than the `size` member itself. */
 kmint_status km_check_size(const char *function, const char *name, const void *given, size_t size) {
     KM_TRY(km_check_pointer(function, name, given));
     const size_t stated = *(const size_t *)given;

@@ -22,15 +22,17 @@ struct kmint_kernel {
 
 typedef enum km_plan_use { KM_PLAN_UNUSED, KM_PLAN_USED, KM_PLAN_RECORDED } km_plan_use;
 
-/* The tensor maps of a plan's first launch. Later ones mostly differ from them only in their addresses. */
-typedef struct km_first_maps {
-    atomic_bool claimed; /* by the one thread that fills in the rest */
-    atomic_int count;    /* zero until it has */
+/* The tensor maps of a plan's first launch. Most later launches differ only in their addresses, and replacing
+ * the address in a copy is cheaper than encoding a new map. */
+typedef struct km_cached_maps {
+    atomic_bool claimed; /* set by the one thread that fills in the other members */
+    atomic_int count;    /* zero until they are filled in */
     km_tensor_map maps[KM_MAX_TENSOR_MAPS];
     unsigned char encoded[KM_MAX_TENSOR_MAPS][KM_TENSOR_MAP_BYTES];
-} km_first_maps;
+} km_cached_maps;
 
-/* The entry of an op of several launches has one too, with no kernel, which only notes its use. */
+/* All that a launch of one problem needs. An op of several launches also has a plan for its manifest entry,
+ * which has no kernel and only tracks `use`. */
 struct km_plan {
     km_table_item item;
     _Atomic km_plan_use use;
@@ -38,7 +40,7 @@ struct km_plan {
     const km_op *op;
     km_problem problem;
     km_recipe recipe;
-    km_first_maps first;
+    km_cached_maps cached;
 };
 
 /* The thread that records uses of preloaded plans, because the calls themselves may do no I/O. */
@@ -58,7 +60,7 @@ struct kmint_context {
         kmint_context *next; /* in ahead.c's list of the contexts with a pool */
     } ahead;
     km_table plans;
-    km_table fallbacks; /* plans with a more general kernel, and a mark for each entry that has had one */
+    km_table fallbacks; /* plans that use a more general kernel; also marks the entries warned about */
     km_table kernels;
 };
 
@@ -82,13 +84,14 @@ void km_kernels_free(kmint_context *context);
 
 km_table_key km_plan_key(uint64_t device_context, const km_problem *problem);
 
-/* Loads the kernel of a draft's recipe. `entry` is what a miss tells the user to warm. `request` is
- * filled in with the unit and the texts. */
+/* Loads the kernel of the plan's recipe, and sets `plan->kernel`. `entry` is what the error of a miss tells
+ * the user to warm. `request` gives the options of the fetch. */
 kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
                           km_request request, km_plan *plan);
 
-/* Gives the table's plan under the draft's key: a copy of the draft, unless another thread was first. */
-kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan);
+/* Inserts a copy of `draft`, and gives it as `plan`. If another thread has inserted the same key first, gives
+ * that thread's plan instead. */
+kmint_status km_plan_insert(km_table *table, const km_plan *draft, km_plan **plan);
 void km_plans_free(kmint_context *context);
 
 /* ---- registry.c ---- */
@@ -97,13 +100,14 @@ void km_plans_free(kmint_context *context);
 kmint_status km_plan_for_call(kmint_context *context, const km_problem *problem, void *stream,
                               const km_plan **plan);
 
-/* The same for each launch of a sequence. The use that it notes is that of the sequence's entry. */
+/* Finds or makes the plan of each launch in a sequence, and notes the use of the sequence's manifest entry.
+ */
 kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *sequence, void *stream,
                                    const km_plan **plans);
 
 /* ---- fallback.c ---- */
 
-/* For a draft whose kernel has just failed to load with the status `miss`. Files a plan with a more general
+/* For a plan whose kernel has just failed to load with the status `miss`. Makes one with a more general
  * kernel, or else returns `miss` with its message. */
 kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, const km_problem *entry,
                                km_plan draft, kmint_status miss, km_plan **plan);

@@ -30,7 +30,7 @@ static void report(kmint_context *context, const km_problem *general, const char
     km_jit_count_fallback(context->jit);
 }
 
-/* Leaves the draft with the first more general problem whose kernel loads. */
+/* Generalises the draft's problem step by step, until one's kernel loads. False if none does. */
 static bool load_general(kmint_context *context, const km_device *device, const km_problem *entry,
                          km_plan *draft) {
     while (draft->op->generalize(&draft->problem)) {
@@ -54,6 +54,6 @@ kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, 
     else if (is_first_of_entry(context, entry))
         report(context, &draft.problem, km_buffer_text(&message));
     km_buffer_free(&message);
-    draft.problem = own; /* which `plan --seen` must give */
-    return served ? km_plan_file(&context->fallbacks, &draft, plan) : miss;
+    draft.problem = own; /* `plan --seen` must list the call's own shape */
+    return served ? km_plan_insert(&context->fallbacks, &draft, plan) : miss;
 }

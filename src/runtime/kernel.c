@@ -20,7 +20,8 @@ void km_kernels_free(kmint_context *context) {
 }
 
 /* The table's kernel for a key, which may not be loaded yet. NULL when memory runs out. */
-static kmint_kernel *file_kernel(kmint_context *context, const km_table_key *key, const km_device *device) {
+static kmint_kernel *find_or_insert_kernel(kmint_context *context, const km_table_key *key,
+                                           const km_device *device) {
     km_table_item *item = km_table_find(&context->kernels, key);
     if (item)
         return (kmint_kernel *)item;
@@ -74,15 +75,15 @@ kmint_status km_kernel_get(kmint_context *context, uint64_t device_context, cons
     request.is_current = km_record_is_current;
     km_table_key key = {.device_context = device_context};
     memcpy(key.words, &request.key, sizeof request.key);
-    kmint_kernel *filed = file_kernel(context, &key, device);
-    if (!filed)
+    kmint_kernel *shared = find_or_insert_kernel(context, &key, device);
+    if (!shared)
         return km_out_of_memory();
 
     /* Only threads that want this very kernel wait here. After a failure the next one tries again. */
-    pthread_mutex_lock(&filed->loading);
-    const kmint_status status = filed->function.handle ? KMINT_OK : load(context, &request, filed);
-    pthread_mutex_unlock(&filed->loading);
-    *kernel = status == KMINT_OK ? filed : NULL;
+    pthread_mutex_lock(&shared->loading);
+    const kmint_status status = shared->function.handle ? KMINT_OK : load(context, &request, shared);
+    pthread_mutex_unlock(&shared->loading);
+    *kernel = status == KMINT_OK ? shared : NULL;
     return status;
 }
 

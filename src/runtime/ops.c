@@ -29,7 +29,7 @@ kmint_status km_run(kmint_context *context, const km_op *op, const void *args, v
     return op->compose ? run_sequence(context, op, args, stream) : run_single(context, op, args, stream);
 }
 
-/* As km_read_struct. A size that ends inside a tensor was never the struct's. */
+/* As km_read_struct, but also refuses a size that ends inside a tensor, which no release's struct has had. */
 static kmint_status read_args(const char *function, const km_op *op, const void *given, void *whole,
                               size_t size) {
     KM_TRY(km_read_struct(function, "args", given, whole, size));
@@ -42,8 +42,8 @@ static kmint_status read_args(const char *function, const km_op *op, const void 
     return KMINT_OK;
 }
 
-static kmint_status enter(const char *function, const km_op *op, kmint_context *context, const void *args,
-                          size_t size, void *stream) {
+static kmint_status check_and_run(const char *function, const km_op *op, kmint_context *context,
+                                  const void *args, size_t size, void *stream) {
     KM_TRY(km_check_pointer(function, "context", context));
     KM_TRY(km_check_pointer(function, "args", args));
     if (*(const size_t *)args == size)
@@ -55,7 +55,7 @@ static kmint_status enter(const char *function, const km_op *op, kmint_context *
 
 #define ENTRY_POINT(id, name, type)                                                                          \
     kmint_status kmint_##name(kmint_context *context, const type *args, void *stream) {                      \
-        return enter(__func__, &km_op_##name, context, args, sizeof *args, stream);                          \
+        return check_and_run(__func__, &km_op_##name, context, args, sizeof *args, stream);                  \
     }
 
 #define ENTRY_POINTS(id, name, type)                                                                         \
@@ -73,5 +73,5 @@ kmint_status kmint_bmm_fp8(kmint_context *context, kmint_tensor a, kmint_tensor 
                            kmint_tensor b_scale, kmint_tensor out, void *stream) {
     const kmint_gemm_args args = {
         .size = sizeof args, .a = a, .b = b, .out = out, .a_scale = a_scale, .b_scale = b_scale};
-    return enter(__func__, &km_op_gemm, context, &args, sizeof args, stream);
+    return check_and_run(__func__, &km_op_gemm, context, &args, sizeof args, stream);
 }

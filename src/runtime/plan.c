@@ -1,4 +1,4 @@
-/* One plan: loading its kernel, filing it in a table, and launching it. */
+/* One plan: loading its kernel, inserting it in a table, and launching it. */
 #include "runtime/context.h"
 
 #include <stdlib.h>
@@ -32,7 +32,7 @@ kmint_status km_plan_load(kmint_context *context, const km_device *device, const
     return status;
 }
 
-kmint_status km_plan_file(km_table *table, const km_plan *draft, km_plan **plan) {
+kmint_status km_plan_insert(km_table *table, const km_plan *draft, km_plan **plan) {
     km_plan *made = malloc(sizeof *made);
     if (!made)
         return km_out_of_memory();
@@ -48,22 +48,22 @@ static bool same_but_for_base(const km_tensor_map *x, const km_tensor_map *y) {
     return memcmp((const char *)x + START, (const char *)y + START, sizeof *x - START) == 0;
 }
 
-static kmint_status encode_tensor_maps(const km_driver *driver, km_first_maps *first, km_call *call) {
-    const int known = atomic_load_explicit(&first->count, memory_order_acquire);
+static kmint_status encode_tensor_maps(const km_driver *driver, km_cached_maps *cached, km_call *call) {
+    const int known = atomic_load_explicit(&cached->count, memory_order_acquire);
     for (int i = 0; i < call->tensor_map_count; i++) {
         const km_tensor_map *map = &call->tensor_maps[i];
         unsigned char *encoded = call->params + (size_t)i * KM_TENSOR_MAP_BYTES;
-        if (i < known && same_but_for_base(map, &first->maps[i])) {
-            memcpy(encoded, first->encoded[i], KM_TENSOR_MAP_BYTES);
+        if (i < known && same_but_for_base(map, &cached->maps[i])) {
+            memcpy(encoded, cached->encoded[i], KM_TENSOR_MAP_BYTES);
             KM_TRY(driver->move_tensor_map(encoded, map->base));
         } else {
             KM_TRY(driver->encode_tensor_map(map, encoded));
         }
     }
-    if (known == 0 && !atomic_exchange(&first->claimed, true)) {
-        memcpy(first->maps, call->tensor_maps, sizeof first->maps);
-        memcpy(first->encoded, call->params, sizeof first->encoded);
-        atomic_store_explicit(&first->count, call->tensor_map_count, memory_order_release);
+    if (known == 0 && !atomic_exchange(&cached->claimed, true)) {
+        memcpy(cached->maps, call->tensor_maps, sizeof cached->maps);
+        memcpy(cached->encoded, call->params, sizeof cached->encoded);
+        atomic_store_explicit(&cached->count, call->tensor_map_count, memory_order_release);
     }
     return KMINT_OK;
 }
@@ -72,9 +72,9 @@ kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream) {
     const kmint_kernel *kernel = plan->kernel;
     call->tensor_map_count = 0;
     plan->op->pack(&plan->recipe, kernel->driver->capacity(&kernel->function, stream), call);
-    /* Callers hold plans as constant: the first maps change no launch, only its cost. */
+    /* The cast is safe: the cached maps change what a launch costs, not what it does. */
     if (call->tensor_map_count > 0)
-        KM_TRY(encode_tensor_maps(kernel->driver, (km_first_maps *)&plan->first, call));
+        KM_TRY(encode_tensor_maps(kernel->driver, (km_cached_maps *)&plan->cached, call));
     void *arguments[] = {call->params};
     return kernel->driver->launch(&kernel->function, call->grid, &plan->recipe.block, arguments, stream);
 }

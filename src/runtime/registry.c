@@ -28,7 +28,7 @@ __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const
     const km_problem *problem = request.problem;
     km_plan draft = {.item.key = *key, .op = km_op_at((km_op_id)problem->op), .problem = *problem};
     if (draft.op->compose)
-        return km_plan_file(&context->plans, &draft, plan);
+        return km_plan_insert(&context->plans, &draft, plan);
     km_device device;
     KM_TRY(context->driver->describe(&device));
     if (request.recipe)
@@ -41,7 +41,7 @@ __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const
         request.kernel = (km_request){.before_compile = compile_ahead, .user = &missed};
     const kmint_status status = km_plan_load(context, &device, &entry, request.kernel, &draft);
     if (status == KMINT_OK)
-        return km_plan_file(&context->plans, &draft, plan);
+        return km_plan_insert(&context->plans, &draft, plan);
     return request.for_call ? km_plan_fall_back(context, &device, &entry, draft, status, plan) : status;
 }
 

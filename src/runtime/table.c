@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-/* On every call's path, so the products do not depend on each other. */
+/* This runs on every call. Each word has its own multiplier, so the CPU can do the multiplications in
+ * parallel. */
 static size_t bucket_of(const km_table_key *key) {
     const uint64_t golden = 0x9e3779b97f4a7c15;
     uint64_t sum = key->device_context;

@@ -15,8 +15,8 @@ static bool is_in_word(char c) {
     return is_digit(c) || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') || c == '_' || c == '$';
 }
 
-/* Skips each backslash that continues a line. Only Clang allows spaces between it and the line's end. */
-static const char *joined(const char *at, km_vendor vendor) {
+/* Skips each line splice: a backslash and the line end after it. Only Clang allows spaces between the two. */
+static const char *skip_line_splices(const char *at, km_vendor vendor) {
     while (*at == '\\') {
         const char *end = at + 1 + (vendor == KM_AMD ? strspn(at + 1, " \t\f\v") : 0);
         end += strncmp(end, "\r\n", 2) == 0 || (vendor == KM_AMD && strncmp(end, "\n\r", 2) == 0);
@@ -28,7 +28,7 @@ static const char *joined(const char *at, km_vendor vendor) {
 }
 
 static inline const char *next(const char *at, km_vendor vendor) {
-    return at[1] == '\\' ? joined(at + 1, vendor) : at + 1;
+    return at[1] == '\\' ? skip_line_splices(at + 1, vendor) : at + 1;
 }
 
 /* Bytes beyond ASCII count as space, as Clang takes Unicode's spaces. */
@@ -87,7 +87,7 @@ static bool is_raw_prefix(km_token word) {
 }
 
 km_token km_first_token(const char *text, km_vendor vendor) {
-    const char *at = skip_space_and_comments(joined(text, vendor), vendor);
+    const char *at = skip_space_and_comments(skip_line_splices(text, vendor), vendor);
     km_token token = {KM_TOKEN_SYMBOL, at, at + 1, vendor};
     if (!*at) {
         token.kind = KM_TOKEN_END;
@@ -100,9 +100,9 @@ km_token km_first_token(const char *text, km_vendor vendor) {
     } else if (is_in_word(*at)) {
         token.kind = KM_TOKEN_WORD;
         token.end = end_of_word(at, vendor);
-        if (*joined(token.end, vendor) == '"' && is_raw_prefix(token)) {
+        if (*skip_line_splices(token.end, vendor) == '"' && is_raw_prefix(token)) {
             token.kind = KM_TOKEN_LITERAL;
-            token.end = end_of_raw_string(joined(token.end, vendor), vendor);
+            token.end = end_of_raw_string(skip_line_splices(token.end, vendor), vendor);
         }
     } else if (*at == '%' && *next(at, vendor) == ':') {
         token.end = next(at, vendor) + 1;
@@ -126,7 +126,7 @@ km_token km_read_header_name(km_token token, char *name, size_t size) {
 }
 
 km_token km_read_rest_of_line(km_token token) {
-    token.end = joined(token.end, token.vendor);
+    token.end = skip_line_splices(token.end, token.vendor);
     while (*token.end && !is_line_end(*token.end, token.vendor))
         token.end = next(token.end, token.vendor);
     return token;
