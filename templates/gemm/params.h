@@ -41,7 +41,6 @@ typedef struct km_gemm_params {
     long long bias_stride;
     int bias_dtype;
     int b_scale_shift; /* outer: column n has the scale at n >> b_scale_shift */
-    float limit;       /* of a clamped gate */
     int batch, m, n, k;
     int out_aligned; /* rows of out are contiguous, and each starts at a multiple of 16 bytes */
 
@@ -65,4 +64,6 @@ typedef struct km_gemm_params {
     int groups_have_offsets;
     int groups_are_ready; /* group_rows may be read without waiting for the previous kernel */
     int even_tiles; /* a group's rows are shared evenly among its tiles, and do not fill the first ones */
+
+    float limit; /* of a clamped gate */
 } __attribute__((aligned(64))) km_gemm_params;

@@ -1,13 +1,16 @@
-/* An entry of grouped_matmul or moe covers all its calls, with a few kernels that fit every target. */
+/* An entry of grouped_matmul, moe or a 4-bit linear layer covers all its calls, with a few kernels that fit
+ * every target. */
 #include "calls.h"
 
 #include "base/dtype.h"
 #include "base/util.h"
 #include "manifest/kernels.h"
+#include "manifest/manifest.h"
 #include "ops/sequence.h"
 #include "support/numbers.h"
 #include "support/test.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* Spread evenly over the octaves, so that small sizes come up often. */
@@ -21,7 +24,7 @@ static km_problem random_product(uint64_t *state) {
     static const kmint_dtype dtypes[] = {KMINT_BF16, KMINT_F16, KMINT_F32, KMINT_E4M3, KMINT_E4M3};
     const kmint_dtype dtype = dtypes[km_random(state) % KM_COUNT(dtypes)];
     const int32_t scales = km_dtype_is_fp8(dtype) ? (int32_t)(km_random(state) % 3) : 0;
-    const int32_t activation = (int32_t)(km_random(state) % 3);
+    const int32_t activation = (int32_t)(km_random(state) % 6);
     const int64_t unit = km_random(state) % 2 ? 16 : 1;
     const int64_t n_unit = !activation ? unit : scales == KM_SCALES_BLOCK ? 256 : 2 * unit;
     km_problem entry = {
@@ -145,4 +148,95 @@ Test(experts, a_few_kernels_that_fit_serve_an_entry_on_every_target) {
             assert_few_kernels_fit(random_product(&state), km_arch_at(i), PER_PRODUCT);
             assert_few_kernels_fit(random_layer(&state), km_arch_at(i), PER_LAYER);
         }
+}
+
+/* ---- Packed weights ---- */
+
+static km_packing random_packing(uint64_t *state) {
+    const int format = (int)km_random_between(state, KMINT_WEIGHT_INT4, KMINT_WEIGHT_NVFP4);
+    if (format >= KMINT_WEIGHT_MXFP4)
+        return (km_packing){format, format == KMINT_WEIGHT_MXFP4 ? 32 : 16};
+    return (km_packing){format, km_random(state) % 4 ? 32 << km_random(state) % 3 : 0};
+}
+
+static kmint_tensor packed_weight(void *data, km_packing packing, int64_t experts, int64_t n, int64_t k) {
+    int64_t bytes = 0;
+    KM_ASSERT_OK(kmint_packed_row_bytes((kmint_weight_format)packing.format, packing.group, k, &bytes));
+    return experts ? kmint_matrices(data, KMINT_U8, experts, km_round_up(n, 8), bytes)
+                   : kmint_matrix(data, KMINT_U8, km_round_up(n, 8), bytes);
+}
+
+static km_problem parsed(const char *op, const char *sizes, km_packing packing, kmint_activation activation) {
+    km_buffer text = {0};
+    km_workload workload = {0};
+    km_buffer_printf(&text, "{\"op\": \"%s\", %s, \"weight_format\": \"%s\", \"activation\": \"%s\"", op,
+                     sizes, km_weight_formats[packing.format], km_gemm_activations[activation]);
+    if (packing.group)
+        km_buffer_printf(&text, ", \"group\": %d", packing.group);
+    km_buffer_printf(&text, "}");
+    KM_ASSERT_OK(km_manifest_parse_entry("a test", text.data, &workload));
+    const km_problem entry = workload.entries[0];
+    km_workload_free(&workload);
+    km_buffer_free(&text);
+    return entry;
+}
+
+/* Every other trial is for Hopper, and the rest take the other targets in turn. */
+static const km_arch *target_of(int trial) {
+    size_t count = 0;
+    while (km_arch_at(count))
+        count++;
+    const km_arch *hopper = NULL;
+    KM_ASSERT_OK(km_arch_find("sm_90a", &hopper));
+    return trial % 2 ? hopper : km_arch_at((size_t)trial / 2 % (count ? count : 1));
+}
+
+Test(experts, a_packed_linear_layers_entry_covers_its_calls_with_a_few_kernels_that_fit) {
+    uint64_t state = 4;
+    for (int trial = 0; trial < 200; trial++) {
+        const km_packing packing = random_packing(&state);
+        const kmint_activation activation = trial % 3 ? 0 : (kmint_activation)km_random_between(&state, 1, 5);
+        const int n = random_size(&state, activation ? 16 : 1, 60000), m = random_size(&state, 1, 30000);
+        const int k = random_size(&state, km_max(packing.group, 16), 20000);
+        kmint_linear_args args = {.size = sizeof args,
+                                  .input = kmint_matrix(address(A), KMINT_BF16, m, k),
+                                  .weight = packed_weight(address(B), packing, 0, n, k),
+                                  .out = kmint_matrix(address(OUT), KMINT_BF16, m, activation ? n / 2 : n),
+                                  .workspace = kmint_vector(address(WORKSPACE), KMINT_U8, INT64_C(1) << 32),
+                                  .activation = activation,
+                                  .weight_format = (kmint_weight_format)packing.format,
+                                  .weight_group = packing.group,
+                                  .weight_scale_dtype = KMINT_BF16};
+        misalign(&state, &args.input);
+        char sizes[64];
+        (void)snprintf(sizes, sizeof sizes, "\"n\": %d, \"k\": %d", n, k);
+        const km_problem entry = parsed("linear", sizes, packing, activation);
+        assert_covers(entry, &args);
+        assert_few_kernels_fit(entry, target_of(trial), KM_GEMM_MENU + 2);
+    }
+}
+
+Test(experts, a_packed_expert_layers_entry_covers_its_calls_with_a_few_kernels_that_fit) {
+    uint64_t state = 5;
+    for (int trial = 0; trial < 200; trial++) {
+        const km_packing packing = random_packing(&state);
+        const int64_t unit = km_max(packing.group, 16);
+        const int experts = random_size(&state, 1, KM_GEMM_MAX_GROUPS);
+        const int hidden = random_size(&state, unit, 8192), intermediate = random_size(&state, unit, 8192);
+        const km_problem plain = {KM_OP_MOE, {experts, hidden, intermediate, KMINT_BF16}};
+        kmint_moe_args args = moe_call(&plain, random_size(&state, 1, 65536), random_size(&state, 1, 12));
+        args.gate_up = packed_weight(args.gate_up.data, packing, experts, 2 * (int64_t)intermediate, hidden);
+        args.down = packed_weight(args.down.data, packing, experts, hidden, intermediate);
+        args.activation = (kmint_activation)km_random_between(&state, 1, 5);
+        args.weight_format = (kmint_weight_format)packing.format;
+        args.weight_group = packing.group;
+        args.weight_scale_dtype = KMINT_BF16;
+        misalign(&state, &args.x);
+        char sizes[96];
+        (void)snprintf(sizes, sizeof sizes, "\"experts\": %d, \"hidden\": %d, \"intermediate\": %d", experts,
+                       hidden, intermediate);
+        const km_problem entry = parsed("moe", sizes, packing, args.activation);
+        assert_covers(entry, &args);
+        assert_few_kernels_fit(entry, target_of(trial), 2 * (KM_GEMM_MENU + 1) + 5);
+    }
 }
