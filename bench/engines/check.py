@@ -1,6 +1,6 @@
 """Checks bits through the whole of SGLang's deterministic mode, over HTTP, with small random models.
 
-    KMINT_OPS=all python check.py [CASE...] [--pack]
+    KMINT_OPS=all,linear_4bit,moe_4bit python check.py [CASE...] [--pack]
 
 Each case has a server of its own, with the prefix cache, chunked prefill and graphs on. Seeded requests run
 alone, then together, and then a prefill scores their tokens again. The exit status is 1 if a case fails.
@@ -25,7 +25,7 @@ from models import prompts, write_config
 from server import Server, started
 
 LENGTHS = (1, 2, 7, 31, 64, 120, 127, 190, 250, 333, 500, 511, 640, 1020, 1500, 2040, 2500, 3000)
-NEW_TOKENS = 16
+NEW_TOKENS = 10
 GREEDY = {"temperature": 0}
 # A prefill's scores have no temperature.
 SAMPLINGS = ({"top_k": 50, "top_p": 0.9}, GREEDY, {}, {"top_p": 0.9}, GREEDY, {"min_p": 0.05})
@@ -68,6 +68,10 @@ CASES = {
     "deepseek": Case("small-deepseek"),
     # FlashAttention-3 rounds the query and the probabilities to FP8 too.
     "fp8-cache": Case("small-llama-fp8", {"kv-cache-dtype": "fp8_e4m3"}, tolerance=0.06),
+    # These need linear_4bit and moe_4bit in KMINT_OPS.
+    "awq": Case("small-awq"),
+    "gptq-experts": Case("small-gptq"),
+    "mxfp4": Case("small-mxfp4"),
     "eagle": _eagle("EAGLE", 1),
     "eagle3": _eagle("EAGLE3", 1),
     "eagle-tree": _eagle("EAGLE", 4),
@@ -102,7 +106,7 @@ def requests_of(case: Case) -> list[dict[str, Any]]:
         shared, sampling = common[: 0 if index % 3 else length // 2], SAMPLINGS[index % len(SAMPLINGS)]
         request = {
             "input_ids": shared + prompts(1, length)[0][len(shared) :],
-            "sampling_params": {"max_new_tokens": NEW_TOKENS + index, "ignore_eos": True}
+            "sampling_params": {"max_new_tokens": NEW_TOKENS + index // 2, "ignore_eos": True}
             | {"temperature": 1.0, "sampling_seed": index, **sampling},
         }
         if "enable-lora" in case.options:

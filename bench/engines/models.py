@@ -110,6 +110,13 @@ _SMALL = _COMMON | {
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 _WINDOWS = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _DRAFT = _LLAMA | _SMALL | {"num_hidden_layers": 1}
+_GPT_OSS = (
+    _SMALL | _WINDOWS | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64}
+)
+_GPT_OSS |= {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": 4, "swiglu_limit": 7.0}
+_INT4 = {"bits": 4, "group_size": 128}
+_UNCONVERTED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+_MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": _UNCONVERTED}
 
 SMALL_MODELS = {
     "small-llama": _LLAMA | _SMALL,
@@ -127,10 +134,15 @@ SMALL_MODELS = {
     | _WINDOWS
     | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "tie_word_embeddings": True}
     | {"hidden_act": "gelu_pytorch_tanh", "query_pre_attn_scalar": 168},
-    "small-gpt-oss": _SMALL
-    | _WINDOWS
-    | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64, "swiglu_limit": 7.0}
-    | {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": 4},
+    "small-gpt-oss": _GPT_OSS,
+    "small-awq": _LLAMA
+    | _SMALL
+    | {"quantization_config": _INT4 | {"quant_method": "awq", "zero_point": True}},
+    "small-gptq": _QWEN
+    | _SMALL
+    | _EXPERTS
+    | {"quantization_config": _INT4 | {"quant_method": "gptq", "sym": True, "desc_act": False}},
+    "small-mxfp4": _GPT_OSS | {"hidden_size": 960, "intermediate_size": 480, "quantization_config": _MXFP4},
     "small-hybrid": _SMALL
     | _EXPERTS
     | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
@@ -171,7 +183,13 @@ def randomize(model: torch.nn.Module) -> None:
     torch.manual_seed(0)
     is_tied = model.config.tie_word_embeddings
     for name, parameter in model.named_parameters():
-        if name.endswith(("input_scale", ".k_scale", ".v_scale")):
+        if parameter.dtype == torch.uint8:  # MXFP4's codes and exponents
+            parameter.random_(*(119, 121) if "scale" in name else (0, 256))
+        elif parameter.dtype == torch.int32:  # INT4's codes and zero points
+            parameter.random_(-(2**31), 2**31)
+        elif name.endswith("scales"):
+            parameter.uniform_(0.002, 0.004)
+        elif name.endswith(("input_scale", ".k_scale", ".v_scale")):
             parameter.fill_(1 / 16 if name.endswith("v_scale") else 1 / 32)
         elif "scale" in name:
             parameter.uniform_(0.015 / 100, 0.025 / 100)

@@ -17,6 +17,8 @@ pytestmark = needs_sources
 HERE = Path(__file__).parent
 BENCHMARKS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))
 PLANNED = BENCHMARKS["MODELS"] | BENCHMARKS["SMALL_MODELS"]
+for name in "small-awq", "small-gptq", "small-mxfp4":  # packing their weights needs a GPU
+    del PLANNED[name]
 PLANNED["eagle3"] = PLANNED["llama"] | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "num_hidden_layers": 1,

@@ -14,7 +14,7 @@ from kmint.engines.choice import OPS, Choice
 from kmint.engines.hooks import Engine, read_module, source_digest
 from kmint.engines.startup import Survey
 
-ALL = set(OPS) - {"attention"}
+ALL = set(OPS) - {"attention", "linear_4bit", "moe_4bit", "all_reduce"}
 SOURCE = """
 def scale(x, factor=2, *, offset=0):
     return x * factor + offset

@@ -11,7 +11,7 @@ from checks import assert_close, assert_product, randn, same_bits
 from sglang_parts import E4M3, HEADS, TOKENS, instance, linear_layer, run_linear
 
 import kmint
-from kmint.engines.sglang import experts, gate, linear, mla, sampling
+from kmint.engines.sglang import all_reduce, experts, gate, linear, mla, sampling
 
 
 @pytest.mark.parametrize("kind", ["bf16", "block", "channel", "tensor", "static"])
@@ -99,7 +99,9 @@ def test_deepseeks_routing_and_experts_with_the_shared_one_among_them(device, mo
     config = Object(**dict.fromkeys((*off, "no_combine", "apply_router_weight_on_input")))
     vars(config).update(top_k=4, num_shared_topk_slots=1, renormalize=True, routed_scaling_factor=2.5)
     vars(config).update(use_grouped_topk=True, num_expert_group=4, topk_group=2, correction_bias=bias)
-    vars(config).update(scoring_func="softmax", activation="silu", inplace=True, num_experts=17)
+    vars(config).update(
+        scoring_func="softmax", activation="silu", gate_up_interleaved=True, inplace=True, num_experts=17
+    )
 
     chosen = experts._select.replacement(x, logits, config)
     weights, ids = kmint.route(
@@ -117,6 +119,18 @@ def test_deepseeks_routing_and_experts_with_the_shared_one_among_them(device, mo
         assert (
             experts._layer.replacement(x, gate_up, down, chosen, Object(**vars(config) | change))
             is NotImplemented
+        )
+    clamps = {
+        "gpt_oss": {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 0.5},
+        "clamped_silu": {"swiglu_limit": 0.5},
+    }
+    for activation, change in clamps.items():
+        bias = torch.randn(17, 64, device=device)
+        options = {"activation": activation, "limit": 0.5, "scale": 2.5, "gate_up_bias": bias}
+        expected = kmint.moe(x, gate_up, down, *chosen[:2], **options)
+        clamped = Object(**vars(config) | change)
+        assert same_bits(
+            experts._layer.replacement(x.clone(), gate_up, down, chosen, clamped, bias), expected
         )
     four_bits = gate_up.view(torch.uint8), down.view(torch.uint8)
     assert experts._layer.replacement(x, *four_bits, chosen, config) is NotImplemented
@@ -172,3 +186,13 @@ def test_eagles_draft_tokens(device, k, rejection_sampling):
     assert same_bits(tokens, exact.indices[:, :k])
     torch.testing.assert_close(probabilities.double(), exact.values[:, :k], rtol=1e-5, atol=0)
     assert sampling._draft_topk.replacement(probabilities, k, dim=-1) is NotImplemented
+
+
+def test_an_all_reduce_adds_in_fp32_in_rank_order():
+    # Another order would keep the 0.25, and a 16-bit sum would lose the ones after 256.
+    parts = torch.tensor([[0.25, 256], [2**24, 1], [-(2**24), 1], [1, 0]], dtype=torch.bfloat16)
+    group = Object(world_size=4, all_gather_into_tensor=lambda output, _: output.copy_(parts.flatten()))
+    own = parts[2].clone()
+    assert all_reduce._all_reduce.replacement(group, own) is own
+    assert own.tolist() == [1, 258]
+    assert all_reduce._all_reduce.replacement(group, own.int()) is NotImplemented

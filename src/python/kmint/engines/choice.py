@@ -15,9 +15,13 @@ OPS = (
     "sample",
     "softmax_topk",
     "attention",
+    "linear_4bit",
+    "moe_4bit",
+    "all_reduce",
 )
 
-_NOT_IN_ALL = {"attention"}
+# `all` takes nothing away. The 4-bit ops rule out weight updates, and `all_reduce` moves more bytes.
+_NOT_IN_ALL = {"attention", "linear_4bit", "moe_4bit", "all_reduce"}
 
 # These have tuned kernels only on Hopper. Elsewhere the engine's are faster, or use another precision.
 _TUNED_FOR_HOPPER = ("linear", "linear_fp8", "bmm", "moe", "attention")

@@ -13,7 +13,7 @@ HALF = (torch.bfloat16, torch.float16)
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
 MLA_WIDTHS = (576, 512)  # of an absorbed key and its value
-ACTIVATIONS = ("silu", "gelu_tanh")
+ACTIVATIONS = ("silu", "gelu_tanh", "gpt_oss", "clamped_silu")
 
 
 def is_half(weight: Tensor) -> bool:
@@ -24,6 +24,11 @@ def is_half(weight: Tensor) -> bool:
 def is_half_matrix(weight: Any) -> bool:
     """Hybrid models keep a convolution's 3-D weight in a linear layer, which they never call."""
     return isinstance(weight, Tensor) and weight.dim() == 2 and is_half(weight)
+
+
+def is_four_bit(layer: torch.nn.Module) -> bool:
+    """Whether kmint has packed a layer's weights while they loaded, or found why it could not."""
+    return not vars(layer).keys().isdisjoint(("kmint_packed", "kmint_why_unpacked"))
 
 
 def scaling_of(matrix: tuple[int, ...], scale: Tensor | None) -> str | None:

@@ -1,4 +1,4 @@
-"""kmint inside SGLang. The hooks go in once a rank has loaded its weights, before it captures any graph."""
+"""kmint inside SGLang. Most hooks go in once a rank has loaded its weights, before it captures any graph."""
 
 import functools
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ..._mode import batch_invariant
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import attention, experts, gate, linear, mla, norms, sampling
+from . import all_reduce, attention, experts, four_bit, gate, linear, mla, norms, sampling
 from .engine import SGLANG
 
 # With --rl-on-policy-target, SGLang rounds these as a certain trainer does.
@@ -22,7 +22,7 @@ _choice: Choice
 def start(setting: str) -> None:
     global _choice
     _choice = checked_choice(SGLANG, setting)
-    SGLANG.install_one(_after_loading)
+    SGLANG.install(ops=())  # the plug-in's own hooks
 
 
 def _respect_settings(choice: Choice) -> None:
@@ -34,6 +34,8 @@ def _respect_settings(choice: Choice) -> None:
     choice.respect_backend("linear_fp8", "--fp8-gemm-backend", typed.fp8_gemm_runner_backend)
     choice.respect_backend("moe", "--moe-runner-backend", typed.moe_runner_backend)
     settings = get_exec().deterministic
+    if not settings.enable_deterministic_inference:
+        choice.leave(["all_reduce"], "the normal mode, which fuses some with norms")
     if settings.rl_on_policy_target is not None:
         choice.leave(_ROUNDED_AS_A_TRAINER, "--rl-on-policy-target")
     if settings.enable_deterministic_inference and typed.enable_torch_compile:
@@ -51,10 +53,17 @@ def plug_in(runner: Any, choice: Choice) -> Survey:
         batch_invariant(ops=operators, allow_compile=True)
 
     survey = Survey(SGLANG, choice, runner.model_config.dtype)
-    adopters = gate.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt
+    adopters = gate.adopt, four_bit.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt
     survey.visit(runner.model, *adopters, functools.partial(attention.adopt, runner))
     sampling.adopt(survey, runner.model_config, runner.is_draft_worker)
+    all_reduce.adopt(survey)
     return survey
+
+
+@SGLANG.hook(None, "srt.model_executor.model_runner:ModelRunner.load_model")
+def _before_loading(self: Any) -> Any:
+    SGLANG.install(_choice.ops & {"linear_4bit", "moe_4bit"})
+    return NotImplemented
 
 
 @SGLANG.hook(None, "srt.model_executor.model_runner:ModelRunner.configure_kv_cache_dtype")

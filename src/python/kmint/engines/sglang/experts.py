@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._route import route
-from ..layers import HALF, Experts
+from ..layers import ACTIVATIONS, HALF, Experts, is_four_bit
 from ..startup import Survey, is_a
 from .engine import SGLANG
 
@@ -104,14 +104,27 @@ def _select(
     return StandardTopKOutput(weights, experts, logits)
 
 
-def _why_layer_left(layer: Experts, config: Any, interleaved: bool) -> str | None:
-    if any(
-        value is not None for value in (config.gemm1_alpha, config.gemm1_clamp_limit, config.swiglu_limit)
-    ):
-        return "a clamped activation"
+def gate_of(config: Any) -> tuple[str, float | None]:
+    """kmint's name for an expert layer's activation, and its limit. It may be none of `ACTIVATIONS`."""
+    alpha, limit = config.gemm1_alpha, config.gemm1_clamp_limit
+    if alpha is None and limit is None and config.swiglu_limit is None:
+        return config.activation, None
+    if config.activation == "silu" and alpha == 1.702 and config.gate_up_interleaved:
+        return "gpt_oss", limit
+    if config.activation == "silu" and alpha is None and limit is None:
+        return "clamped_silu", config.swiglu_limit
+    return "with another clamp", None
+
+
+def why_config_left(config: Any) -> str | None:
     if config.no_combine or config.apply_router_weight_on_input:
         return "another weighting"
-    return "interleaved weights" if interleaved else layer.why_left()
+    activation, _ = gate_of(config)
+    return None if activation in ACTIVATIONS else f"activation {activation}"
+
+
+def _why_layer_left(layer: Experts, config: Any, interleaved: bool) -> str | None:
+    return why_config_left(config) or ("interleaved weights" if interleaved else layer.why_left())
 
 
 @SGLANG.hook("moe", "srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_experts")
@@ -141,7 +154,8 @@ def _layer(
 ) -> Any:
     """The weights' dtype and the shapes of their scales say all that the flags do."""
     config = moe_runner_config
-    layer = Experts(w1, w2, w1_scale, w2_scale, config.activation, a1_scale, a2_scale)
+    activation, limit = gate_of(config)
+    layer = Experts(w1, w2, w1_scale, w2_scale, activation, a1_scale, a2_scale)
     if hidden_states.dtype not in HALF or _why_layer_left(layer, config, fuse_swiglu_interleaved):
         return NotImplemented
     weights, experts, _ = topk_output
@@ -151,6 +165,7 @@ def _layer(
         experts,
         gate_up_bias=b1,
         down_bias=b2,
+        limit=limit,
         scale=config.routed_scaling_factor or 1.0,
         all_experts=config.num_experts or 0,
         out=hidden_states if config.inplace else None,
@@ -173,7 +188,7 @@ def _adopt_layer(survey: Survey, module: Any) -> None:
     config = module.moe_runner_config
     static = (getattr(module, name, None) for name in ("w13_input_scale", "w2_input_scale"))
     layer = Experts(
-        module.w13_weight, module.w2_weight, gate_up_scale, down_scale, config.activation, *static
+        module.w13_weight, module.w2_weight, gate_up_scale, down_scale, gate_of(config)[0], *static
     )
     if reason := _why_layer_left(layer, config, getattr(method, "w13_swiglu_interleaved", False)):
         survey.leave("moe", reason)
@@ -193,7 +208,7 @@ def _adopt_routing(survey: Survey, config: Any, experts: int) -> None:
 
 
 def adopt(survey: Survey, module: Any) -> None:
-    if is_a(module, "FusedMoE"):
+    if is_a(module, "FusedMoE") and not is_four_bit(module):
         _adopt_layer(survey, module)
     topk, experts = (module._modules.get(name) for name in ("topk", "experts"))
     if is_a(topk, "TopK") and is_a(experts, "FusedMoE"):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._linear import linear
-from ..layers import BLOCK, FP8, HALF, Projection, is_half_matrix
+from ..layers import BLOCK, FP8, HALF, Projection, is_four_bit, is_half_matrix
 from ..startup import Survey, is_a
 from .engine import SGLANG
 
@@ -246,7 +246,7 @@ def _adopt_head(survey: Survey, model: Any, processor: Any) -> None:
 
 
 def adopt(survey: Survey, module: Any) -> None:
-    if is_a(module, "LinearBase"):
+    if is_a(module, "LinearBase") and not is_four_bit(module):
         _adopt_layer(survey, module)
     elif isinstance(module, torch.nn.Linear) and _is_float_matrix(module.weight):
         _adopt_pytorch_product(survey, module.weight)

@@ -1,0 +1,158 @@
+"""The SGLang plug-in's 4-bit layers, with the tensors that SGLang has loaded before it repacks them."""
+
+from types import SimpleNamespace as Object
+
+import pytest
+import torch
+from checks import randn, same_bits
+from sglang_parts import instance
+
+import kmint
+from kmint.engines.choice import Choice
+from kmint.engines.sglang import SGLANG, four_bit
+from kmint.engines.startup import Survey
+
+GROUP, BF16 = 32, torch.bfloat16
+SYMMETRIC = {"weight_bits": 4, "is_sym": True, "desc_act": False}
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+@pytest.fixture
+def survey(module):
+    backend = Object(is_auto=lambda: True, is_none=lambda: True, value="auto")
+    module("layers.moe", get_moe_a2a_backend=lambda: backend, get_moe_runner_backend=lambda: backend)
+    module("runtime_context", get_lora=lambda: Object(enable_lora=False))
+    module("layers.moe.moe_runner.marlin", _fused_unpack_packed_topk=None)
+    module("layers.moe.token_dispatcher.standard", StandardCombineInput=Object)
+    return Survey(SGLANG, Choice("linear_4bit,moe_4bit"), BF16)
+
+
+def words(nibbles, order=range(8)):
+    """Each eight along the last dimension as an int32."""
+    shifts = 4 * torch.arange(8, device=nibbles.device)
+    return (nibbles.unflatten(-1, (-1, 8))[..., list(order)] << shifts).sum(-1).int()
+
+
+def int4(device, layout, *shape):
+    """A checkpoint's tensors by name, and the weight of `[..., N, K]` that they stand for."""
+    codes, scales = (
+        torch.randint(16, shape, device=device),
+        randn(device, *shape[:-1], shape[-1] // GROUP) / 32,
+    )
+    zeros = torch.randint(16, scales.shape, device=device) if layout == "awq" else torch.tensor(8)
+    steps = codes.unflatten(-1, (-1, GROUP)) - zeros.to(device)[..., None]
+    if layout == "awq":
+        tensors = {
+            "qweight": words(codes.mT, AWQ_ORDER),
+            "qzeros": words(zeros.mT, AWQ_ORDER),
+            "scales": scales.mT,
+        }
+    elif layout == "gptq":
+        tensors = {"qweight": words(codes).mT, "scales": scales.mT}
+    else:
+        tensors = {"weight_packed": words(codes), "weight_scale": scales}
+        tensors = {name: x.mT if len(shape) == 3 else x for name, x in tensors.items()}
+    return tensors, (steps.to(BF16) * scales[..., None]).flatten(-2)
+
+
+def layer_of(tensors, **attributes):
+    parameters = {
+        name: torch.nn.Parameter(x.contiguous(), requires_grad=False) for name, x in tensors.items()
+    }
+    return instance("Layer", params_dtype=BF16, **parameters, **attributes)
+
+
+def load(kind, layer, **attributes):
+    """Returns what the class's hook returns, and the function that then runs the layer."""
+    process, apply = (hook.replacement for hook in SGLANG.hooks if hook.name.startswith(kind + "."))
+    kernel = type(kind, (Object,), {})(**attributes)
+    return process(kernel, layer), lambda *arguments: apply(kernel, layer, *arguments)
+
+
+def runner_config(**changes):
+    off = "gemm1_alpha gemm1_clamp_limit swiglu_limit no_combine apply_router_weight_on_input"
+    usual = {"activation": "silu", "is_gated": True, "gate_up_interleaved": True, "num_experts": 4}
+    return Object(**dict.fromkeys([*off.split(), "routed_scaling_factor"]) | usual | changes)
+
+
+def dispatch(device, hidden):
+    weights, experts = kmint.route(torch.randn(9, 4, device=device), 2, renormalize=True)
+    return Object(
+        hidden_states=randn(device, 9, hidden), topk_output=Object(topk_weights=weights, topk_ids=experts)
+    )
+
+
+def expected_of(batch, gate_up, down, **options):
+    chosen = batch.topk_output
+    return kmint.moe(batch.hidden_states, gate_up, down, chosen.topk_weights, chosen.topk_ids, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("AWQLinearKernel", "awq"),
+        ("AWQMarlinLinearKernel", "awq"),
+        ("GPTQMarlinLinearKernel", "gptq"),
+        ("CompressedTensorsWNA16", "compressed"),
+    ],
+)
+def test_a_dense_layer_has_its_expansions_bits_and_frees_its_weight(device, survey, kind, layout):
+    (tensors, weight), x, bias = int4(device, layout, 64, 128), randn(device, 5, 128), randn(device, 64)
+    layer = layer_of(tensors | {"bias": bias})
+    scheme = {"quant_config": Object(**SYMMETRIC), "pack_factor": 8, "has_g_idx": False, "symmetric": True}
+    result, apply = load(kind, layer, **scheme)
+    assert result is None
+    assert same_bits(apply(x, layer.bias), kmint.linear(x, weight, bias))
+    assert [name for name, parameter in layer.named_parameters() if parameter.numel()] == ["bias"]
+    survey.visit(layer, four_bit.adopt)
+    name = "int4_zeros" if layout == "awq" else "int4"
+    assert survey.entries == [
+        {"op": "linear", "n": 64, "k": 128, "dtype": str(BF16), "weight_format": name, "group": GROUP}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("AWQMoEKernel", "awq"), ("GPTQMarlinMoEKernel", "gptq"), ("CompressedTensorsWNA16MoE", "compressed")],
+)
+def test_int4_experts(device, survey, kind, layout):
+    (first, gate_up), (second, down) = int4(device, layout, 4, 128, 128), int4(device, layout, 4, 128, 64)
+    tensors = {f"{w}_{name}": x for w, own in (("w13", first), ("w2", second)) for name, x in own.items()}
+    layer, batch = (
+        layer_of(tensors, moe_runner_config=runner_config(routed_scaling_factor=2.5)),
+        dispatch(device, 128),
+    )
+    _, apply = load(kind, layer, quant_config=Object(**SYMMETRIC), num_bits=4, sym=True, actorder=None)
+    assert same_bits(apply(batch).hidden_states, expected_of(batch, gate_up, down, scale=2.5))
+    survey.visit(layer, four_bit.adopt)
+    assert survey.taken == {"moe_4bit": 1}
+
+
+def test_gpt_oss_without_marlins_padding(device, survey):
+    hidden, width, tensors, packed, biases = 96, 64, {}, [], []
+    for name, n, k in ("w13_weight", 2 * width, hidden), ("w2_weight", hidden, width):
+        codes = torch.randint(256, (4, 256, 128), device=device, dtype=torch.uint8)
+        scales, bias = torch.randint_like(codes[..., :8], 120, 123), randn(device, 4, 256)
+        tensors |= {name: codes, f"{name}_scale": scales, f"{name}_bias": bias}
+        packed.append(kmint.pack_weight(codes[:, :n, : k // 2], scales[:, :n, : k // 32], format="mxfp4"))
+        biases.append(bias[:, :n].clone())
+    config, batch = runner_config(gemm1_alpha=1.702, gemm1_clamp_limit=0.7), dispatch(device, hidden)
+    # A rank's share is rounded up to whole groups.
+    layer = layer_of(
+        tensors, moe_runner_config=config, hidden_size=hidden, intermediate_size_per_partition=48
+    )
+    _, apply = load("Mxfp4MoEMethod", layer)
+    options = {"gate_up_bias": biases[0], "down_bias": biases[1], "activation": "gpt_oss", "limit": 0.7}
+    assert same_bits(apply(batch).hidden_states, expected_of(batch, *packed, **options))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"desc_act": True}, "zero points or act-order"), ({"weight_bits": 8}, "8-bit weights")],
+)
+def test_other_weights_stay_marlins(device, survey, change, reason):
+    layer = layer_of(int4(device, "gptq", 64, 128)[0])
+    result, apply = load("GPTQMarlinLinearKernel", layer, quant_config=Object(**SYMMETRIC | change))
+    assert (result, apply(None), layer.qweight.shape) == (NotImplemented, NotImplemented, (16, 64))
+    survey.visit(layer, four_bit.adopt)
+    assert survey.left == {f"linear_4bit ({reason})": 1}
