@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 
 def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    return torch.tensor(values, dtype=torch.int32).to(device, non_blocking=True)
 
 
 def nans(shape, like):
@@ -123,7 +123,7 @@ class Sequences:
             "query_tail": laid_out(query[..., -layer.tail :].clone(), layout) if layer.tail else None,
             "key_cache": keys,
             "value_cache": keys[..., : self.value_width] if self.is_latent else values,
-            "page_table": table[[span.sequence for span in spans]],
+            "page_table": table[ints([span.sequence for span in spans], self.device)],
             "query_starts": ints([0, *itertools.accumulate(counts)], self.device),
             "lengths": ints([span.end for span in spans], self.device),
             "max_queries": max(counts),
@@ -170,10 +170,12 @@ def attend(query, key, value, sinks=None, *, window=None, softcap=None, scale=No
     at = torch.arange(len(key), device=key.device)
     distance = at[len(key) - len(query) :, None] - at
     logits = logits.where((distance >= 0) & (distance < (window or len(key))), -torch.inf)
-    log_total = logits.logsumexp(-1, keepdim=True)
+    largest = logits.detach().amax(-1, keepdim=True)
+    weights = (logits - largest).exp()
+    total = weights.sum(-1, keepdim=True)
     if sinks is not None:
-        log_total = log_total.logaddexp(sinks.to(query.dtype).view(key.shape[1], -1, 1, 1))
-    return torch.einsum("hgqk,khd->qhgd", (logits - log_total).exp(), value).flatten(1, 2)
+        total = total + (sinks.to(query.dtype).view(key.shape[1], -1, 1, 1) - largest).exp()
+    return torch.einsum("hgqk,khd->qhgd", weights / total, value).flatten(1, 2)
 
 
 def _runs(numbers):
@@ -204,38 +206,38 @@ def describe(wrong, found, wanted, spans):
 
 
 class Findings:
-    """Collects the failures of several calls, so that one run shows which kernels share a fault."""
+    """Checks several calls, so that one failure shows which kernels share a fault. It waits for the GPU only
+    at the end, as each wait is slow where processes share one."""
 
     def __init__(self):
-        self.failed, self.passed = [], []
+        self.checks = []
 
-    def note(self, name, failure):
-        if failure:
-            self.failed.append(f"{name}: {failure}")
-        else:
-            self.passed.append(name)
+    def compare(self, name, wrong, found, wanted, spans):
+        self.checks.append((name, wrong.any(), lambda: describe(wrong, found, wanted, spans)))
 
     def same_bits(self, name, found, wanted, spans):
-        wrong = (as_integers(found) != as_integers(wanted)) | found.isnan()
-        self.note(name, wrong.any() and describe(wrong, found, wanted, spans))
+        self.compare(name, (as_integers(found) != as_integers(wanted)) | found.isnan(), found, wanted, spans)
 
     def accurate(self, name, found, exact, magnitudes, spans, typical=True):
         """The weights and the output are each rounded once. That bounds every error, and the typical one."""
         error, unit = (found - exact).abs(), torch.finfo(found.dtype).eps / 2
-        wrong = ~(error <= unit * (exact.abs() + magnitudes) + 1e-4 * (1 + magnitudes))
-        if wrong.any():
-            return self.note(name, describe(wrong, found, exact, spans))
-        ratio = error.norm() / (exact.to(found.dtype) - exact).norm()
-        return self.note(
-            name, typical and ratio > 2 and f"the error is {ratio:.2f} times that of rounding alone"
-        )
+        bound = unit * (exact.abs() + magnitudes) + 1e-4 * (1 + magnitudes)
+        self.compare(name, ~(error <= bound), found, exact, spans)
+        if typical:
+            ratio = error.norm() / (exact.to(found.dtype) - exact).norm()
+            self.checks.append(
+                (f"{name}, typically", ratio > 2, lambda: f"{ratio:.2f} times rounding's error")
+            )
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, error, traceback):
-        lines = [*self.failed, f"passed: {', '.join(self.passed) or 'nothing'}"]
         if error:
-            print(*lines, sep="\n")
-        elif self.failed:
-            raise AssertionError("\n".join(lines))
+            return
+        outcomes = list(
+            zip(self.checks, torch.stack([check[1] for check in self.checks]).tolist(), strict=True)
+        )
+        failures = [f"{name}: {explain()}" for (name, _, explain), failed in outcomes if failed]
+        passes = ", ".join(name for (name, _, _), failed in outcomes if not failed)
+        assert not failures, "\n".join([*failures, f"passed: {passes or 'nothing'}"])

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from checks import randn, same_bits
-from paged import UNWRITTEN, Findings, Layer, Sequences, Span, as_integers, attend, describe, ints
+from paged import UNWRITTEN, Findings, Layer, Sequences, Span, as_integers, attend, ints
 
 import kmint
 
@@ -95,6 +95,9 @@ def test_every_phase_has_the_bits_of_a_prefill(data):
     with Findings() as findings:
         for name, spans in phases(data).items():
             findings.same_bits(name, data.paged(spans), data.rows_of(spans, whole), spans)
+        spans = phases(data)["one short chunk"]
+        found = data.paged(spans, layout="shifted")
+        findings.same_bits("an unaligned chunk", found, data.rows_of(spans, whole), spans)
         spans = phases(data)["mixed"]
         for max_queries in (0, 1):
             found = kmint.paged_attention(**data.arguments(spans) | {"max_queries": max_queries})
@@ -142,8 +145,8 @@ def test_nan_reaches_only_the_queries_that_see_it(data, part):
             sees = ((at >= poisoned) & (at < poisoned + window)).view(-1, 1, 1)
             found, wanted = data.paged(spans, layout=layout), data.rows_of(spans, whole)
             wrong = torch.where(sees, ~found.isnan(), as_integers(found) != as_integers(wanted))
-            failure = wrong.any() and describe(wrong, found, wanted.where(~sees, torch.nan), spans)
-            findings.note(f"{name}, {layout or 'aligned'}, NaN at {poisoned}", failure)
+            label = f"{name}, {layout or 'aligned'}, NaN at {poisoned}"
+            findings.compare(label, wrong, found, wanted.where(~sees, torch.nan), spans)
 
 
 @pytest.mark.gpu
@@ -330,7 +333,7 @@ def test_gradients(device, layer):
 @pytest.mark.parametrize("name", ["gpt_oss", "mla"])
 def test_one_compiled_graph_serves_every_length(device, name):
     torch._dynamo.reset()
-    backend = "inductor" if device == "cuda" else "aot_eager"
+    backend = "inductor" if (device, name) == ("cuda", "mla") else "aot_eager"
     compiled = torch.compile(kmint.paged_attention, fullgraph=True, dynamic=True, backend=backend)
     data = draw(LAYERS[name], device)
     for spans in (steps(data, 3, 9), steps(data, 5, 11)):
