@@ -13,6 +13,14 @@ KM_DEVICE void copy_async(u8 *to, const u8 *from, int bytes) {
     copy_async(u32(__cvta_generic_to_shared(to)), from, bytes);
 }
 
+// Copies all 16 bytes if `reads`, and otherwise writes zeros without touching `from`.
+KM_DEVICE void copy_or_zero_async(u32 shared, const void *from, bool reads) {
+    asm volatile("{ .reg .pred ignore; setp.eq.u32 ignore, %2, 0;"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore; }" ::"r"(shared),
+                 "l"(from), "r"(u32(reads))
+                 : "memory");
+}
+
 // Makes one group of the copies that this thread has started since the last group.
 KM_DEVICE void group_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");

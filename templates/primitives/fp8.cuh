@@ -14,5 +14,17 @@ template <int DTYPE> KM_DEVICE float fp8_value(u32 code) {
 
 // Two codes as two F16 or BF16, exactly.
 template <int DTYPE, int WIDE_DTYPE> KM_DEVICE u32 widen_fp8_pair(u16 codes) {
+#if defined(__CUDA_ARCH__) && KM_ARCH >= 89
+    if constexpr (DTYPE == E4M3 || DTYPE == E5M2) {
+        u32 halves;
+        if constexpr (DTYPE == E4M3)
+            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(codes)));
+        else
+            asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(u16(codes)));
+        return WIDE_DTYPE == F16
+                   ? halves
+                   : narrow_pair<WIDE_DTYPE>(widen<F16>(u16(halves)), widen<F16>(u16(halves >> 16)));
+    }
+#endif
     return narrow_pair<WIDE_DTYPE>(fp8_value<DTYPE>(codes & 0xff), fp8_value<DTYPE>(codes >> 8));
 }

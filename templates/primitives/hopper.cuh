@@ -18,6 +18,15 @@ KM_DEVICE void sync_warpgroup(int group) {
     asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
 }
 
+// A named barrier between two warpgroups: one signals and goes on, and the other waits for that.
+KM_DEVICE void signal_warpgroup(int barrier) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+}
+
+KM_DEVICE void wait_for_signal(int barrier) {
+    asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
+}
+
 KM_DEVICE void sync_whole_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -36,6 +36,17 @@ KM_DEVICE void barrier_wait(u32 barrier, u32 parity) {
         : "memory");
 }
 
+// Whether barrier_wait would return at once.
+KM_DEVICE bool barrier_is_over(u32 barrier, u32 parity) {
+    u32 over;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(over)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+    return over;
+}
+
 // Starts a cp.async of one word or, unless `valid`, writes a zero.
 KM_DEVICE void copy_word(u32 to, const void *from, bool valid) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0)

@@ -36,6 +36,9 @@ template <int OFFSET> struct RingPosition {
     KM_METHOD void wait_until_empty() const {
         barrier_wait(empty(), parity ^ 1);
     }
+    KM_METHOD bool is_empty() const {
+        return barrier_is_over(empty(), parity ^ 1);
+    }
     KM_METHOD void advance(u32 stages) {
         if (++index == stages) {
             index = 0;

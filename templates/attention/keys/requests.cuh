@@ -51,13 +51,24 @@ struct KeyPlace {
     u32 batch, row;
 };
 
+// The first half of place_of_key, which reads the page table. Nothing here waits for that read.
+KM_DEVICE u32 batch_of_key(const km_attention_params &p, int request_index, u32 key) {
+    if (!p.lengths.data)
+        return request_index;
+    const u32 entry = divide(key, p.page_size);
+    return p.page_table.data[request_index * p.page_table_row_stride + entry * p.page_table.stride];
+}
+
+KM_DEVICE KeyPlace place_in_batch(const km_attention_params &p, u32 batch, int first_key, u32 key) {
+    if (!p.lengths.data)
+        return {batch, first_key + key};
+    divide(key, p.page_size);
+    return {batch < p.last_page ? batch : p.last_page, key};
+}
+
 // Only for a key that the request has.
 KM_DEVICE KeyPlace place_of_key(const km_attention_params &p, int request_index, int first_key, u32 key) {
-    if (!p.lengths.data)
-        return {u32(request_index), first_key + key};
-    const u32 entry = divide(key, p.page_size);
-    const u32 page = p.page_table.data[request_index * p.page_table_row_stride + entry * p.page_table.stride];
-    return {page < p.last_page ? page : p.last_page, key};
+    return place_in_batch(p, batch_of_key(p, request_index, key), first_key, key);
 }
 
 template <typename Element>

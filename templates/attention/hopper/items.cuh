@@ -1,0 +1,139 @@
+// The list of a thread block's items. The loader's first warp plans them, and every warp walks their blocks.
+//
+// A tile's queries share its values, and a weight of zero does not cancel a NaN or an infinity in a value
+// that only some of them see. So consumers mark as *suspect* an item of several queries whose sums are not
+// finite. A second pass redoes those a query at a time, with zeros in place of all that the query does not
+// see.
+#pragma once
+
+#include "attention/hopper/layout.cuh"
+#include "attention/schedule.cuh"
+#include "primitives/async_copy.cuh"
+
+// An item without blocks ends a pass.
+struct alignas(16) PlannedItem {
+    int first_block, end_block;
+    int first_plain_block, end_plain_block; // those in which every row sees every key
+    KeyRange keys;
+    int request_index, key_head;
+    km_request request;
+    int first_row, end_row;
+    u32 partial_row;
+    u32 suspect_bit; // marks this item; 0 if it has a single query
+};
+static_assert(sizeof(PlannedItem) == LISTED_ITEM_BYTES);
+
+using ListPosition = RingPosition<ITEM_BARRIERS_AT>;
+
+KM_DEVICE PlannedItem &listed_item(u32 index) {
+    return shared_at<PlannedItem>(ITEMS_AT)[index];
+}
+
+// Bit i stands for the items of rounds i, i + 32 and so on.
+KM_DEVICE u32 &suspect_rounds() {
+    return *shared_at<u32>(SUSPECTS_AT);
+}
+
+// Runs `pass(suspects)` over all items, with 0, and then over the suspect ones if there are any.
+template <typename Pass> KM_DEVICE void for_each_pass(Pass pass) {
+    for (u32 suspects = 0;;) {
+        pass(suspects);
+        if (suspects)
+            return;
+        sync_threads_anywhere<(1 + CONSUMERS) * 128>();
+        suspects = shuffle(suspect_rounds(), 0);
+        if (!suspects)
+            return;
+    }
+}
+
+struct QueryAndHead {
+    int query, head;
+};
+
+KM_DEVICE QueryAndHead query_and_head(const km_attention_params &p, int key_head, u32 row) {
+    const int query = divide(row, p.group);
+    return {query, int(key_head * p.group.value + row)};
+}
+
+// One warp's walk through the schedule, for one pass.
+struct Planner {
+    u32 suspects;
+    u32 round = 0;
+    int rows_done = 0; // of an item that is being redone
+    Schedule<TILE_ROWS> schedule;
+
+    KM_METHOD void plan_next(const km_attention_params &p, ListPosition position) {
+        while (suspects && !(suspects >> round % 32 & 1))
+            round++;
+        Item item;
+        PlannedItem planned = {};
+        if (schedule.find(p, item_in_round(round), item))
+            planned = plan(p, item);
+        if (elect_one()) {
+            listed_item(position.index) = planned;
+            barrier_arrive(position.full());
+        }
+    }
+
+    KM_METHOD PlannedItem plan(const km_attention_params &p, const Item &item) {
+        const int first_row = item.first_row + rows_done;
+        const int tile_end = lesser(item.first_row + TILE_ROWS, item.request.queries * p.group.value);
+        const int first_query = query_and_head(p, 0, first_row).query;
+        const int end_row = suspects ? lesser((first_query + 1) * p.group.value, tile_end) : tile_end;
+        const int last_query = query_and_head(p, 0, end_row - 1).query;
+        const u32 suspect_bit = u32(last_query > first_query) << round % 32;
+        rows_done = end_row < tile_end ? end_row - item.first_row : 0;
+        round += rows_done == 0;
+
+        const auto blocks_up_to = [](u32 key) { return int((key + BLOCK_KEYS - 1) / BLOCK_KEYS); };
+        const KeyRange keys = keys_of_item(p, item, first_query, last_query);
+        const int first_block = u32(keys.first) / BLOCK_KEYS;
+        return {first_block,
+                greater(blocks_up_to(keys.end), first_block + 1), // rows without keys still get their zeros
+                blocks_up_to(visible_keys(p, item.request, last_query, last_query).first),
+                int(u32(lesser(visible_keys(p, item.request, first_query, first_query).end, keys.end)) /
+                    BLOCK_KEYS),
+                keys,
+                item.request_index,
+                item.key_head,
+                item.request,
+                first_row,
+                end_row,
+                item.partial_row,
+                suspect_bit};
+    }
+};
+
+// A warp's position in the blocks of the listed items. It starts just before the first.
+struct BlockCursor {
+    ListPosition position = {LISTED_ITEMS - 1, 1};
+    int block = 0, end_block = 0;
+    bool starts_item = false;
+
+    // False at the end of a pass. `before_item(position)` runs ahead of the wait for a new item.
+    template <typename Hook> KM_METHOD bool advance(Hook before_item) {
+        starts_item = ++block >= end_block;
+        if (starts_item) {
+            position.advance(LISTED_ITEMS);
+            before_item(position);
+            position.wait_until_full();
+            block = shuffle(item().first_block, 0);
+            end_block = shuffle(item().end_block, 0);
+        }
+        return block < end_block;
+    }
+    KM_METHOD bool advance() {
+        return advance([](ListPosition) {});
+    }
+
+    KM_METHOD const PlannedItem &item() const {
+        return listed_item(position.index);
+    }
+    KM_METHOD bool ends_item() const {
+        return block + 1 == end_block;
+    }
+    KM_METHOD bool ends_segment() const {
+        return ends_item() || u32(block + 1) % SEGMENT_BLOCKS == 0;
+    }
+};
