@@ -117,8 +117,8 @@ static void collect(const km_kernel_list *list, int socket, km_warm_counts *coun
             if (!stopped)
                 fputs(terminal ? erase_line : "", stderr);
             if (!stopped)
-                km_print_line(stderr, "kmint: %s %s: %s", kernel->arch->name, kernel->problem_text,
-                              result.message);
+                km_print_line(stderr, "kmint: %s%s %s: %s", kernel->origin ? kernel->origin : "",
+                              kernel->arch->name, kernel->problem_text, result.message);
             stopped |= result.status != KMINT_ERROR_COMPILE;
         } else if (result.origin != KM_FROM_COMPILER) {
             counts->hits++;

@@ -81,8 +81,10 @@ static kmint_status add_problem(const km_problem *problem, void *user) {
 kmint_status km_kernel_list_add(km_kernel_list *list, const km_workload *workload, const km_arch *arch) {
     KM_TRY(km_workload_expand(workload, add_problem, &(destination){list, arch}));
     for (size_t i = 0; i < workload->user_kernel_count; i++)
-        KM_TRY(
-            add_kernel(list, (km_listed_kernel){.arch = arch, .source = &workload->user_kernels[i].source}));
+        KM_TRY(add_kernel(list,
+                          (km_listed_kernel){.arch = arch,
+                                             .source = &workload->user_kernels[i].source,
+                                             .origin = km_buffer_text(&workload->user_kernels[i].origin)}));
     return KMINT_OK;
 }
 

@@ -11,6 +11,7 @@ typedef struct km_listed_kernel {
     char *entry_text;   /* as km_request's `entry` */
     km_problem problem;
     const kmint_kernel_source *source; /* a user's kernel, which its workload owns; NULL for an op's */
+    const char *origin;                /* of a user's kernel, as km_user_kernel's; else NULL */
 } km_listed_kernel;
 
 typedef struct km_kernel_list {

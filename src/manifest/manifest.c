@@ -139,10 +139,13 @@ static kmint_status read_root(json_object *root, const char *name, const char *f
                        name);
     for (size_t i = 0; i < json_object_array_length(problems); i++) {
         json_object *entry = json_object_array_get_idx(problems, i);
+        const size_t user_kernels = workload->user_kernel_count;
         const kmint_status status = read_entry(entry, folder, workload);
         if (status != KMINT_OK)
             return km_fail(status, "%s: entry %zu, %s: %s", name, i + 1, km_json_quote(entry).text,
                            kmint_last_error());
+        if (workload->user_kernel_count > user_kernels)
+            km_buffer_printf(&workload->user_kernels[user_kernels].origin, "%s: entry %zu: ", name, i + 1);
     }
     return KMINT_OK;
 }

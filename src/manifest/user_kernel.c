@@ -179,5 +179,6 @@ void km_user_kernel_free(km_user_kernel *kernel) {
     free((void *)kernel->source.constants);
     free((void *)kernel->source.headers);
     json_object_put(kernel->entry);
+    km_buffer_free(&kernel->origin);
     *kernel = (km_user_kernel){0};
 }

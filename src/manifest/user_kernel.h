@@ -13,6 +13,7 @@ typedef struct km_user_kernel {
     kmint_kernel_source source; /* with sorted lists; its strings are those of `entry` */
     json_object *entry;         /* with the text of its files in place of their names */
     km_key identity;            /* equal for kernels that compile alike */
+    km_buffer origin;           /* where it was listed, as messages begin: "m.json: entry 2: " */
 } km_user_kernel;
 
 /* Checks the entry and reads the files that it names, relative to `folder`. Their sizes are added to

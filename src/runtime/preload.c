@@ -33,7 +33,10 @@ static kmint_status load_workload(preloading *job) {
     }
     for (size_t i = 0; i < workload->user_kernel_count; i++) {
         const kmint_kernel *kernel = NULL;
-        KM_TRY(km_user_kernel_get(job->context, &workload->user_kernels[i].source, job->request, &kernel));
+        const km_user_kernel *listed = &workload->user_kernels[i];
+        const kmint_status status = km_user_kernel_get(job->context, &listed->source, job->request, &kernel);
+        if (status != KMINT_OK)
+            return km_fail(status, "%s%s", km_buffer_text(&listed->origin), kmint_last_error());
     }
     return KMINT_OK;
 }

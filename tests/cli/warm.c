@@ -111,6 +111,7 @@ Test(cli_warm, goes_on_after_a_failed_compile_and_points_at_the_users_line) {
     const km_run *run = km_exited(km_shell("kmint warm bad.json good.json --target h100 -j 1 --json"), 1);
     assert_counts(run, 3, 2, 0);
     cr_assert_eq(km_report_count(run, "/failed"), 1);
+    km_assert_contains(run->err, "kmint: bad.json: entry 1: ");
     km_assert_contains(run->err, "broken.cu(2)");
 }
 

@@ -63,7 +63,7 @@ Test(compiling, a_preload_reports_a_kernel_that_does_not_compile) {
     KM_ASSERT_FAILS(
         kmint_preload_json(
             context, "{\"problems\": [{\"op\": \"kernel\", \"name\": \"run\", \"source\": \"absent x;\"}]}"),
-        KMINT_ERROR_COMPILE, "\"absent\" is undefined");
+        KMINT_ERROR_COMPILE, "manifest: entry 1: run did not compile");
 }
 
 static const km_arch *h100(void) {
