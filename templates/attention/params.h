@@ -41,8 +41,12 @@ enum { KM_MASK_NONE = 0, KM_MASK_BOOL = -1 };
 /* Masked rows can share matrix instructions if their first visible keys are equal modulo this. */
 enum { KM_MASK_PHASES = 32 };
 
-/* What a mask does inside a span: nothing, hide some keys, or add a bias to some visible ones. */
-enum { KM_SPAN_PLAIN, KM_SPAN_HOLES, KM_SPAN_BIASED };
+/* The most runs of one entry's queries that are taken from a mask, and computed without it. */
+enum { KM_MOST_PLAIN_REQUESTS = 64 };
+
+/* What a mask does inside a span: nothing, hide some keys, or add a bias to some visible ones. A plain span
+ * becomes "requested" when its query is given to the kernels that take no mask. */
+enum { KM_SPAN_PLAIN, KM_SPAN_HOLES, KM_SPAN_BIASED, KM_SPAN_REQUESTED };
 
 /* What one row of a mask lets a query see. */
 typedef struct km_key_span {
@@ -59,6 +63,7 @@ typedef struct km_attention_mask {
     int *order;                  /* the queries in the order in which masked tiles take them, or null */
     km_request *plain_requests;  /* of each entry: the queries that need no mask; null if heads differ */
     km_request *masked_requests; /* of each entry: the others, which come first in `order` */
+    int requests_per_entry;      /* plain ones; 1 in a batch, where a request's index must be its entry's */
 } km_attention_mask;
 
 typedef struct km_attention_params {

@@ -35,23 +35,15 @@ Test(attention, bf16) {
     check_boolean_masks((km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
 }
 
-Test(attention, additive_masks) {
+Test(attention, additive_masks_and_scales) {
     context = km_gpu_start();
     km_check_additive_attention(&(km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
+    km_check_attention_scales(&(km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
     km_check_additive_attention(&(km_attention_rig){KMINT_F16, 6, 6, 64, 64, 700, run, NULL});
 }
 
-Test(attention, scales) {
-    context = km_gpu_start();
-    km_check_attention_scales(&(km_attention_rig){KMINT_BF16, 8, 2, 128, 128, 531, run, NULL});
-}
-
-Test(attention, three_segments_of_keys) {
-    check_boolean_masks((km_attention_rig){KMINT_BF16, 2, 1, 64, 64, 1200, run, NULL});
-}
-
 Test(attention, f16_with_a_key_head_for_each_query_head) {
-    check_boolean_masks((km_attention_rig){KMINT_F16, 6, 6, 64, 64, 700, run, NULL});
+    check_boolean_masks((km_attention_rig){KMINT_F16, 2, 2, 64, 64, 1200, run, NULL});
 }
 
 Test(attention, f32) {

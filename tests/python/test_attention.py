@@ -175,15 +175,15 @@ def test_a_padded_batch_and_decoding_have_the_bits_of_a_prompt_alone(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128, 256])
-def test_packed_sequences_have_the_bits_of_varlen_attention(size):
-    """The last sequence runs on the kernels that take no mask, and the others on the masked one."""
+@pytest.mark.parametrize(("size", "batch"), [(128, 1), (128, 2), (256, 2)])
+def test_packed_sequences_have_the_bits_of_varlen_attention(size, batch):
+    """In a batch, only the longest sequence runs on the kernels that take no mask."""
     starts = torch.tensor([0, 1300, 1337, 2500], device="cuda", dtype=torch.int32)
-    inputs = operands("cuda", 8, 2, 2500, 2500, size, batch=1, dtype=torch.bfloat16)
+    inputs = operands("cuda", 8, 2, 2500, 2500, size, batch=batch, dtype=torch.bfloat16)
     sequence = torch.bucketize(torch.arange(2500, device="cuda"), starts, right=True)
     dense = kmint.attention(*inputs, sequence == sequence[:, None], causal=True)
-    packed = kmint.varlen_attention(*(x[0].transpose(0, 1) for x in inputs), starts, max_length=1300)
-    assert same_bits(dense[0].transpose(0, 1), packed)
+    packed = kmint.varlen_attention(*(x[-1].transpose(0, 1) for x in inputs), starts, max_length=1300)
+    assert same_bits(dense[-1].transpose(0, 1), packed)
 
 
 @pytest.mark.gpu

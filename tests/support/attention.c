@@ -286,6 +286,7 @@ void km_check_causal_attention(const km_attention_rig *rig) {
         {"padding", .before = 21, .after = 7, .batched = true, .mask = KMINT_BOOL, .stale = NAN},
         {"causal with padded keys", .before = 5, .causal = true, .mask = KMINT_BOOL, .stale = INFINITY},
         {"packing", .packed = true, .before = 2, .mask = KMINT_BOOL, .stale = 60000},
+        {"packing in a batch", .packed = true, .after = 3, .batched = true, .mask = KMINT_BOOL, .stale = NAN},
         {"a chunk", .first_query = last / 2, .queries = 19, .before = 9, .mask = KMINT_BOOL},
         {"decoding", .first_query = last, .queries = 1},
         {"a static cache", .first_query = last - 3, .queries = 1, .before = 13, .after = 99, .batched = true,
@@ -340,7 +341,7 @@ void km_check_attention_scales(const km_attention_rig *rig) {
     const placement places[] = {
         {"causal", .causal = true},
         {"decoding", .first_query = rig->length - 1, .queries = 1},
-        {"packing", .packed = true, .mask = KMINT_BOOL},
+        {"packing", .packed = true, .after = 3, .batched = true, .mask = KMINT_BOOL},
     };
     check(rig, (pattern){.scale = -0.2F}, places, KM_COUNT(places));
     check(rig, (pattern){.scale = 1e12F}, places, KM_COUNT(places));

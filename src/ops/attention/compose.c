@@ -19,6 +19,9 @@ enum { BATCH, HEADS, ROWS, COLUMNS, RANK };
  * masked call that fills no more than one for each set of keys, or about two for each SM of a large GPU. */
 enum { FEW_SHORT_TILES = 256 };
 
+/* About the fewest queries of a packed sequence that are worth a request of their own. */
+enum { SHORTEST_RUN = 32 };
+
 static const km_operand operands[] = {
     KM_OPERAND(kmint_attention_args, query, 4, 4, KM_READ, .dtypes = KM_FLOAT_DTYPES),
     KM_OPERAND(kmint_attention_args, key, 4, 4, KM_READ),
@@ -138,8 +141,11 @@ static km_attention_params params_of(const kmint_attention_args *args) {
  */
 static void add_plain_launches(km_sequence *sequence, km_attention_params p, bool causal) {
     const km_request all = p.bounds;
-    const km_attention_load load = {(int64_t)p.batch * all.queries, all.queries,
-                                    causal ? km_min(all.queries, all.keys) : all.keys};
+    /* Packed sequences are not split, since the merge would have threads for the longest that each could be.
+     */
+    const int runs = p.requests ? p.mask.requests_per_entry : 1;
+    const int64_t max_keys = runs > 1 ? KM_SEGMENT_KEYS : causal ? km_min(all.queries, all.keys) : all.keys;
+    const km_attention_load load = {(int64_t)p.batch * all.queries, all.queries, max_keys};
     const size_t needed = sequence->taken;
     km_attention_params fast = p;
     km_attention_take_workspace(sequence, &fast, load);
@@ -147,6 +153,7 @@ static void add_plain_launches(km_sequence *sequence, km_attention_params p, boo
         p = fast;
     else
         sequence->taken = needed;
+    p.batch *= runs;
     km_attention_add_launches(sequence, &p, load);
 }
 
@@ -161,8 +168,12 @@ static km_attention_mask take_mask_workspace(km_sequence *sequence, const kmint_
     if (mask.queries > 1)
         mask.order = km_sequence_take(sequence, spans * (int64_t)sizeof *mask.order);
     if (mask.heads == 1) {
-        mask.plain_requests = km_sequence_take(sequence, shape[BATCH] * (int64_t)sizeof(km_request));
-        mask.masked_requests = km_sequence_take(sequence, shape[BATCH] * (int64_t)sizeof(km_request));
+        const int64_t bytes = shape[BATCH] * (int64_t)sizeof(km_request);
+        const bool may_be_packed = shape[BATCH] == 1 && args->key.shape[ROWS] < 2 * shape[ROWS];
+        const int64_t runs = may_be_packed ? mask.queries / SHORTEST_RUN : 1;
+        mask.requests_per_entry = (int)km_min(km_max(runs, 1), KM_MOST_PLAIN_REQUESTS);
+        mask.plain_requests = km_sequence_take(sequence, bytes * mask.requests_per_entry);
+        mask.masked_requests = km_sequence_take(sequence, bytes);
     }
     return mask;
 }
@@ -174,7 +185,6 @@ static km_attention_kernel masked_tiles_for(const km_attention_params *p) {
                                                                   : KM_ATTENTION_TALL_TILES;
 }
 
-/* The masked tiles come last, since the plain ones may have written some of their rows wrongly. */
 static void add_masked_launches(km_sequence *sequence, const kmint_attention_args *args,
                                 km_attention_params p) {
     const kmint_dtype dtype = args->mask.dtype;

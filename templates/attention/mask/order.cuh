@@ -1,72 +1,46 @@
 // Divides the queries of one plane of the mask between the kernels, and orders those of the masked kernel.
 // Neither choice changes a bit.
 //
-// A mask that only pads a sequence, causal or not, says no more than a km_request can. The queries for which
-// that is so go to the kernels that take no mask, which are faster and can split a long decode.
+// Long runs of queries that need no mask (attention/mask/runs.cuh) become requests for the kernels that take
+// none, which are faster and can split a long decode.
 //
 // The other queries can share matrix instructions if they have the same *phase*: their first visible key
 // modulo KM_MASK_PHASES. A stable counting sort brings those together.
-#include "attention/keys/requests.cuh"
-#include "attention/mask/reduce.cuh"
+#include "attention/mask/runs.cuh"
 
-constexpr int INT_LIMIT = 0x7fffffff;
+// Writes the plain requests of the entries that have this plane, and marks their queries' spans.
+KM_DEVICE void list_plain_requests(const km_attention_params &p, const Plane &plane) {
+    struct List {
+        u32 scratch[THREADS / KM_WARP], count; // the first is for reductions
+        km_request requests[KM_MOST_PLAIN_REQUESTS];
+    } &list = *reinterpret_cast<List *>(shared_memory());
+    const u32 room = p.mask.requests_per_entry;
+    if (threadIdx.x == 0)
+        list.count = 0;
+    // Runs this long cannot be too many.
+    find_runs(plane, plane.queries / (room + 1) + 1,
+              [&](const km_request &request) { list.requests[fetch_add(&list.count, 1)] = request; });
+    sync_block();
 
-struct Plane {
-    const km_key_span *spans;
-    int queries;
-
-    // Calls visit(query, span) for this thread's share of the queries, which is a run of them.
-    template <typename Visit> KM_METHOD void walk(Visit visit) const {
-        const u32 share = (u32(queries) + THREADS - 1) / THREADS, begin = threadIdx.x * share;
-        const u32 end = begin + share < u32(queries) ? begin + share : queries;
-#pragma unroll 4
-        for (u32 query = begin; query < end; query++)
-            visit(int(query), km_key_span(spans[query]));
+    for (const km_request *request = list.requests; request < list.requests + list.count; request++)
+        for (int query = threadIdx.x; query < request->queries; query += THREADS)
+            plane.spans[request->first_token + query].kind = KM_SPAN_REQUESTED;
+    for (u32 i = threadIdx.x; i < p.batch / p.mask.batch * room; i += THREADS) {
+        km_request request = {};
+        if (i % room < list.count)
+            request = list.requests[i % room];
+        request.queries *= p.bounds.queries / plane.queries; // one span may be that of every query
+        p.mask.plain_requests[blockIdx.x * room + i] = request;
     }
-};
-
-// Whether the request gives the query just the keys that its span does.
-KM_DEVICE bool serves(const km_attention_params &p, const km_request &request, int query, km_key_span span) {
-    const int own = query - request.first_token;
-    if (span.kind != KM_SPAN_PLAIN || own < 0 || own >= request.queries)
-        return false;
-    const int keys = visible_keys(p, request, own, own).end;
-    return keys == span.end - span.first && (keys == 0 || span.first == request.first_key);
+    sync_block();
 }
 
-// A request with the keys of the last query that sees some without a hole or a bias. It takes the least run
-// of queries that has all those which it serves, or none if it would get most of that run wrong.
-KM_DEVICE km_request plain_request(const km_attention_params &p, const Plane &plane) {
-    const auto is_plain = [](km_key_span span) { return span.kind == KM_SPAN_PLAIN && span.end > 0; };
-    int last = -1;
-    plane.walk([&](int query, km_key_span span) { last = is_plain(span) ? query : last; });
-    last = block_max(last);
-    const km_key_span keys = last < 0 ? km_key_span{} : plane.spans[last];
-
-    int first_position = -plane.queries;
-    plane.walk([&](int query, km_key_span span) {
-        if (is_plain(span) && span.first == keys.first)
-            first_position = greater(first_position, span.end - span.first - 1 - query);
-    });
-    const km_request all = {0, plane.queries, keys.first, keys.end - keys.first, block_max(first_position)};
-
-    int first = INT_LIMIT, end = 0, served = 0;
-    plane.walk([&](int query, km_key_span span) {
-        if (serves(p, all, query, span))
-            first = lesser(first, query), end = query + 1, served++;
-    });
-    first = block_min(first), end = block_max(end), served = block_sum(served);
-    if (served == 0 || served < (end - first) / 2)
-        return {};
-    return {first, end - first, all.first_key, all.keys, all.first_position + first};
-}
-
-// Lists the queries that `plain` does not serve, by phase, and returns how many there are.
-KM_DEVICE int sort_by_phase(const km_attention_params &p, const Plane &plane, const km_request &plain,
-                            int *order) {
+// Lists the queries that are in no plain request, by phase, and returns how many there are.
+KM_DEVICE int sort_by_phase(const Plane &plane, int *order) {
     const auto for_each_query = [&](auto visit) {
-        plane.walk([&](int query, km_key_span span) {
-            if (!serves(p, plain, query, span))
+        plane.walk([&](int query) {
+            const km_key_span span = plane.spans[query];
+            if (span.kind != KM_SPAN_REQUESTED)
                 visit(query, u32(span.first) % KM_MASK_PHASES);
         });
     };
@@ -104,19 +78,13 @@ KM_KERNEL(THREADS, 1) attention_order(KM_PARAMS(km_attention_params) p) {
     wait_for_previous_kernel();
     release_next_kernel();
 
-    km_request plain = p.mask.plain_requests ? plain_request(p, plane) : km_request{};
+    if (p.mask.plain_requests)
+        list_plain_requests(p, plane);
     km_request masked = p.bounds;
-    if (p.mask.order) {
-        masked.queries = sort_by_phase(p, plane, plain, p.mask.order + first_span);
-    } else { // the one span is that of every query
-        plain.queries *= p.bounds.queries;
-        masked.queries -= plain.queries;
-    }
-    if (!p.mask.plain_requests)
-        return;
-    const u32 entries = p.batch / p.mask.batch; // that share this plane
-    for (u32 entry = blockIdx.x + threadIdx.x; entry < blockIdx.x + entries; entry += THREADS) {
-        p.mask.plain_requests[entry] = plain;
-        p.mask.masked_requests[entry] = masked;
-    }
+    if (p.mask.order)
+        masked.queries = sort_by_phase(plane, p.mask.order + first_span);
+    else if (plane.spans[0].kind == KM_SPAN_REQUESTED)
+        masked.queries = 0;
+    for (int i = threadIdx.x; p.mask.masked_requests && i < p.batch / p.mask.batch; i += THREADS)
+        p.mask.masked_requests[blockIdx.x + i] = masked;
 }
