@@ -71,7 +71,7 @@ Test(attention, a_call_without_a_mask_needs_no_workspace) {
     cr_assert(sequence.count == 2 && kernel_of(&sequence, 1) == KM_ATTENTION_MERGE);
     args.workspace = (kmint_tensor){0};
     KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
-    cr_assert(sequence.count == 1 && sequence.taken == 0);
+    cr_assert(sequence.count == 1 && kernel_of(&sequence, 0) == KM_ATTENTION_GENERAL_SHORT_TILES);
 }
 
 Test(attention, a_mask_adds_workspace_that_is_linear) {

@@ -132,13 +132,14 @@ Test(paged_attention, only_calls_that_can_gain_are_split) {
 
 Test(paged_attention, odd_layouts_take_the_general_tiles) {
     const kmint_paged_attention_args good = call_of((shape){32, 8, 128, 2, 1, 64});
-    expect_kernels(call_of((shape){32, 8, 20, 2, 1, 64}), "general");
+    expect_kernels(call_of((shape){32, 8, 20, 2, 50, 64}), "general");
+    expect_kernels(call_of((shape){32, 8, 20, 2, 1, 64}), "general_short");
     kmint_paged_attention_args args = good;
     args.value_cache.data = (char *)args.value_cache.data + 8;
-    expect_kernels(args, "general");
+    expect_kernels(args, "general_short");
     args = good;
     args.out.strides[0] += 4;
-    expect_kernels(args, "general");
+    expect_kernels(args, "general_short");
 
     /* Pages and slots whose strides share only 16 bytes, in 64 GiB or more. */
     args = good;
@@ -148,7 +149,7 @@ Test(paged_attention, odd_layouts_take_the_general_tiles) {
     const km_row_numbering rows = ((const km_attention_params *)sequence.calls[0].params)->key_rows;
     cr_expect(rows.unit_bytes == 16 && rows.batch_units == 2049 && rows.row_units == 128);
     args.key_cache.shape[0] = args.value_cache.shape[0] = 2100000;
-    expect_kernels(args, "general");
+    expect_kernels(args, "general_short");
 }
 
 static kmint_status collect(const km_problem *problem, void *problems) {

@@ -26,9 +26,10 @@ typedef enum km_attention_kernel {
     KM_ATTENTION_TALL_TILES,    /* for prefills and mixed batches */
     KM_ATTENTION_SHORT_TILES,   /* for decoding: no request has over KM_MOST_SHORT_ROWS rows for a key head */
     KM_ATTENTION_GENERAL_TILES, /* for any alignment and strides, which the two above need not take */
-    KM_ATTENTION_MERGE,         /* after the tiles, if a request may be split */
-    KM_ATTENTION_SPANS,         /* before the tiles, if there is a mask */
-    KM_ATTENTION_ORDER          /* after the spans: decides which tiles take which queries */
+    KM_ATTENTION_GENERAL_SHORT_TILES, /* the same, for decoding */
+    KM_ATTENTION_MERGE,               /* after the tiles, if a request may be split */
+    KM_ATTENTION_SPANS,               /* before the tiles, if there is a mask */
+    KM_ATTENTION_ORDER                /* after the spans: decides which tiles take which queries */
 } km_attention_kernel;
 
 enum { KM_SHORT_TILE_ROWS = 16, KM_MOST_SHORT_ROWS = 32 };

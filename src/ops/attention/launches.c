@@ -92,12 +92,12 @@ static bool number_rows(const km_attention_params *p, const km_attention_view *v
 static km_attention_kernel choose_tiles(const int32_t *field, km_attention_params *p,
                                         km_attention_load load) {
     const kmint_dtype cache = km_attention_cache_dtype(field);
+    const bool is_short = load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS;
     const bool is_unusual = p->bounds.keys == 0 || p->scale <= 0 || p->key_repeats != p->value_repeats;
     if (!p->folded_sums || is_unusual || !is_aligned(field, p) ||
         !number_rows(p, &p->key, cache, &p->key_rows) || !number_rows(p, &p->value, cache, &p->value_rows))
-        return KM_ATTENTION_GENERAL_TILES;
-    return load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS ? KM_ATTENTION_SHORT_TILES
-                                                                   : KM_ATTENTION_TALL_TILES;
+        return is_short ? KM_ATTENTION_GENERAL_SHORT_TILES : KM_ATTENTION_GENERAL_TILES;
+    return is_short ? KM_ATTENTION_SHORT_TILES : KM_ATTENTION_TALL_TILES;
 }
 
 void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p, km_attention_kernel kernel,

@@ -1,5 +1,5 @@
 /* The recipes and grids of the portable kernel. templates/attention/portable/layout.cuh explains the
- * constants. It takes any alignment, so its general tiles are its tall ones. */
+ * constants. It takes any alignment, so its general tiles are no different. */
 #include "ops/attention/attention.h"
 
 #include "attention/portable/row.h"
@@ -35,7 +35,8 @@ static int64_t shared_bytes(const int32_t *field, const tiling *tile) {
 
 /* The best tiling that the registers allow. */
 static tiling ideal_tiling(const int32_t *field, const km_arch *arch) {
-    if (field[KM_ATTENTION_KERNEL] == KM_ATTENTION_SHORT_TILES)
+    const int32_t kernel = field[KM_ATTENTION_KERNEL];
+    if (kernel == KM_ATTENTION_SHORT_TILES || kernel == KM_ATTENTION_GENERAL_SHORT_TILES)
         return (tiling){KM_SHORT_TILE_ROWS, KM_SHORT_TILE_ROWS, .row_sharers = 4, .stage_keys = 64,
                         .stages = 3};
     const int warp_columns = field[KM_ATTENTION_DTYPE] == KMINT_F32 ? 64 : 128;

@@ -17,6 +17,8 @@ KM_DEVICE void list_plain_requests(const km_attention_params &p, const Plane &pl
     const u32 room = p.mask.requests_per_entry;
     if (threadIdx.x == 0)
         list.count = 0;
+    if (threadIdx.x < room)
+        list.requests[threadIdx.x] = {};
     // Runs this long cannot be too many.
     find_runs(plane, plane.queries / (room + 1) + 1,
               [&](const km_request &request) { list.requests[fetch_add(&list.count, 1)] = request; });
@@ -26,11 +28,9 @@ KM_DEVICE void list_plain_requests(const km_attention_params &p, const Plane &pl
         for (int query = threadIdx.x; query < request->queries; query += THREADS)
             plane.spans[request->first_token + query].kind = KM_SPAN_REQUESTED;
     for (u32 i = threadIdx.x; i < p.batch / p.mask.batch * room; i += THREADS) {
-        km_request request = {};
-        if (i % room < list.count)
-            request = list.requests[i % room];
+        km_request &request = p.mask.plain_requests[blockIdx.x * room + i];
+        request = list.requests[i % room];
         request.queries *= p.bounds.queries / plane.queries; // one span may be that of every query
-        p.mask.plain_requests[blockIdx.x * room + i] = request;
     }
     sync_block();
 }
@@ -80,11 +80,12 @@ KM_KERNEL(THREADS, 1) attention_order(KM_PARAMS(km_attention_params) p) {
 
     if (p.mask.plain_requests)
         list_plain_requests(p, plane);
-    km_request masked = p.bounds;
+    int masked_queries = p.bounds.queries;
     if (p.mask.order)
-        masked.queries = sort_by_phase(plane, p.mask.order + first_span);
+        masked_queries = sort_by_phase(plane, p.mask.order + first_span);
     else if (plane.spans[0].kind == KM_SPAN_REQUESTED)
-        masked.queries = 0;
+        masked_queries = 0;
     for (int i = threadIdx.x; p.mask.masked_requests && i < p.batch / p.mask.batch; i += THREADS)
-        p.mask.masked_requests[blockIdx.x + i] = masked;
+        p.mask.masked_requests[blockIdx.x + i] = {0, masked_queries, 0, p.bounds.keys,
+                                                  p.bounds.first_position};
 }
