@@ -23,4 +23,4 @@ if(NOT SKBUILD)
 endif()
 
 install(TARGETS kmint_python DESTINATION kmint COMPONENT wheel EXCLUDE_FROM_ALL)
-install(TARGETS kmint_cli DESTINATION kmint/bin COMPONENT wheel EXCLUDE_FROM_ALL)
+install(TARGETS kmint_cli DESTINATION kmint_program COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "jit/probe.h"
 
+#include <malloc.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -44,6 +45,7 @@ struct km_pool {
     int cpus[CPU_SETSIZE], cpu_count; /* the cores that the threads may take */
     worker workers[MOST_THREADS];
     atomic_bool stopping;
+    atomic_int threads_alive;
 
     pthread_mutex_t mutex; /* guards the rest */
     km_kernel_list list;
@@ -160,6 +162,7 @@ static bool take_core(worker *self, km_lock *core) {
 static void *work(void *argument) {
     worker *self = argument;
     km_pool *pool = self->pool;
+    pool->threads_alive++;
     if (pool->kind == KM_POOL_AHEAD) /* on Linux, each thread has a niceness of its own */
         setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + AHEAD_NICENESS);
     while (keeps_running(self)) {
@@ -171,6 +174,10 @@ static void *work(void *argument) {
             usleep(5 * POLL_MICROSECONDS);
         }
     }
+    /* Each thread's heap would keep the compiler's freed memory, 10 MB or more. Whoever stops the pool is
+     * waiting, though, and trimming a large program's heap takes long. */
+    if (--pool->threads_alive == 0 && !pool->stopping)
+        malloc_trim(0);
     return NULL;
 }
 

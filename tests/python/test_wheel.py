@@ -35,6 +35,9 @@ def test_a_wheel_warms_and_checks_in_a_fresh_environment(tmp_path):
         program = f"import importlib.metadata as m; print(m.entry_points(group='{group}')['kmint'].load()())"
         assert run("fresh/bin/python", "-c", program) == "None\n"
 
+    # The command must start without importing PyTorch, which takes seconds.
+    (packages,) = tmp_path.glob("fresh/lib/python*/site-packages")
+    (packages / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
     (tmp_path / "manifest.json").write_text('{"problems": [{"op": "argmax", "columns": 1000}]}')
     arguments = "manifest.json", "--target", "h100", "--cache", "cache", "--json"
     warm, check = (json.loads(run("fresh/bin/kmint", command, *arguments)) for command in ("warm", "check"))
