@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kmint VERSION 0.2.0 DESCRIPTION "Just-in-time GPU kernel compiler and cache" LANGUAGES C)
+project(kmint VERSION 0.3.0 DESCRIPTION "Just-in-time GPU kernel compiler and cache" LANGUAGES C)
 
 option(KMINT_TESTS "Build the tests" OFF)
 option(KMINT_BENCH "Build the benchmarks" OFF)

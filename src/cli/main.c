@@ -35,6 +35,7 @@ static void print_usage(FILE *stream) {
 static int exit_status(kmint_status status) {
     if (status == KMINT_OK)
         return EXIT_OK;
+    fflush(stdout); /* so that in a log of both streams, the failure follows the report */
     km_print_line(stderr, "kmint: %s", kmint_last_error());
     return status == KMINT_ERROR_INVALID || status == KMINT_ERROR_UNSUPPORTED ? EXIT_USAGE : EXIT_FAILED;
 }

@@ -1,4 +1,4 @@
-/* What the previous release wrote still opens whole. */
+/* What earlier releases wrote still opens whole. */
 #include "support/fake_cuda/state.h"
 #include "support/program.h"
 #include "support/test.h"
@@ -58,7 +58,10 @@ static bool has_fields_of(json_object *entry, json_object *old) {
 }
 
 Test(cli_release, its_manifests_keep_every_entry_and_field) {
-    for (const char *const *name = (const char *[]){"every_op.json", "packed.json", NULL}; *name; name++) {
+    for (const char *const *name =
+             (const char *[]){"every_op.json", "packed.json",
+                              KM_SOURCE_DIR "/tests/cli/release-0.2.0/every_op.json", NULL};
+         *name; name++) {
         json_object *old = json_object_object_get(succeeds("cat %s", *name)->json, "problems");
         json_object *now = json_object_object_get(succeeds("kmint plan %s", *name)->json, "problems");
         const size_t count = json_object_array_length(old);
