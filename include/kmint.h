@@ -481,6 +481,24 @@ KMINT_API kmint_status kmint_softmax(kmint_context *context, const kmint_row_arg
 /* The bits of kmint_row_sum with the column count as its divisor. */
 KMINT_API kmint_status kmint_row_mean(kmint_context *context, const kmint_row_args *args, void *stream);
 
+/* ---- The rotary embedding ---- */
+
+/* Turns pairs of each head's columns by the angles of the token's position, in FP32, and rounds once. Columns
+ * past the table's width are copied. A position outside the table gives NaN. Any strides are honoured. */
+typedef struct kmint_rotary_args {
+    size_t size;
+    kmint_tensor query;     /* [tokens, heads, width] in BF16, FP16 or FP32 */
+    kmint_tensor key;       /* optional: [tokens, key_heads, width] in the same dtype */
+    kmint_tensor positions; /* [tokens] in I64 or I32 */
+    kmint_tensor table;     /* [length, rotary_width] in FP32: a position's cosines, and then its sines */
+    kmint_tensor query_out; /* like `query`, or its very view */
+    kmint_tensor key_out;   /* likewise, if there is a key */
+    int32_t interleaved; /* nonzero pairs adjacent columns; zero pairs column i with i + rotary_width / 2 */
+    int32_t inverse;     /* nonzero turns by the opposite angles, which gives the gradient */
+} kmint_rotary_args;
+
+KMINT_API kmint_status kmint_rotary(kmint_context *context, const kmint_rotary_args *args, void *stream);
+
 /* ---- Attention ---- */
 
 /* out = softmax(query @ key^T * scale + mask) @ value, for each entry of the batch and each head.

@@ -324,6 +324,14 @@ GOLDEN(exact_gelu_and_clamped_gates, 0) {
             .activation = kind);
 }
 
+GOLDEN(rotary, 0) {
+    const kmint_tensor positions = integers(0, 99, 9);
+    RUN(rotary, normal(KMINT_BF16, 9, 8, 128), normal(KMINT_BF16, 9, 2, 128), positions,
+        normal(KMINT_F32, 100, 128), result(KMINT_BF16, 9, 8, 128), result(KMINT_BF16, 9, 2, 128));
+    RUN(rotary, normal(KMINT_F32, 9, 3, 50), .positions = positions, .table = normal(KMINT_F32, 100, 36),
+        .query_out = result(KMINT_F32, 9, 3, 50), .interleaved = 1, .inverse = 1);
+}
+
 GOLDEN(layer_norm, 0) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         const int64_t k = widths[i];

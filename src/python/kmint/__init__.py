@@ -33,6 +33,8 @@ __all__ = [
     "preload",
     "quantize_fp8",
     "rms_norm",
+    "rotary",
+    "rotary_table",
     "route",
     "sample",
     "softmax_topk",
@@ -57,6 +59,8 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._packed import PackedWeight, pack_weight
     from ._paged_attention import paged_attention, varlen_attention
     from ._quantize import quantize_fp8
+    from ._rotary import rotary
+    from ._rotary_table import rotary_table
     from ._route import route
     from ._rows import argmax, log_softmax, softmax_topk, topk
     from ._sample import sample

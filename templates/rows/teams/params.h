@@ -91,3 +91,14 @@ typedef struct km_route_params {
     unsigned shared_experts; /* the columns after the first k */
     float shared_weight;
 } km_route_params;
+
+enum { KM_ROTARY_THREADS = 128 }; /* in a block */
+
+typedef struct km_rotary_params {
+    km_team_params team; /* a batch is a token, whose rows are its query heads and then its key heads */
+    km_team_view key, key_out, positions, table;
+    unsigned query_heads;
+    unsigned pairs; /* of columns that are turned, in each head */
+    unsigned table_rows;
+    unsigned positions_are_i64, interleaved, inverse;
+} km_rotary_params;

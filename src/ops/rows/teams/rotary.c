@@ -1,0 +1,141 @@
+/* The rotary embedding. One kernel serves a dtype, at every shape and layout. */
+#include "base/error.h"
+#include "base/util.h"
+#include "ops/rows/shared/entry.h"
+#include "ops/rows/teams/team.h"
+
+#include <inttypes.h>
+
+/* A team has a thread for each run of pairs, up to the lanes of the narrowest warp. */
+enum { RUN = 8, LARGEST_TEAM = 32 };
+
+enum { DTYPE };
+
+static const km_field fields[] = {[DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE}, {0}};
+
+static const km_operand operands[] = {
+    KM_OPERAND(kmint_rotary_args, query, 3, 3, KM_READ | KM_FOLDS, .dtypes = KM_FLOAT_DTYPES),
+    KM_OPERAND(kmint_rotary_args, key, 3, 3, KM_READ | KM_OPTIONAL | KM_FOLDS),
+    KM_OPERAND(kmint_rotary_args, positions, 1, 1, KM_READ | KM_FOLDS,
+               .dtypes = KM_DTYPE_SET(KMINT_I64) | KM_DTYPE_SET(KMINT_I32)),
+    KM_OPERAND(kmint_rotary_args, table, 2, 2, KM_READ, .dtypes = KM_DTYPE_SET(KMINT_F32)),
+    KM_OPERAND(kmint_rotary_args, query_out, 3, 3, KM_WRITTEN | KM_FOLDS, .may_be = {"query"}),
+    KM_OPERAND(kmint_rotary_args, key_out, 3, 3, KM_WRITTEN | KM_OPTIONAL | KM_FOLDS, .may_be = {"key"}),
+    {0},
+};
+
+static const km_scalar scalars[] = {
+    KM_FLAG(kmint_rotary_args, interleaved), KM_FLAG(kmint_rotary_args, inverse), {0}};
+
+static kmint_status complete(km_problem *entry) {
+    if (!entry->field[DTYPE])
+        entry->field[DTYPE] = KMINT_BF16;
+    return km_rows_complete_dtypes("rotary", &entry->field[DTYPE], &(int32_t){0});
+}
+
+/* Checks that a tensor has the query's tokens, width and dtype, and the given heads. */
+static kmint_status check_like_query(const kmint_tensor *query, const char *name, const kmint_tensor *tensor,
+                                     int64_t heads) {
+    const int64_t wanted[] = {query->shape[0], heads, query->shape[2]};
+    if (tensor->dtype != query->dtype)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "rotary: %s is %s; it must be %s, as the query is", name,
+                       km_dtype_name(tensor->dtype), km_dtype_name(query->dtype));
+    if (tensor->shape[0] != wanted[0] || tensor->shape[1] != wanted[1] || tensor->shape[2] != wanted[2])
+        return km_fail(KMINT_ERROR_INVALID, "rotary: query is %s but %s is %s; it must be %s",
+                       km_shape_text(query).text, name, km_shape_text(tensor).text,
+                       km_list_text(wanted, 3).text);
+    return KMINT_OK;
+}
+
+static kmint_status check_shapes(const kmint_rotary_args *args) {
+    const kmint_tensor *query = &args->query, *table = &args->table;
+    KM_TRY(check_like_query(query, "query_out", &args->query_out, query->shape[1]));
+    if (km_tensor_given(&args->key) != km_tensor_given(&args->key_out))
+        return km_fail(KMINT_ERROR_INVALID, "rotary: only one of key and key_out is given; they go together");
+    if (km_tensor_given(&args->key)) {
+        KM_TRY(check_like_query(query, "key", &args->key, args->key.shape[1]));
+        KM_TRY(check_like_query(query, "key_out", &args->key_out, args->key.shape[1]));
+    }
+    if (args->positions.shape[0] != query->shape[0])
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rotary: query is %s but positions is %s; the token counts must match",
+                       km_shape_text(query).text, km_shape_text(&args->positions).text);
+    if (table->shape[0] < 1 || table->shape[1] < 2 || table->shape[1] % 2 ||
+        table->shape[1] > query->shape[2])
+        return km_fail(
+            KMINT_ERROR_INVALID,
+            "rotary: table is %s; it must have a row, and an even width from 2 to the heads' %" PRId64,
+            km_shape_text(table).text, query->shape[2]);
+    return KMINT_OK;
+}
+
+static kmint_status describe(const void *arguments, km_call *call) {
+    const kmint_rotary_args *args = arguments;
+    KM_TRY(km_check_operands("rotary", operands, args));
+    KM_TRY(check_shapes(args));
+    const bool has_key = km_tensor_given(&args->key);
+    const int64_t tokens = args->query.shape[0],
+                  heads = args->query.shape[1] + (has_key ? args->key.shape[1] : 0);
+    const int64_t pairs = args->table.shape[1] / 2, runs = km_ceil_div(pairs, RUN);
+    const int64_t team_size = km_min(km_ceil_pow2(runs), LARGEST_TEAM);
+    /* Threads are counted in 32 bits. */
+    if (tokens * heads > KM_LARGEST_SIZE / team_size)
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rotary: %" PRId64 " tokens have %" PRId64
+                       " heads each; at this width a call takes %" PRId64 " heads in all",
+                       tokens, heads, KM_LARGEST_SIZE / team_size);
+
+    km_rotary_params *params = (km_rotary_params *)call->params;
+    *params = (km_rotary_params){.team = km_team_start(&args->query, args->query.shape[2]),
+                                 .positions = km_team_view_of(&(km_team_params){0}, &args->positions),
+                                 .query_heads = (unsigned)args->query.shape[1],
+                                 .pairs = (unsigned)pairs,
+                                 .table_rows = (unsigned)args->table.shape[0],
+                                 .positions_are_i64 = args->positions.dtype == KMINT_I64,
+                                 .interleaved = args->interleaved != 0,
+                                 .inverse = args->inverse != 0};
+    km_team_params *team = &params->team;
+    team->out = km_team_view_of(team, &args->query_out);
+    params->table = km_team_view_of(team, &args->table);
+    if (has_key) {
+        params->key = km_team_view_of(team, &args->key);
+        params->key_out = km_team_view_of(team, &args->key_out);
+    }
+    team->rows = (unsigned)heads;
+    team->all_rows = (uint64_t)(tokens * heads);
+    team->team_size = (unsigned)team_size;
+    team->team_shift = (unsigned)__builtin_ctz(team->team_size);
+    team->teams = KM_ROTARY_THREADS / team->team_size;
+    team->steps = (unsigned)km_ceil_div(runs, team_size);
+    team->held &= pairs % RUN == 0 && team->columns % RUN == 0 && team->steps == 1;
+    call->empty = team->all_rows == 0;
+    call->problem = (km_problem){KM_OP_ROTARY, {[DTYPE] = args->query.dtype}};
+    return KMINT_OK;
+}
+
+static kmint_status choose(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
+    *recipe = (km_recipe){
+        .template_name = "rows/teams/kernels/rotary.cuh",
+        .entry = "kmint_rotary_kernel",
+        .constants = {KM_TEAM_CONSTANTS(problem->field[DTYPE], KM_TEAM_PER_ROW, RUN, 1)},
+        .block = {.threads = {KM_ROTARY_THREADS, 1, 1}, .dependent_launch = arch->dependent_launch}};
+    return KMINT_OK;
+}
+
+static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    (void)recipe, (void)capacity;
+    const km_team_params *team = (const km_team_params *)call->params;
+    call->grid[0] = (uint32_t)km_ceil_div((int64_t)team->all_rows, team->teams);
+    call->grid[1] = call->grid[2] = 1;
+}
+
+const km_op km_op_rotary = {.name = "rotary",
+                            .fields = fields,
+                            .operands = operands,
+                            .scalars = scalars,
+                            .complete = complete,
+                            .expand = km_expand_as_is,
+                            .entry_of = km_entry_as_is,
+                            .describe = describe,
+                            .choose = choose,
+                            .pack = pack};

@@ -1,0 +1,80 @@
+// The rotary embedding of queries and keys. A row is one head of one token, and a team of lanes takes it.
+// Each pair of columns (x, y) is turned by its angle at the token's position, in FP32, and rounded once:
+//     x' = fma(x, cos, -rn(y * sin))    y' = fma(y, cos, rn(x * sin))
+#include "rows/teams/team.cuh"
+
+// The part of a row that starts at column `from` and ends before column `to`.
+template <int TYPE, bool HELD> KM_DEVICE Row<TYPE, HELD> columns_of(Row<TYPE, HELD> row, u32 from, u32 to) {
+    row.start += from * (HELD ? i64(sizeof(element<TYPE>)) : row.stride);
+    row.length = smaller(row.length, to) - smaller(smaller(row.length, to), from);
+    return row;
+}
+
+// RUN pairs. Each has one element in either run or, if they are interleaved, two adjacent ones in the same
+// run.
+struct Pairs {
+    Run<IN_DTYPE> first, second;
+};
+
+template <bool INTERLEAVED> KM_DEVICE Pairs turn(const Pairs &in, const Run<F32> &cos, const Run<F32> &sin) {
+    constexpr int APART = INTERLEAVED ? 1 : RUN;
+    const auto value = [&](int i) { return i < RUN ? in.first[i] : in.second[i - RUN]; };
+    float turned[2 * RUN];
+#pragma unroll
+    for (int pair = 0; pair < RUN; pair++) {
+        const int at = INTERLEAVED ? 2 * pair : pair;
+        const float x = value(at), y = value(at + APART);
+        turned[at] = fma_rn(x, cos[pair], -mul_rn(y, sin[pair]));
+        turned[at + APART] = fma_rn(y, cos[pair], mul_rn(x, sin[pair]));
+    }
+    return {rounded_run<IN_DTYPE>([&](int i) { return turned[i]; }),
+            rounded_run<IN_DTYPE>([&](int i) { return turned[RUN + i]; })};
+}
+
+template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> team) {
+    const bool is_key = team.row >= p.query_heads;
+    team.row -= is_key ? p.query_heads : 0;
+    const auto input = team.template row_of<IN_DTYPE>(is_key ? p.key : p.team.input);
+    const auto out = team.template row_of<IN_DTYPE>(is_key ? p.key_out : p.team.out);
+    const u8 *position_at =
+        static_cast<const u8 *>(p.positions.data) + team.batch * p.positions.column_stride;
+    const u32 first_end = p.interleaved ? 2 * p.pairs : p.pairs, second_start = p.interleaved ? RUN : p.pairs;
+    const auto first_column = [&](u32 pair) { return p.interleaved ? 2 * pair : pair; };
+    begin_after_previous_kernel();
+    if (!team.live)
+        return;
+
+    // These loads need not wait for the position.
+    const auto loaded = hold_runs(team, [&](u32 pair) {
+        return Pairs{columns_of(input, 0, first_end).load(first_column(pair)),
+                     columns_of(input, second_start, 2 * p.pairs).load(first_column(pair))};
+    });
+    const u64 position = p.positions_are_i64 ? *reinterpret_cast<const i64 *>(position_at)
+                                             : *reinterpret_cast<const int *>(position_at);
+    const bool in_table = position < p.table_rows;
+    const Row<F32, HELD> angles = {static_cast<u8 *>(p.table.data) +
+                                       (in_table ? position : 0) * p.table.row_stride,
+                                   p.table.column_stride, 2 * p.pairs, true};
+    const float sin_factor = !in_table ? bits_float(0x7fffffffu) : p.inverse ? -1.0f : 1.0f;
+
+    team.walk([&](int slot, u32 pair) {
+        const Run<F32> cos = columns_of(angles, 0, p.pairs).load(pair);
+        const Run<F32> stored_sin = columns_of(angles, p.pairs, 2 * p.pairs).load(pair);
+        const Run<F32> sin = rounded_run<F32>([&](int i) { return mul_rn(stored_sin[i], sin_factor); });
+        const Pairs in = loaded(slot, pair);
+        const Pairs result = p.interleaved ? turn<true>(in, cos, sin) : turn<false>(in, cos, sin);
+        columns_of(out, 0, first_end).store(first_column(pair), result.first);
+        columns_of(out, second_start, 2 * p.pairs).store(first_column(pair), result.second);
+    });
+
+    if (out.start == input.start)
+        return;
+    const auto unturned = columns_of(input, 2 * p.pairs, input.length);
+#pragma unroll 1
+    for (u32 step = 0; team.column(step) < unturned.length; step++)
+        columns_of(out, 2 * p.pairs, out.length).store(team.column(step), unturned.load(team.column(step)));
+}
+
+KM_KERNEL(KM_ROTARY_THREADS, 7) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
+    with_team(p.team, [&](const auto &team) { embed(p, team); });
+}

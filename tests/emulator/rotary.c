@@ -1,0 +1,102 @@
+/* The rotary embedding on the emulator has the bits of its formula, in every layout. */
+#include "emulator.h"
+
+#include "base/util.h"
+#include "support/numbers.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { TOKENS = 5, QUERY_HEADS = 5, KEY_HEADS = 2, HEADS = QUERY_HEADS + KEY_HEADS + 1, LENGTH = 9 };
+
+/* The last two are outside the table. */
+static const int64_t wide_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
+static const int32_t narrow_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
+
+typedef struct shape {
+    int64_t width, rotary_width;
+} shape;
+
+static void *random_values(kmint_dtype dtype, int64_t count, uint64_t seed) {
+    void *data = km_emulated_memory((size_t)(count * km_dtype_bytes(dtype)));
+    for (int64_t i = 0; i < count; i++)
+        km_put(data, dtype, (size_t)i, km_random_normal(&seed));
+    return data;
+}
+
+static kmint_tensor heads_of(char *fused, kmint_dtype dtype, int64_t width, int64_t first, int64_t heads) {
+    return (kmint_tensor){fused + first * width * km_dtype_bytes(dtype),
+                          dtype,
+                          3,
+                          {TOKENS, heads, width},
+                          {HEADS * width, width, 1}};
+}
+
+/* Element `i` of the fused tensor after the call. Its last head, the value, is no part of the call. */
+static double expected(const kmint_rotary_args *args, const void *before, int64_t i) {
+    const kmint_dtype dtype = args->query.dtype;
+    const int64_t width = args->query.shape[2], pairs = args->table.shape[1] / 2;
+    const int64_t column = i % width, position = wide_positions[i / width / HEADS];
+    const float own = (float)km_get(before, dtype, (size_t)i);
+    if (column >= 2 * pairs || i / width % HEADS == HEADS - 1)
+        return own;
+    if (position < 0 || position >= LENGTH)
+        return NAN;
+    const bool is_second = args->interleaved ? column % 2 : column >= pairs;
+    const int64_t apart = args->interleaved ? 1 : pairs,
+                  pair = args->interleaved ? column / 2 : column % pairs;
+    const float other = (float)km_get(before, dtype, (size_t)(is_second ? i - apart : i + apart));
+    const float *angle = (const float *)args->table.data + position * 2 * pairs + pair;
+    const float cross = other * angle[pairs];
+    return km_decode(dtype,
+                     km_encode(dtype, fmaf(own, angle[0], is_second != args->inverse ? cross : -cross)));
+}
+
+static void check(const char *target, kmint_dtype dtype, shape s, int variant) {
+    const int64_t count = s.width * HEADS * TOKENS;
+    const bool in_place = variant & 2;
+    char *before = random_values(dtype, count, 1), *after = random_values(dtype, count, 1);
+    for (int64_t i = 0; !in_place && i < count; i++)
+        if (i / s.width % HEADS != HEADS - 1)
+            km_put(after, dtype, (size_t)i, 77);
+    char *input = in_place ? after : before;
+    const kmint_rotary_args args = {.size = sizeof args,
+                                    .query = heads_of(input, dtype, s.width, 0, QUERY_HEADS),
+                                    .key = heads_of(input, dtype, s.width, QUERY_HEADS, KEY_HEADS),
+                                    .positions = in_place ? kmint_vector(wide_positions, KMINT_I64, TOKENS)
+                                                          : kmint_vector(narrow_positions, KMINT_I32, TOKENS),
+                                    .table =
+                                        kmint_matrix(random_values(KMINT_F32, LENGTH * s.rotary_width, 2),
+                                                     KMINT_F32, LENGTH, s.rotary_width),
+                                    .query_out = heads_of(after, dtype, s.width, 0, QUERY_HEADS),
+                                    .key_out = heads_of(after, dtype, s.width, QUERY_HEADS, KEY_HEADS),
+                                    .interleaved = variant & 1,
+                                    .inverse = variant >> 2};
+    km_emulate(KM_OP_ROTARY, &args, (km_emulation){.target = target, .reversed = args.inverse});
+    int wrong = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const double found = km_get(after, dtype, (size_t)i), wanted = expected(&args, before, i);
+        wrong += isnan(wanted) ? !isnan(found) : found != wanted;
+    }
+    cr_expect_eq(wrong, 0, "%s, %ld of %ld columns, variant %d: %d wrong", target, s.rotary_width, s.width,
+                 variant, wrong);
+    free(before);
+    free(after);
+    free(args.table.data);
+}
+
+static void check_shapes(const char *target, kmint_dtype dtype) {
+    /* Whole runs; idle lanes and unturned columns; partial runs; a single pair; several steps. */
+    static const shape shapes[] = {{128, 128}, {192, 48}, {80, 20}, {21, 18}, {2, 2}, {1056, 1040}};
+    for (size_t i = 0; i < KM_COUNT(shapes); i++)
+        for (int variant = 0; variant < 8; variant++)
+            check(target, dtype, shapes[i], variant);
+}
+
+Test(emulated_rotary, warp_32) {
+    check_shapes("sm_80", KMINT_BF16);
+}
+
+Test(emulated_rotary, warp_64) {
+    check_shapes("gfx942", KMINT_F32);
+}
