@@ -163,19 +163,19 @@ Test(golden, every_op_has_a_case) {
 }
 
 /* gemm_bits.c pins more dtypes and kinds of scales. */
-GOLDEN(gemm, 0) {
+GOLDEN(gemm, 0x767d0a055cccf2c7) {
     RUN(gemm, normal(KMINT_BF16, 100, 1168), kmint_transposed(weights(KMINT_BF16, 264, 1168)),
         result(KMINT_BF16, 100, 264), .bias = normal(KMINT_BF16, 264));
 }
 
-GOLDEN(gemm_with_gate, 0) {
+GOLDEN(gemm_with_gate, 0x802db9261437e6be) {
     RUN(gemm, normal(KMINT_BF16, 300, 512), kmint_transposed(weights(KMINT_BF16, 528, 512)),
         result(KMINT_BF16, 300, 264), .activation = KMINT_ACTIVATION_SILU);
     RUN(gemm, normal(KMINT_F16, 5, 512), kmint_transposed(weights(KMINT_F16, 528, 512)),
         result(KMINT_F16, 5, 264), .bias = normal(KMINT_F16, 528), .activation = KMINT_ACTIVATION_GELU_TANH);
 }
 
-GOLDEN(bmm_fp8, 0) {
+GOLDEN(bmm_fp8, 0xddeccd66252d54eb) {
     const kmint_tensor a = normal(KMINT_E4M3, 3, 40, 256), a_scale = scales(1);
     const kmint_tensor b = kmint_transposed(normal(KMINT_E4M3, 3, 128, 256)), b_scale = scales(1);
     const kmint_tensor out = result(KMINT_BF16, 3, 40, 128);
@@ -184,7 +184,7 @@ GOLDEN(bmm_fp8, 0) {
         KM_ASSERT_OK(kmint_bmm_fp8(context, a, b, a_scale, b_scale, out, NULL));
 }
 
-GOLDEN(linear, 0) {
+GOLDEN(linear, 0x23fc4430420013c8) {
     RUN(linear, normal(KMINT_BF16, 70, 512), normal(KMINT_E4M3, 264, 512), scales(264),
         result(KMINT_BF16, 70, 264), workspace(), .bias = normal(KMINT_BF16, 264));
     RUN(linear, normal(KMINT_BF16, 70, 384), normal(KMINT_E4M3, 512, 384), scales(4, 3),
@@ -214,7 +214,7 @@ GOLDEN(linear_4bit, 0) {
     run_packed(KMINT_WEIGHT_NVFP4, 16, normal(KMINT_E4M3, 72, 17), KMINT_BF16);
 }
 
-GOLDEN(grouped_matmul, 0) {
+GOLDEN(grouped_matmul, 0x9d745787637b31de) {
     RUN(grouped_matmul, normal(KMINT_BF16, 200, 320), kmint_transposed(weights(KMINT_BF16, 4, 136, 320)),
         result(KMINT_BF16, 200, 136), .offsets = listed(3, 3, 150, 200), .bias = normal(KMINT_BF16, 4, 136));
     RUN(grouped_matmul, normal(KMINT_E4M3, 3, 40, 384), kmint_transposed(normal(KMINT_E4M3, 3, 256, 384)),
@@ -222,14 +222,14 @@ GOLDEN(grouped_matmul, 0) {
         .b_scale = scales(3, 2, 3));
 }
 
-GOLDEN(moe, 0) {
+GOLDEN(moe, 0x340dbb0dd1069cf7) {
     RUN(moe, normal(KMINT_BF16, 90, 256), weights(KMINT_BF16, 8, 384, 256), weights(KMINT_BF16, 8, 256, 192),
         scales(90, 4), integers(-1, 7, 90, 4), result(KMINT_BF16, 90, 256), workspace(),
         .gate_up_bias = weights(KMINT_BF16, 8, 384), .down_bias = weights(KMINT_BF16, 8, 256), .scale = 2.5F);
 }
 
 /* Few tokens are sorted and quantised in one launch, and many in two. */
-GOLDEN(moe_fp8, 0) {
+GOLDEN(moe_fp8, 0xaa25a8e6008be53f) {
     const kmint_tensor gate_up = normal(KMINT_E4M3, 8, 512, 384), down = normal(KMINT_E4M3, 8, 384, 256);
     RUN(moe, normal(KMINT_BF16, 3, 384), gate_up, down, scales(3, 2), integers(0, 7, 3, 2),
         result(KMINT_BF16, 3, 384), workspace(), scales(8, 4, 3), scales(8, 3, 2));
@@ -237,18 +237,18 @@ GOLDEN(moe_fp8, 0) {
         result(KMINT_BF16, 900, 384), workspace(), scales(8, 512), scales(8, 384));
 }
 
-GOLDEN(attention_causal, 0) {
+GOLDEN(attention_causal, 0x8a851b46c4808144) {
     RUN(attention, split(2, normal(KMINT_BF16, 8, 300, 128)), split(2, normal(KMINT_BF16, 4, 300, 128)),
         split(2, normal(KMINT_BF16, 4, 300, 128)), split(2, result(KMINT_BF16, 8, 300, 128)), .causal = 1);
 }
 
-GOLDEN(attention_masked, 0) {
+GOLDEN(attention_masked, 0xd31d2da6fe2909d6) {
     RUN(attention, split(2, normal(KMINT_F16, 4, 50, 64)), split(2, normal(KMINT_F16, 4, 200, 64)),
         split(2, normal(KMINT_F16, 4, 200, 64)), split(2, result(KMINT_F16, 4, 50, 64)),
         .mask = split(2, normal(KMINT_F16, 2, 50, 200)), .workspace = workspace());
 }
 
-GOLDEN(attention_f32, 0) {
+GOLDEN(attention_f32, 0x7396fc2f058584e3) {
     RUN(attention, split(1, normal(KMINT_F32, 2, 70, 40)), split(1, normal(KMINT_F32, 2, 90, 40)),
         split(1, normal(KMINT_F32, 2, 90, 24)), split(1, result(KMINT_F32, 2, 70, 24)), .scale = 0.3F);
 }
@@ -256,20 +256,20 @@ GOLDEN(attention_f32, 0) {
 /* A decode that is split, a verification and a prefill's chunk, on pages of 16 slots. */
 #define REQUESTS integers(0, 63, 3, 96), listed(0, 1, 5, 205), listed(1500, 700, 900)
 
-GOLDEN(paged_attention, 0) {
+GOLDEN(paged_attention, 0xce53b981efdf04ca) {
     RUN(paged_attention, normal(KMINT_BF16, 205, 8, 128), split(64, normal(KMINT_BF16, 1024, 2, 128)),
         split(64, normal(KMINT_BF16, 1024, 2, 128)), REQUESTS, result(KMINT_BF16, 205, 8, 128),
         empty(KMINT_U8, 32 << 20));
 }
 
-GOLDEN(paged_attention_with_every_option, 0) {
+GOLDEN(paged_attention_with_every_option, 0x5539c1c9cdbf22bb) {
     RUN(paged_attention, normal(KMINT_F16, 205, 8, 64), split(64, normal(KMINT_E4M3, 1024, 1, 64)),
         split(64, normal(KMINT_E4M3, 1024, 1, 64)), REQUESTS, result(KMINT_F16, 205, 8, 64), workspace(),
         .sinks = normal(KMINT_BF16, 8), .key_scale = scales(1), .value_scale = scales(1), .window = 600,
         .scale = 3, .softcap = 5);
 }
 
-GOLDEN(paged_attention_latent, 0) {
+GOLDEN(paged_attention_latent, 0x82899d018fc1a2b7) {
     const kmint_tensor4 keys = split(64, normal(KMINT_BF16, 1024, 1, 576));
     kmint_tensor4 values = keys;
     values.shape[3] = 512;
@@ -287,7 +287,7 @@ GOLDEN(varlen_attention, 0) {
 /* Rows for a few lanes, a ragged warp, a block, and more than a block holds in registers. */
 static const int64_t widths[] = {24, 131, 4096, 40000};
 
-GOLDEN(quantize_fp8, 0) {
+GOLDEN(quantize_fp8, 0x2afafa5a5dafbdd3) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         const int64_t k = widths[i];
         const kmint_tensor x = normal(KMINT_BF16, 9, k);
@@ -297,7 +297,7 @@ GOLDEN(quantize_fp8, 0) {
     }
 }
 
-GOLDEN(rms_norm, 0) {
+GOLDEN(rms_norm, 0x2953a0a537c40915) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         const int64_t k = widths[i];
         RUN(rms_norm, normal(KMINT_F32, 9, k), normal(KMINT_F32, k), result(KMINT_F32, 9, k),
@@ -310,7 +310,7 @@ GOLDEN(rms_norm, 0) {
         .epsilon = 1e-6F, .key_weight = normal(KMINT_F16, 128), .key_heads = 2);
 }
 
-GOLDEN(act_and_mul, 0) {
+GOLDEN(act_and_mul, 0xa77152e0fdb2e3a9) {
     RUN(act_and_mul, logits(KMINT_F32, 9, 2002), result(KMINT_F32, 9, 1001));
     RUN(act_and_mul, logits(KMINT_F32, 9, 2048), result(KMINT_F32, 9, 1024),
         .activation = KMINT_ACTIVATION_GELU_TANH);
@@ -332,7 +332,7 @@ GOLDEN(rotary, 0) {
         .query_out = result(KMINT_F32, 9, 3, 50), .interleaved = 1, .inverse = 1);
 }
 
-GOLDEN(layer_norm, 0) {
+GOLDEN(layer_norm, 0x784138e09a2e1e91) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         const int64_t k = widths[i];
         RUN(layer_norm, normal(KMINT_F32, 9, k), normal(KMINT_F32, k), normal(KMINT_F32, k),
@@ -341,7 +341,7 @@ GOLDEN(layer_norm, 0) {
     }
 }
 
-GOLDEN(row_sum, 0) {
+GOLDEN(row_sum, 0xcf1d4b7bb65cf974) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         RUN(row_sum, normal(KMINT_F32, 9, widths[i]), result(KMINT_F32, 9, 1));
         RUN(row_sum, kmint_transposed(normal(KMINT_BF16, widths[i], 9)), result(KMINT_F32, 9, 1),
@@ -349,7 +349,7 @@ GOLDEN(row_sum, 0) {
     }
 }
 
-GOLDEN(cumsum, 0) {
+GOLDEN(cumsum, 0xe34a96ec0c955d2d) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         RUN(cumsum, normal(KMINT_F32, 9, widths[i]), result(KMINT_F32, 9, widths[i]));
         RUN(cumsum, kmint_transposed(normal(KMINT_F16, widths[i], 9)), result(KMINT_F16, 9, widths[i]));
@@ -367,27 +367,27 @@ static void run_softmaxes(kmint_dtype dtype, int64_t columns) {
     RUN(log_softmax, x, result(KMINT_F32, 3, columns));
 }
 
-GOLDEN(softmax_of_short_rows, 0) {
+GOLDEN(softmax_of_short_rows, 0xe4f0268688b4554c) {
     const int64_t lengths[] = {1, 2, 7, 21, 64, 130, 512};
     for (size_t i = 0; i < KM_COUNT(lengths); i++)
         run_softmaxes(KMINT_F32, lengths[i]);
 }
 
-GOLDEN(softmax_of_long_rows, 0) {
+GOLDEN(softmax_of_long_rows, 0x214e55a677430bfa) {
     run_softmaxes(KMINT_F32, 1500);
     run_softmaxes(KMINT_F32, 32000);
     run_softmaxes(KMINT_BF16, 600001);
 }
 
 /* 16-bit logits have many ties. */
-GOLDEN(argmax_and_topk, 0) {
+GOLDEN(argmax_and_topk, 0x8091ae2d503fafdb) {
     const kmint_tensor x = logits(KMINT_BF16, 5, 50257);
     RUN(argmax, x, result(KMINT_I64, 5));
     RUN(topk, x, result(KMINT_I32, 5, 40), result(KMINT_BF16, 5, 40));
     RUN(topk, x, result(KMINT_I64, 5, 1000), result(KMINT_BF16, 5, 1000));
 }
 
-GOLDEN(softmax_topk, 0) {
+GOLDEN(softmax_topk, 0x83052ca3340fd8d2) {
     const kmint_tensor x = logits(KMINT_F32, 5, 32000), temperature = randomized(empty(KMINT_F32, 5), 1, 0.1);
     const int64_t ks[] = {1, 8, 300};
     for (size_t i = 0; i < 2 * KM_COUNT(ks); i++)
@@ -396,7 +396,7 @@ GOLDEN(softmax_topk, 0) {
 }
 
 /* A top-k of up to 256 takes one pass, and a larger one or none takes several. */
-GOLDEN(sample, 0) {
+GOLDEN(sample, 0x058d8c5e90e3dc91) {
     const kmint_tensor x = logits(KMINT_F32, 48, 32000);
     for (int i = 0; i < 6; i++)
         RUN(sample, x, integers(0, 1 << 30, 48), integers(0, 9999, 48),
@@ -406,7 +406,7 @@ GOLDEN(sample, 0) {
             (kmint_log_probability_kind)(i % 3));
 }
 
-GOLDEN(route, 0) {
+GOLDEN(route, 0x64e57cd6b072d0a5) {
     RUN(route, normal(KMINT_BF16, 64, 128), .weights = result(KMINT_F32, 64, 8),
         .experts = result(KMINT_I32, 64, 8), .renormalize = 1);
     RUN(route, normal(KMINT_F32, 64, 256), weights(KMINT_F32, 256), result(KMINT_F32, 64, 9),
