@@ -63,6 +63,8 @@ void km_plan_open_shapes(km_planner *planner);
 /* Attention over a paged KV cache, in the model's dtype and in FP8 if the checkpoint or an option says so. */
 void km_plan_paged_attention(km_planner *planner, int64_t head_size, int64_t value_size, bool softcap);
 
+void km_plan_rotary(km_planner *planner);
+
 /* ---- entries/rows.c ---- */
 
 /* For these three, `columns` is 0 for any width, and `forms` are those of the layer that reads the result. */

@@ -72,7 +72,7 @@ Test(model_layers, a_dense_model_has_its_norm_its_gate_and_the_sampler) {
     cr_expect(has("'op': 'act_and_mul', 'columns': 1024, 'activation': 'gelu_tanh'"));
 
     plan(MODEL("'model_type': 'gpt2', 'layer_norm_epsilon': 1e-5"), defaults);
-    cr_expect_eq(count_of(KM_OP_RMS_NORM) + count_of(KM_OP_ACT_AND_MUL), 0);
+    cr_expect_eq(count_of(KM_OP_RMS_NORM) + count_of(KM_OP_ACT_AND_MUL) + count_of(KM_OP_ROTARY), 0);
 
     plan(MODEL("'hidden_act': 'relu'"), defaults);
     cr_expect_eq(count_of(KM_OP_ACT_AND_MUL), 0);
@@ -83,6 +83,7 @@ Test(model_layers, attention_follows_the_heads_the_softcap_and_the_kv_cache) {
 #define PAGED "'op': 'paged_attention', "
     plan(MODEL("'attn_logit_softcapping': null"), (km_model_options){.tp = 2});
     cr_expect(has(PAGED "'head_size': 64") && count_of(KM_OP_PAGED_ATTENTION) == 1);
+    cr_expect(has("'op': 'rotary', 'dtype': 'bf16'"));
     plan(MODEL("'head_dim': 192, 'v_head_dim': 128, 'attn_logit_softcapping': 50.0"), defaults);
     cr_expect(has(PAGED "'head_size': 192, 'value_size': 128, 'softcap': true"));
     plan(MODEL("'quantization_config': {'quant_algo': null, 'kv_cache_quant_algo': 'FP8'}"), defaults);

@@ -93,4 +93,7 @@ void km_plan_attention(const km_model *m) {
     else
         plan_grouped_query_attention(m, all_heads, heads);
     km_plan_end_block(m->planner, (km_module){KM_IN_ATTENTION, "q_proj o_proj c_attn", 0, m->layers}, NULL);
+    /* One kernel serves every shape, and a config need not say that it rotates, so nearly all get it. */
+    if (!km_word_in(config->type, "gpt2 gpt_bigcode"))
+        km_plan_rotary(m->planner);
 }

@@ -21,3 +21,8 @@ void km_plan_paged_attention(km_planner *planner, int64_t head_size, int64_t val
                       head_size, value_size, km_dtype_name(options->dtype), km_dtype_name(caches[i]),
                       softcap ? "true" : "false");
 }
+
+void km_plan_rotary(km_planner *planner) {
+    km_plan_entry(planner, "the rotary embedding", "rotary", "\"dtype\": \"%s\"",
+                  km_dtype_name(planner->options.dtype));
+}
