@@ -21,6 +21,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+import kmint
 from kmint.engines import sglang as plug_in
 from kmint.engines.startup import checked_choice
 
@@ -121,9 +122,16 @@ def build(folder):
 
 
 def survey(runner, choice):
-    with mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)):
+    def short_table(width, _, *settings, **options):
+        return kmint.rotary_table(width, 1, *settings, **options)
+
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+        mock.patch.object(plug_in.rotary, "rotary_table", short_table),
+    ):
         found = plug_in.plug_in(runner, choice)
-    return {"taken": found.taken, "left": found.left, "entries": found.entries}
+    operators = sorted(kmint.batch_invariant_ops())
+    return {"taken": found.taken, "left": found.left, "entries": found.entries, "operators": operators}
 
 
 def main(output, *folders):

@@ -70,6 +70,11 @@ def test_every_architecture_is_surveyed(surveys):
         assert not [reason for reason in survey["left"] if "could not be surveyed" in reason], name
 
 
+def test_sampling_scoring_and_verification_share_one_log_softmax(surveys):
+    """SGLang calls PyTorch's operator for the last two, and so does the plug-in's sampler."""
+    assert "log_softmax" in surveys["llama"]["operators"]
+
+
 def test_every_entry_names_kernels(surveys, folder):
     entries = {json.dumps(entry): entry for survey in surveys.values() for entry in survey["entries"]}
     assert len(kernels_of_entries(folder, list(entries.values()))) > len(surveys)

@@ -1,5 +1,7 @@
 """The vLLM plug-in's hooks, with plain objects in vLLM's part. bench/engines/ runs them in the engine."""
 
+import importlib
+import sys
 from types import SimpleNamespace as Object
 
 import pytest
@@ -52,3 +54,46 @@ def test_the_experts_of_one_expert_parallel_rank(device, kind):
     assert apply("swigluoai") is NotImplemented
     assert apply("silu") is None
     assert same_bits(output, expected)
+
+
+def test_experts_that_vllm_pairs_with_another_kernel_stay_its_own():
+    fields = dict.fromkeys(
+        ["_lora_context", "defer_finalize", "quant_dtype", "post_gemm2_hook", "block_shape"]
+    )
+    kernel = type("TritonExperts", (Object,), {})(
+        **fields, activation_config=Object(clamp_limit=None), quant_config=Object(use_fp8_w8a8=True)
+    )
+    assert experts._quantizes_itself.replacement(kernel) is True
+    assert experts._pair_of_kernels.replacement(None, Object(), kernel) is NotImplemented
+    assert experts._quantizes_itself.replacement(kernel) is NotImplemented
+    assert experts._why_kernel_left(kernel) == "FallbackExperts"
+
+
+@pytest.mark.parametrize(
+    ("scale_dtype", "is_bmm", "owner"),
+    [(torch.float32, False, "kmint"), (torch.float8_e8m0fnu, False, "vllm"), (torch.float32, True, "vllm")],
+)
+def test_a_block_fp8_layer_that_kmint_does_not_fit_gets_vllms_kernel(scale_dtype, is_bmm, owner, monkeypatch):
+    class Base:
+        def __init__(self, config):
+            self.config = config
+
+        def _get_layer_params(self, layer):
+            return layer
+
+        def process_weights_after_loading(self, layer):
+            layer.prepared_for = self.config.owner
+
+    for name in "base", "block_base":
+        classes = Object(Fp8LinearKernel=Base, Fp8BlockLinearKernel=Base)
+        monkeypatch.setitem(sys.modules, f"vllm.model_executor.kernels.linear.fp8.{name}", classes)
+    kernels = importlib.import_module("kmint.engines.vllm.fp8_kernels")
+    del sys.modules[kernels.__name__]
+
+    config = Object(owner="kmint", activation_scale_ue8m0=False)
+    kernel = kernels.KmintFp8BlockLinearKernel(config, lambda: Base(Object(owner="vllm")))
+    layer = Object(
+        weight=torch.empty(256, 256), block_scale=torch.empty(2, 2, dtype=scale_dtype), is_bmm=is_bmm
+    )
+    kernel.process_weights_after_loading(layer)
+    assert (layer.prepared_for, isinstance(kernel, kernels.KmintKernel)) == (owner, owner == "kmint")

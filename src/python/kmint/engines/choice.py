@@ -14,6 +14,7 @@ OPS = (
     "act_and_mul",
     "sample",
     "softmax_topk",
+    "rotary",
     "attention",
     "linear_4bit",
     "moe_4bit",

@@ -6,11 +6,11 @@ from typing import Any
 from ..._mode import batch_invariant
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import all_reduce, attention, experts, four_bit, gate, linear, mla, norms, sampling
+from . import all_reduce, attention, experts, four_bit, gate, linear, mla, norms, rotary, sampling
 from .engine import SGLANG
 
 # With --rl-on-policy-target, SGLang rounds these as a certain trainer does.
-_ROUNDED_AS_A_TRAINER = ("rms_norm", "act_and_mul", "sample")
+_ROUNDED_AS_A_TRAINER = ("rms_norm", "act_and_mul", "rotary", "sample")
 
 # SGLang's layers and models also call PyTorch directly. In the deterministic mode, each op takes these
 # operators too, in place of SGLang's own invariant kernels.
@@ -36,6 +36,9 @@ def _respect_settings(choice: Choice) -> None:
     settings = get_exec().deterministic
     if not settings.enable_deterministic_inference:
         choice.leave(["all_reduce"], "the normal mode, which fuses some with norms")
+        choice.leave_unless_named(["rotary"], "the normal mode, where it gains nothing")
+    if get_exec().kernel.enable_fused_qk_norm_rope:
+        choice.leave(["rotary"], "--enable-fused-qk-norm-rope")
     if settings.rl_on_policy_target is not None:
         choice.leave(_ROUNDED_AS_A_TRAINER, "--rl-on-policy-target")
     if settings.enable_deterministic_inference and typed.enable_torch_compile:
@@ -53,7 +56,7 @@ def plug_in(runner: Any, choice: Choice) -> Survey:
         batch_invariant(ops=operators, allow_compile=True)
 
     survey = Survey(SGLANG, choice, runner.model_config.dtype)
-    adopters = gate.adopt, four_bit.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt
+    adopters = gate.adopt, four_bit.adopt, linear.adopt, experts.adopt, mla.adopt, norms.adopt, rotary.adopt
     survey.visit(runner.model, *adopters, functools.partial(attention.adopt, runner))
     sampling.adopt(survey, runner.model_config, runner.is_draft_worker)
     all_reduce.adopt(survey)

@@ -1,0 +1,115 @@
+"""SGLang's rotary embeddings, by the kernel and the table that `patch_model` gives a trainer."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._rotary import rotary
+from ..._rotary_table import rotary_table
+from ..startup import Survey, is_a
+from .engine import SGLANG
+
+
+@SGLANG.hook("rotary", "srt.layers.rotary_embedding.base:RotaryEmbedding.forward_cuda")
+def _rotate(
+    self: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    offsets: Tensor | None = None,
+    fused_set_kv_buffer_arg: Any = None,
+) -> Any:
+    """It works in place. As in SGLang's kernel, `offsets` has no effect."""
+    if "kmint_table" not in vars(self) or query.numel() == 0:
+        return NotImplemented
+    tokens, cache = positions.numel(), fused_set_kv_buffer_arg
+    heads = query.view(tokens, -1, self.head_size), key.view(tokens, -1, self.head_size)
+    rotary(*heads, positions.view(-1), self.kmint_table, interleaved=not self.is_neox_style, out=heads)
+    if cache is not None:
+        from sglang.kernels.ops.kvcache.kvcache import store_cache
+
+        rows = key.view(tokens, -1), cache.value.view(tokens, -1)
+        store_cache(*rows, cache.k_buffer, cache.v_buffer, cache.cache_loc)
+    return query, key
+
+
+@SGLANG.hook(
+    "rotary",
+    "srt.models.gemma3_causal:Gemma3Attention.forward_native",
+    if_imported=True,
+    tested_source="e87b92c7a3c7",
+)
+def _gemma3(
+    self: Any,
+    positions: Tensor,
+    hidden_states: Tensor,
+    position_embeddings: Any,
+    forward_batch: Any,
+    **kwargs: Any,
+) -> Any:
+    """This method uses 16-bit cosines and sines. Its twin for CPUs differs only in calling `_rotate`."""
+    if "kmint_table" not in vars(self.rotary_emb):
+        return NotImplemented
+    return self.forward_cpu(positions, hidden_states, position_embeddings, forward_batch, **kwargs)
+
+
+def _scaling_of(module: Any) -> dict[str, Any] | None:
+    """A config's `rope_parameters` for the module's table, or None if `rotary_table` cannot make it."""
+    kind = type(module).__name__
+    if module.rotary_dim % 2 or module.position_start:
+        return None
+    if kind == "RotaryEmbedding":
+        return {}
+    if kind == "Llama3RotaryEmbedding":
+        return {
+            "rope_type": "llama3",
+            "factor": module.scaling_factor,
+            "original_max_position_embeddings": module.orig_max_position,
+            "low_freq_factor": module.low_freq_factor,
+            "high_freq_factor": module.high_freq_factor,
+        }
+    if kind == "YaRNScalingRotaryEmbedding" and module.extrapolation_factor == 1:
+        return {
+            "rope_type": "yarn",
+            "factor": module.scaling_factor,
+            "original_max_position_embeddings": module.max_position_embeddings,
+            "attention_factor": module.mscale,
+            **{name: getattr(module, name) for name in ("beta_fast", "beta_slow", "truncate")},
+        }
+    return None
+
+
+def _replace_table(module: Any, scaling: dict[str, Any]) -> None:
+    """Layers and drafts share a module, so it may have kmint's table already."""
+    theirs = module.cos_sin_cache
+    if vars(module).get("kmint_table") is not theirs:
+        table = rotary_table(module.rotary_dim, len(theirs), module.base, scaling, device=theirs.device)
+        module.cos_sin_cache = module.kmint_table = table
+
+
+def _adopt_gemma3(model: Any) -> None:
+    """Its layers' own modules, which a GPU does not otherwise use, lack the scaling of the model's."""
+    scaling = model.rotary_emb.config.rope_parameters
+    layers = [module for module in model.modules() if is_a(module, "Gemma3Attention")]
+    windowed = {layer.rotary_emb for layer in layers if layer.is_sliding}
+    whole = {layer.rotary_emb for layer in layers if not layer.is_sliding}
+    fits = model.rotary_emb.rope_type == "default" or (
+        model.rotary_emb.rope_type == "linear" and not windowed & whole
+    )
+    for module in windowed | whole:
+        if fits and not _gemma3.source_differs:
+            _replace_table(module, scaling if module in whole else {})
+        else:
+            module.kmint_is_unused = True
+
+
+def adopt(survey: Survey, module: Any) -> None:
+    if type(module).__name__ == "Gemma3TextModel" and not survey.choice.why_left("rotary"):
+        _adopt_gemma3(module)
+    if not is_a(module, "RotaryEmbedding"):
+        return
+    scaling = None if "kmint_is_unused" in vars(module) else _scaling_of(module)
+    if scaling is None:
+        survey.leave("rotary", survey.choice.why_left("rotary") or "another table")
+    elif survey.take("rotary", {"op": "rotary", "dtype": survey.dtype}):
+        _replace_table(module, scaling)
