@@ -11,7 +11,7 @@
 // A measure is a struct with:
 //   of(x)       an element's amount, as an integer
 //   least(x)    a lower bound on the amount of any element that is at least x
-//   WEIGHTED    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
+//   weighted    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
 //               window also adds up the amounts above it, for each part of the row
 #pragma once
 
@@ -19,7 +19,7 @@
 #include "rows/tiles/walk.cuh"
 
 struct Count {
-    static constexpr bool WEIGHTED = false;
+    static constexpr bool weighted = false;
 
     KM_METHOD u64 of(float) const {
         return 1;
@@ -84,27 +84,32 @@ KM_DEVICE void add_tile(Histogram &histogram, const Values &values, const Measur
 #pragma unroll
     for (int first = 0; first < KM_LANE_VALUES; first += BATCH) {
         u32 bins[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            bins[i] = bin_of(values.at[first + i]);
+        if (!measure.weighted) {
+#pragma unroll
+            for (const u32 bin : bins)
+                if (bin < KM_RADIX_BINS - 1)
+                    fetch_add(&histogram.low[bin], 1);
+            continue;
+        }
         u64 amounts[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            const float x = values.at[first + i];
-            const u32 bin = bin_of(x);
-            const bool counted = bin < KM_RADIX_BINS - 1;
-            if constexpr (Measure::WEIGHTED) { // an atomic on the lane's spare bin is cheaper than a branch
-                bins[i] = counted ? bin : KM_RADIX_BINS + lane_index();
-                amounts[i] = measure.of(x);
-            } else if (counted) {
-                fetch_add(&histogram.low[bin], 1);
-            }
+        for (int i = 0; i < BATCH; i++) { // an atomic on the lane's spare bin is cheaper than a branch
+            bins[i] = bins[i] < KM_RADIX_BINS - 1 ? bins[i] : KM_RADIX_BINS + lane_index();
+            amounts[i] = measure.of(values.at[first + i]);
         }
-        if constexpr (Measure::WEIGHTED)
-            histogram.add(bins, amounts);
+        histogram.add(bins, amounts);
     }
 }
 
 // Every thread of the row's blocks calls the methods together.
 struct RadixSelect {
     Row &row;
+    Window window = {};
+    u64 target = 0; // the amount that is still to be reached within the window
+    bool is_first_round = true;
     bool listed = false; // whether this block's list holds all of its keys in the window
 
     // Calls visit(key) for each key in the list.
@@ -113,18 +118,6 @@ struct RadixSelect {
 #pragma unroll 1
         for (u32 i = fresh(threadIdx.x); i < memory.list_size; i += row.params.warps * KM_WARP)
             visit(memory.list[i]);
-    }
-
-    // The first pass. If the target lies in the last bin, which is not counted, that bin's amount is unknown.
-    template <typename Measure, typename BinOf>
-    KM_METHOD Crossing first_pass(u64 target, const Measure &measure, BinOf bin_of) {
-        RadixMemory &memory = radix_memory(row.params);
-        memory.bins.clear(row.params.warps);
-        sync_block();
-        row.sweep([&](u32, const Values &values) { add_tile(memory.bins, values, measure, bin_of); });
-        const Crossing crossing = memory.bins.find(row.params.warps, [&](u64) { return target; });
-        return crossing.index == Crossing::NEVER ? Crossing{KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}
-                                                 : crossing;
     }
 
     // The keys that the first pass puts into a bin.
@@ -142,9 +135,9 @@ struct RadixSelect {
     }
 
     // A pass over the row that counts the window's keys into their bins, and lists as many as fit.
-    template <typename Measure> KM_METHOD void list_window(const Window &window, const Measure &measure) {
+    template <typename Measure> KM_METHOD void list_window(const Measure &measure) {
         RadixMemory &memory = radix_memory(row.params);
-        if (Measure::WEIGHTED)
+        if (measure.weighted)
             memory.parts.clear(row.params.warps);
         if (fresh(threadIdx.x) == 0)
             memory.list_size = 0;
@@ -157,11 +150,12 @@ struct RadixSelect {
             u64 above = 0;
             u32 undecided = 0;
 #pragma unroll
-            for (int i = 0; i < KM_LANE_VALUES; i++) {
-                const float x = values.at[i];
-                if (Measure::WEIGHTED)
+            for (int i = 0; i < KM_LANE_VALUES; i++)
+                undecided |= values.at[i] > highest || values.at[i] < lowest ? 0 : 1u << i;
+            if (measure.weighted) {
+#pragma unroll
+                for (const float x : values.at)
                     above += measure.of(x > highest ? x : value_of(MINUS_INFINITY_ORDINAL));
-                undecided |= x > highest || x < lowest ? 0 : 1u << i;
             }
             row.for_each_key(step, undecided, [&](u64 key) {
                 const u64 amount = measure.of(value_of(key_ordinal(key)));
@@ -174,7 +168,7 @@ struct RadixSelect {
                         memory.list[slot] = key;
                 }
             });
-            if (Measure::WEIGHTED)
+            if (measure.weighted)
                 add_to_part(step, above);
         });
         writer.flush();
@@ -189,38 +183,56 @@ struct RadixSelect {
             radix_memory(row.params).parts.add(row.part(step), amount);
     }
 
-    // Returns a threshold: an element reaches it if the amounts of all better elements add up to less than
-    // `target`, which is at least 1.
-    //
-    // bin_of(x) gives the first pass's bins. It must never rise with x, and must give 0 for NaN. The result
+    // Starts a search for the key at which the running sum reaches `amount`, which is at least 1. Each round
+    // of the search is `fill_bins`, Histogram::find for `target`, and `narrow`.
+    KM_METHOD void start(u64 amount) {
+        target = amount;
+        is_first_round = true;
+        listed = false;
+    }
+
+    // bin_of(x) gives the first round's bins. It must never rise with x, and must give 0 for NaN. The result
     // does not depend on it.
     template <typename Measure, typename BinOf>
-    KM_METHOD u64 find(u64 target, const Measure &measure, BinOf bin_of, Range range) {
-        RadixMemory &memory = radix_memory(row.params);
-        listed = false;
-        Crossing crossing = first_pass(target, measure, bin_of);
-        Window window = window_of(crossing.index, bin_of, range);
-        // The search ends when the window passes the target by less than any of its elements: all are then
-        // needed.
-        while (window.low < window.high &&
-               crossing.amount - crossing.remaining >= measure.least(value_of(key_ordinal(window.low)))) {
-            window.split(row.columns);
-            memory.bins.clear(row.params.warps);
-            if (listed) {
-                sync_block();
-                for_each_listed([&](u64 key) {
-                    if (key >= window.low && key <= window.high)
-                        memory.bins.add(window.bin(key), measure.of(value_of(key_ordinal(key))));
-                });
-            } else {
-                list_window(window, measure);
-            }
-            const u64 remaining = crossing.remaining;
-            crossing = memory.bins.find(row.params.warps, [&](u64) { return remaining; });
-            if (crossing.index == Crossing::NEVER)
-                break;
-            window.narrow_to(crossing.index);
+    KM_METHOD void fill_bins(const Measure &measure, BinOf bin_of) {
+        Histogram &bins = radix_memory(row.params).bins;
+        bins.clear(row.params.warps);
+        if (is_first_round) {
+            sync_block();
+            row.sweep([&](u32, const Values &values) { add_tile(bins, values, measure, bin_of); });
+        } else if (listed) {
+            sync_block();
+            for_each_listed([&](u64 key) {
+                if (key >= window.low && key <= window.high)
+                    bins.add(window.bin(key), measure.of(value_of(key_ordinal(key))));
+            });
+        } else {
+            list_window(measure);
         }
-        return window.low;
+    }
+
+    // Narrows the window to the bin that was found, and returns whether another round is needed. If not, an
+    // element reaches `window.low` if the amounts of all better elements add up to less than the starting
+    // one.
+    template <typename Measure, typename BinOf>
+    KM_METHOD bool narrow(Crossing crossing, const Measure &measure, BinOf bin_of, Range range) {
+        if (crossing.index == Crossing::NEVER) {
+            if (!is_first_round)
+                return false;
+            crossing = {KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}; // the last bin's amount is unknown
+        }
+        if (is_first_round)
+            window = window_of(crossing.index, bin_of, range);
+        else
+            window.narrow_to(crossing.index);
+        is_first_round = false;
+        target = crossing.remaining;
+
+        // If the window passes the target by less than any of its elements, all of them are needed.
+        if (window.low >= window.high ||
+            crossing.amount - target < measure.least(value_of(key_ordinal(window.low))))
+            return false;
+        window.split(row.columns);
+        return true;
     }
 };

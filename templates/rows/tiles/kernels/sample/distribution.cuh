@@ -18,8 +18,7 @@ struct Settings {
     float top_p; // 1 if off
     float min_p; // 0 if off
     u64 seed, position, random;
-    u64 threshold;    // with several passes: the lowest key that top-k and min-p keep
-    ExpSum raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
+    u64 raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
     bool wants_raw_total;
 };
 static_assert(sizeof(Settings) <= KM_SAMPLE_SETTINGS_BYTES);
@@ -81,27 +80,35 @@ struct Denominators {
         return settings(params).wants_raw_total ? 2 * row.parts() : row.parts();
     }
 
+    // Calls visit(denominator, whether it is the raw one) for each that is needed, with one copy of its code.
+    template <typename Visit> KM_METHOD void for_each(Visit visit) {
+        const u32 count = settings(params).wants_raw_total ? 2 : 1;
+#pragma unroll 1
+        for (u32 i = 0; i < count; i++) {
+            Denominator one = i ? raw : tempered;
+            visit(one, i == 1);
+            raw.of_tile = i ? one.of_tile : raw.of_tile;
+            tempered.of_tile = i ? tempered.of_tile : one.of_tile;
+        }
+    }
+
     KM_METHOD void add(const Row &row, u32 step, const Values &values, u32 lane_ordinal, u32 receivers) {
         const u32 top = warp_max(lane_ordinal);
-        tempered.add(row, step, values, top, receivers);
-        if (settings(params).wants_raw_total)
-            raw.add(row, step, values, top, receivers);
+        for_each([&](Denominator &one, bool) { one.add(row, step, values, top, receivers); });
     }
 
     // One warp calls this, and the block reads the totals after its next barrier.
-    KM_METHOD void share_totals(const Row &row) const {
-        tempered.share_total(row);
-        if (!settings(params).wants_raw_total)
-            return;
-        const ExpSum all = raw.total(row);
-        if (lane_index() == 0)
-            settings(params).raw_total = all;
+    KM_METHOD void share_totals(const Row &row) {
+        for_each([&](const Denominator &one, bool is_raw) {
+            const u64 all = pack_sum(one.total(row));
+            if (lane_index() == 0)
+                (is_raw ? settings(params).raw_total : header().total) = all;
+        });
     }
 };
 
-// The tempered softmax of a row that has one. It is also a measure for rows/tiles/select/radix_select.cuh.
+// The tempered softmax of a row that has one.
 struct Mass {
-    static constexpr bool WEIGHTED = true;
     const Softmax &softmax;
     float max, scale;
 
@@ -134,18 +141,25 @@ KM_DEVICE u64 draw_target(const km_sample_params &p, u64 kept_mass) {
     return multiply_high(settings(p).random, kept_mass) + 1;
 }
 
-// One thread calls this. `x` is the token's logit.
-KM_DEVICE void write_token(const km_sample_params &p, const Row &row, u32 token, float x, u64 kept_mass) {
-    row.write_index(0, token);
+// What each thread returns from sampling. Only one of the row's threads has found the token.
+struct Draw {
+    bool found;
+    u32 token;
+    float logit;
+    u64 kept_mass;
+};
+
+KM_DEVICE void write_token(const km_sample_params &p, const Row &row, const Draw &draw) {
+    row.write_index(0, draw.token);
     if (!p.select.values.data)
         return;
     const Settings &own = settings(p);
-    const ExpSum all = own.wants_raw_total ? own.raw_total : shared_total();
+    const ExpSum all = unpack_sum(own.wants_raw_total ? own.raw_total : header().total);
     Softmax softmax;
     if (!own.wants_raw_total)
         softmax.set_temperature(own.temperature);
     float sum = all.sum;
     if (p.log_probability_kind == KM_LOG_FILTERED && !is_greedy(own.temperature) && has_softmax(all))
-        sum = larger(div_rn(float(kept_mass), Mass(softmax, all).scale), 1.0f);
-    *row.output<float>(p.select.values, 0) = softmax.log_probability(x, all.max, logarithm(sum));
+        sum = larger(div_rn(float(draw.kept_mass), Mass(softmax, all).scale), 1.0f);
+    *row.output<float>(p.select.values, 0) = softmax.log_probability(draw.logit, all.max, logarithm(sum));
 }

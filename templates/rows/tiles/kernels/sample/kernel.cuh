@@ -13,8 +13,8 @@ KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) 
     if (threadIdx.x == 0)
         read_settings(p);
     sync_block();
-    if (settings(p).top.k <= p.select.top.k)
-        sample_in_single_pass(p, row);
-    else
-        sample_in_passes(p, row);
+    const bool in_one_pass = settings(p).top.k <= p.select.top.k;
+    const Draw draw = in_one_pass ? sample_in_single_pass(p, row) : sample_in_passes(p, row);
+    if (draw.found)
+        write_token(p, row, draw);
 }
