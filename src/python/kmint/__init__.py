@@ -30,6 +30,7 @@ __all__ = [
     "numerics_version",
     "pack_weight",
     "paged_attention",
+    "patch_model",
     "preload",
     "quantize_fp8",
     "rms_norm",
@@ -64,6 +65,7 @@ if TYPE_CHECKING or find_spec("torch"):
     from ._route import route
     from ._rows import argmax, log_softmax, softmax_topk, topk
     from ._sample import sample
+    from .models import patch_model
 else:
 
     def __getattr__(name: str) -> object:

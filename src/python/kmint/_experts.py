@@ -73,7 +73,8 @@ def moe(
             )
         refuse_out("moe", out)
         options = {"activation": activation, "limit": limit, "scale": scale, "all_experts": all_experts}
-        recorded: Tensor = _Layer.apply(x, gate_up, down, weights, gate_up_bias, down_bias, experts, options)  # type: ignore[no-untyped-call]
+        inputs = x, gate_up, down, weights, gate_up_bias, down_bias, experts
+        recorded: Tensor = MoeFunction.apply(*inputs, options)  # type: ignore[no-untyped-call]
         return recorded
     result = output("moe", out, x.shape, x.dtype, x)
     (written,) = call_without_gradient(
@@ -114,7 +115,7 @@ def _packing(x: Tensor, gate_up: PackedWeight, down: PackedWeight) -> dict[str, 
     return format_keywords("moe", gate_up, down)
 
 
-class _Layer(torch.autograd.Function):
+class MoeFunction(torch.autograd.Function):
     """Saves only its inputs. The backward pass computes the gate's input again."""
 
     @staticmethod

@@ -65,7 +65,7 @@ def differentiable(
     if not needs_grad(a, b, bias):
         return product(op, a, b, bias, dtype, out, open_shape, transpose)
     refuse_out(op, out)
-    result: Tensor = _Product.apply(a, apart_from(a, b), bias, dtype, open_shape, transpose)  # type: ignore[no-untyped-call]
+    result: Tensor = ProductFunction.apply(a, apart_from(a, b), bias, dtype, open_shape, transpose)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -135,7 +135,7 @@ def bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
     return (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
 
 
-class _Product(torch.autograd.Function):
+class ProductFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
