@@ -39,7 +39,9 @@ def assert_right(found, function, inputs, grad, **options):
     tolerance = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3, torch.float32: 2e-5}[grad.dtype]
     for x, y in zip(found, gradients(function, wide, grad.double(), **options), strict=True):
         assert x.shape == y.shape
-        assert (x - y).norm() <= tolerance * (y.norm() + 0.01 * y.numel() ** 0.5)
+        # With one visible key, terms of about 10 cancel to exactly zero. In FP32, their rounding is left.
+        floor = 0.01 * tolerance if y.any() else max(0.01 * tolerance, 4e-6)
+        assert (x - y).norm() <= tolerance * y.norm() + floor * y.numel() ** 0.5
 
 
 def check(inputs, function=kmint.attention, **options):

@@ -116,7 +116,8 @@ def run(tmp_path):
 
     def run(code, **variables):
         prologue = "import sys; sys.modules['torch'] = None; import kmint; from kmint import _native\n"
-        variables = {"LD_LIBRARY_PATH": str(fake_driver), "KMINT_CACHE": str(tmp_path / "cache"), **variables}
+        libraries = os.pathsep.join(filter(None, [str(fake_driver), os.getenv("LD_LIBRARY_PATH")]))
+        variables = {"LD_LIBRARY_PATH": libraries, "KMINT_CACHE": str(tmp_path / "cache"), **variables}
         command = [sys.executable, "-c", prologue + textwrap.dedent(code)]
         done = subprocess.run(
             command, env=os.environ | variables, capture_output=True, text=True, check=False

@@ -26,7 +26,11 @@ OUTPUTS = {op: tuple(name for name in kinds if kinds[name] == "output") for op, 
 _OTHERS = {op: tuple(name for name in kinds if kinds[name] != "output") for op, kinds in _KINDS.items()}
 
 _SCHEMA_TYPES = {"input": "Tensor?", "bool": "bool", "int": "SymInt", "float": "float"}
-_DEFAULTS = {"input": None, "bool": False, "int": 0, "float": 0.0}
+
+
+def _zero(kind: str) -> float | None:
+    """Literals, because `torch.compile` would trace a graph twice for a float that it read from a global."""
+    return {"input": None, "bool": False, "int": 0, "float": 0.0}[kind]
 
 
 def empty(new: New) -> Tensor:
@@ -38,8 +42,7 @@ def dispatch(op: str, arguments: dict[str, Any]) -> list[Tensor]:
     """`_bridge.call`, through the operator."""
     operator = getattr(torch.ops.kmint, op)
     others = [
-        _DEFAULTS[_KINDS[op][name]] if arguments.get(name) is None else arguments[name]
-        for name in _OTHERS[op]
+        _zero(_KINDS[op][name]) if arguments.get(name) is None else arguments[name] for name in _OTHERS[op]
     ]
     outputs = [arguments.get(name) for name in OUTPUTS[op]]
     if any(isinstance(output, Tensor) for output in outputs):

@@ -121,7 +121,8 @@ def test_gradients(device, name):
 
 
 @pytest.mark.parametrize("name", ROUTED)
-def test_other_dtypes_stay_pytorchs(device, calls, name):
+def test_other_dtypes_stay_pytorchs(device, calls, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     info = opinfos()[name]
     dtypes = {torch.float64, torch.complex64, torch.int64} & info.supported_dtypes(device)
     if "conv" in name:  # PyTorch makes a complex convolution out of three FP32 ones
