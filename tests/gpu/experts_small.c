@@ -28,6 +28,21 @@ static kmint_tensor random_tensor(kmint_dtype dtype, int64_t batch, int64_t rows
                      : kmint_matrix(data, dtype, rows, columns);
 }
 
+/* INT4 with groups of 32. The codes are the bytes of random FP8. */
+static kmint_tensor random_packed(kmint_context *context, int64_t n, int64_t k) {
+    int64_t row_bytes = 0;
+    KM_ASSERT_OK(kmint_packed_row_bytes(KMINT_WEIGHT_INT4, 32, k, &row_bytes));
+    void *packed = km_gpu_alloc((size_t)(EXPERTS * n * row_bytes));
+    kmint_pack_weight_args args = {.size = sizeof args,
+                                   .codes = random_tensor(KMINT_E4M3, EXPERTS, n, k / 2),
+                                   .scales = random_tensor(KMINT_BF16, EXPERTS, n, k / 32),
+                                   .out = kmint_matrices(packed, KMINT_U8, EXPERTS, n, row_bytes),
+                                   .format = KMINT_WEIGHT_INT4};
+    args.codes.dtype = KMINT_U8;
+    KM_ASSERT_OK(kmint_pack_weight(context, &args, NULL));
+    return args.out;
+}
+
 /* Runs the first `tokens` of the layer, and downloads their results. */
 static void run(kmint_context *context, kmint_moe_args args, int64_t tokens, uint16_t *results) {
     const size_t out_bytes = (size_t)(tokens * args.x.shape[1]) * sizeof *results;
@@ -46,11 +61,19 @@ static void expect_same_bits_in_every_batch(kmint_dtype weight_dtype, int64_t hi
     kmint_context *context = km_gpu_start();
     kmint_moe_args args = {.size = sizeof args,
                            .x = random_tensor(KMINT_BF16, 1, MOST_TOKENS, hidden),
-                           .gate_up = random_tensor(weight_dtype, EXPERTS, 2 * INTERMEDIATE, hidden),
-                           .down = random_tensor(weight_dtype, EXPERTS, hidden, INTERMEDIATE),
                            .weights = random_tensor(KMINT_F32, 1, MOST_TOKENS, CHOSEN),
                            .experts = random_tensor(KMINT_I32, 1, MOST_TOKENS, CHOSEN),
                            .down_bias = random_tensor(KMINT_BF16, 1, EXPERTS, hidden)};
+    if (weight_dtype == KMINT_U8) {
+        args.gate_up = random_packed(context, 2 * INTERMEDIATE, hidden);
+        args.down = random_packed(context, hidden, INTERMEDIATE);
+        args.weight_format = KMINT_WEIGHT_INT4;
+        args.weight_group = 32;
+        args.weight_scale_dtype = KMINT_BF16;
+    } else {
+        args.gate_up = random_tensor(weight_dtype, EXPERTS, 2 * INTERMEDIATE, hidden);
+        args.down = random_tensor(weight_dtype, EXPERTS, hidden, INTERMEDIATE);
+    }
     if (km_dtype_is_fp8(weight_dtype)) {
         args.gate_up_scale = random_tensor(KMINT_F32, EXPERTS, 2, km_ceil_div(hidden, 128));
         args.down_scale = random_tensor(KMINT_F32, EXPERTS, km_ceil_div(hidden, 128), 1);
@@ -76,6 +99,10 @@ Test(experts_small, bf16) {
 
 Test(experts_small, fp8_blocks) {
     expect_same_bits_in_every_batch(KMINT_E4M3, 400);
+}
+
+Test(experts_small, four_bit) {
+    expect_same_bits_in_every_batch(KMINT_U8, 1120);
 }
 
 Test(experts_small, unaligned) {
