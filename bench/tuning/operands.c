@@ -57,6 +57,17 @@ static int32_t *random_index(int64_t rows, int64_t tokens) {
     return upload(index, rows);
 }
 
+/* Random bytes would make FP4's scales huge, and would fill the padding after them, which must be zero. */
+static void make_scales_valid(const km_gemm_shape *s, void *packed, size_t octets) {
+    const size_t pitch = (size_t)km_octet_bytes(s->packing, s->k), codes = (size_t)km_code_bytes(s->k);
+    const size_t scales = (size_t)km_scale_bytes(s->packing, s->k), padding = pitch - codes - scales;
+    bench_wait();
+    if (!km_is_int4(s->packing))
+        BENCH_CUDA(cuMemsetD2D8((CUdeviceptr)packed + codes, pitch, 120, scales, octets));
+    if (padding)
+        BENCH_CUDA(cuMemsetD2D8((CUdeviceptr)packed + codes + scales, pitch, 0, padding, octets));
+}
+
 sweep_operands sweep_allocate(const km_gemm_shape *s) {
     const int64_t a_batch = s->grouped ? 1 : s->batch, a_rows = s->gather ? km_ceil_div(s->m, CHOSEN) : s->m;
     /* A packed b is random BF16 too, so that its INT4 scales are finite. */
@@ -74,6 +85,8 @@ sweep_operands sweep_allocate(const km_gemm_shape *s) {
         .offsets = s->grouped ? random_offsets(s->batch, s->m) : NULL,
         .a_index = s->gather ? random_index(s->m, a_rows) : NULL,
     };
+    if (s->packing.format)
+        make_scales_valid(s, made.args.b.data, (size_t)(b_copies * s->batch * s->n / 8));
     if (s->scaling != KM_SCALING_NONE) {
         const bool block = s->scaling == KM_SCALING_BLOCK;
         const int64_t rows = block ? a_rows : 1, n_blocks = block ? km_ceil_div(s->n, KM_FP8_BLOCK) : 1;

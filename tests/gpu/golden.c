@@ -207,7 +207,7 @@ static void run_packed(kmint_weight_format format, int group, kmint_tensor scale
         result(KMINT_F32, 5, n), .weight_format = format, .weight_group = group, .weight_scale_dtype = dtype);
 }
 
-GOLDEN(linear_4bit, 0) {
+GOLDEN(linear_4bit, 0xda52d1fd2e766d3b) {
     run_packed(KMINT_WEIGHT_INT4, 128, weights(KMINT_BF16, 72, 3), KMINT_BF16);
     run_packed(KMINT_WEIGHT_INT4_ZEROS, 32, weights(KMINT_F16, 72, 9), KMINT_F16);
     run_packed(KMINT_WEIGHT_MXFP4, 32, random_bytes(72, 9, 118, 125), KMINT_BF16);
@@ -318,7 +318,7 @@ GOLDEN(act_and_mul, 0xa77152e0fdb2e3a9) {
         result(KMINT_F32, 9, 8));
 }
 
-GOLDEN(exact_gelu_and_clamped_gates, 0) {
+GOLDEN(exact_gelu_and_clamped_gates, 0xedefc9122f01f15c) {
     for (kmint_activation kind = KMINT_ACTIVATION_GELU; kind <= KMINT_ACTIVATION_GPT_OSS; kind++)
         RUN(act_and_mul, randomized(empty(KMINT_F32, 9, 2048), 0, 6), result(KMINT_F32, 9, 1024),
             .activation = kind);

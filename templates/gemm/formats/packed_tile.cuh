@@ -33,7 +33,8 @@ template <int ROWS, int DEPTH> struct PackedTile {
             u32 word[2];
         };
         KM_METHOD Words words(u32 quad, int block) const {
-            return *reinterpret_cast<const Words *>(codes + code_offset(index, quad, 2 * block));
+            return reinterpret_cast<const Words *>(
+                codes + code_offset(index, quad, 0))[block * KM_CODE_BLOCK_BYTES / 8];
         }
 
         // The scale at k in a stage that has k_left of K from its start on. Past the end of K, a group's

@@ -37,11 +37,10 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
     const int per_subtile =
         ceil_div(tiling->subtile_q, 16) * 2 * deferred_bytes / (tiling->swap ? km_gemm_branches(shape) : 1);
     const int deferred = tiling->deferred > 0 ? tiling->deferred * per_subtile + 8 : 0;
-    if (shape->packing.format) {
-        const int expanded = km_tiling_relays(tiling) ? 4 * tiling->k_blocks
-                                                      : tiling->partials % 16 * (tiling->partials / 16 + 1);
-        return sums + deferred + km_tiling_mmas(tiling) * (4 * expanded + 12) + 36;
-    }
+    /* A relay holds a whole stage of expanded operands, and the other loop two batches of two. */
+    if (shape->packing.format)
+        return sums + deferred +
+               km_tiling_mmas(tiling) * (16 * (km_tiling_relays(tiling) ? tiling->k_blocks : 1) + 12) + 36;
     /* A gate's temporaries are needed before its deferred subtiles are made, and fewer of them afterwards. */
     if (!km_dtype_is_fp8(shape->a) && shape->activation)
         return sums + (int)km_max(deferred + 32, 48);
@@ -172,10 +171,6 @@ static bool suits_layout(const km_tiling *tiling, const km_gemm_shape *shape) {
 }
 
 static void choose_partials(km_tiling *tiling, const km_gemm_shape *shape) {
-    if (shape->packing.format) {
-        tiling->partials = 16 + 2;
-        return;
-    }
     tiling->partials = km_dtype_is_fp8(shape->a) ? (int)km_min(tiling->k_blocks, 4) : 1;
     while (tiling->partials > 1 && (tiling->partials * tiling->q > 256 || !fits_registers(tiling, shape)))
         tiling->partials /= 2;
@@ -237,10 +232,6 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
                                                             (shape->packing.format ? 32 : 128)),
                                        KM_MOST_PREFETCHED_STAGES) *
                            (shape->grouped ? 2 : 1);
-    if (shape->packing.format && !km_tiling_relays(tiling) &&
-        (4 * tiling->k_blocks % (tiling->partials % 16) ||
-         4 * tiling->k_blocks / (tiling->partials % 16) < tiling->partials / 16))
-        return false;
     return tiling->stages >= 2 && km_tiling_layout(tiling, shape).bytes <= budget &&
            (tiling->subtile_q < 0 ? tiling->swap : has_whole_warps(tiling)) && fits_registers(tiling, shape);
 }

@@ -12,7 +12,7 @@ _Static_assert(sizeof(km_hopper_state) <= KM_RECIPE_STATE_BYTES, "a recipe holds
 static int width_step(const km_tiling *tiling, const km_gemm_shape *shape) {
     const bool several =
         shape->grouped && !shape->unaligned && tiling->q % 32 == 0 && !km_tiling_relays(tiling);
-    return several ? 32 : tiling->q;
+    return !several ? tiling->q : tiling->q % 64 || tiling->q < 192 ? 32 : 64;
 }
 
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {

@@ -100,3 +100,15 @@ enum {
     /* How many of its tiles a grouped kernel's block finds in advance. */
     KM_LISTED_TILES = 256,
 };
+
+/* The constants of the model in packed.c, in cycles of an SM. They come from sweeps of INT4. */
+enum {
+    /* To expand 64 rows by 16 of K. */
+    KM_EXPANDING_CYCLES = 21,
+    /* The least that a wgmma takes with P in registers. */
+    KM_NARROWEST_WGMMA_CYCLES = 13,
+    /* More for each wgmma of a consumer that has the SM to itself, with no other to fill its waits. */
+    KM_LONE_CONSUMER_CYCLES = 4,
+    KM_PACKED_STAGE_CYCLES = 30,
+    KM_PACKED_TILE_CYCLES = 500,
+};

@@ -26,7 +26,7 @@ struct BlockOfCodes {
     }
 
     // The operand of one wgmma. With HALF_ROWS, the results of a thread's second row are dropped, so that row
-    // may hold anything: the codes cost no instruction, where zeros would cost a move.
+    // may hold anything: registers that are never set cost no instruction.
     KM_METHOD void expand(int mma, int step, u32 (&operand)[4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -52,9 +52,8 @@ KM_DEVICE void multiply_step(float (&sums)[SUMS], const u32 (&operand)[4], const
 #include "gemm/hopper/main_loop/relay.cuh"
 #else
 
-// A batch of steps is expanded while the tensor cores work on the PENDING batches before it.
-constexpr int BATCH = PARTIALS % 16, PENDING = PARTIALS / 16;
-static_assert(STEPS % BATCH == 0 && STEPS / BATCH >= PENDING);
+// A batch of this many steps is expanded while the tensor cores work on the batch before it.
+constexpr int BATCH = 2;
 
 template <int WIDTH, typename OnStep>
 KM_DEVICE void multiply_rows(const km_gemm_params &p, Place place, Stage &stage, Sums &sums, OnStep on_step) {
@@ -86,8 +85,8 @@ KM_DEVICE void multiply_rows(const km_gemm_params &p, Place place, Stage &stage,
                 multiply_step<WIDTH>(sums[i % MMAS], expanded[i / MMAS][i % MMAS], operands,
                                      first + i / MMAS);
             wgmma_commit();
-            wgmma_wait<PENDING>();
-            if (first == (PENDING - 1) * BATCH && step > 0)
+            wgmma_wait<1>();
+            if (first == 0 && step > 0)
                 release(previous, place);
         }
         previous = stage;
