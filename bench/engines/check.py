@@ -31,6 +31,7 @@ GREEDY = {"temperature": 0}
 SAMPLINGS = ({"top_k": 50, "top_p": 0.9}, GREEDY, {}, {"top_p": 0.9}, GREEDY, {"min_p": 0.05})
 OPTIONS = {
     "enable-deterministic-inference": True,
+    "sleep-on-idle": True,
     "chunked-prefill-size": 1024,
     "context-length": 4096,
     "max-total-tokens": 32768,

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from models import randomize
 from sglang.launch_server import run_server
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.lora import lora
 from sglang.srt.model_loader import loader
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -42,6 +44,7 @@ def compare_attention() -> None:
 
 # SGLang's other processes import this file too.
 loader.initialize_dummy_weights = randomize
+lora.DefaultModelLoader = lambda _: loader.DefaultModelLoader(LoadConfig())  # adapters are real files
 if os.getenv("COMPARE_ATTENTION"):
     compare_attention()
 
