@@ -62,7 +62,7 @@ typedef struct km_attention_mask {
     km_key_span *spans;
     int *order;                  /* the queries in the order in which masked tiles take them, or null */
     km_request *plain_requests;  /* of each entry: the queries that need no mask; null if heads differ */
-    km_request *masked_requests; /* of each entry: the others, which come first in `order` */
+    km_request *masked_requests; /* of each entry: just the count of the others, which `order` lists */
     int requests_per_entry;      /* plain ones; 1 in a batch, where a request's index must be its entry's */
 } km_attention_mask;
 

@@ -31,4 +31,5 @@ Test(attention, amd) {
     check("gfx942", 128, KMINT_BF16, KMINT_BOOL, KM_ATTENTION_TALL_TILES, "v_mfma_f32_16x16x16_bf16");
     check("gfx90a", 256, KMINT_F32, KMINT_F32, KM_ATTENTION_SHORT_TILES, "ds_read_b128");
     check("gfx942", 128, KMINT_BF16, KMINT_BOOL, KM_ATTENTION_ORDER, "ds_add_rtn_u32");
+    check("gfx942", 128, KMINT_BF16, KMINT_BOOL, KM_ATTENTION_SPANS, "global_load_dwordx4");
 }

@@ -29,7 +29,7 @@ typedef enum km_attention_kernel {
     KM_ATTENTION_GENERAL_SHORT_TILES, /* the same, for decoding */
     KM_ATTENTION_MERGE,               /* after the tiles, if a request may be split */
     KM_ATTENTION_SPANS,               /* before the tiles, if there is a mask */
-    KM_ATTENTION_ORDER                /* after the spans: decides which tiles take which queries */
+    KM_ATTENTION_ORDER                /* after the spans, if they differ between queries */
 } km_attention_kernel;
 
 enum { KM_SHORT_TILE_ROWS = 16, KM_MOST_SHORT_ROWS = 32 };

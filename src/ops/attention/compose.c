@@ -190,7 +190,7 @@ static void add_masked_launches(km_sequence *sequence, const kmint_attention_arg
     const kmint_dtype dtype = args->mask.dtype;
     p.mask = take_mask_workspace(sequence, args);
     km_attention_add_kernel(sequence, &p, KM_ATTENTION_SPANS, dtype);
-    if (p.mask.order || p.mask.plain_requests)
+    if (p.mask.order)
         km_attention_add_kernel(sequence, &p, KM_ATTENTION_ORDER, dtype);
     p.requests = p.mask.plain_requests;
     if (p.requests)

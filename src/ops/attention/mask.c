@@ -3,7 +3,7 @@
 
 #include "attention/params.h"
 
-enum { THREADS = 256 };
+enum { SPANS_THREADS = 128, ORDER_THREADS = 1024, SORTERS = 256 };
 
 int64_t km_attention_mask_constant(const int32_t *field) {
     return field[KM_ATTENTION_MASK_DTYPE] == KMINT_BOOL ? KM_MASK_BOOL : field[KM_ATTENTION_MASK_DTYPE];
@@ -14,15 +14,15 @@ void km_attention_choose_mask(const int32_t *field, const km_arch *arch, km_reci
         *recipe = (km_recipe){
             .template_name = "attention/mask/spans.cuh",
             .entry = "attention_spans",
-            .constants = {{"MASK_DTYPE", km_attention_mask_constant(field)}, {"THREADS", THREADS}},
-            .block = {.threads = {THREADS, 1, 1},
-                      .shared_bytes = (uint32_t)(THREADS / arch->warp) * sizeof(uint32_t)}};
+            .constants = {{"MASK_DTYPE", km_attention_mask_constant(field)}, {"THREADS", SPANS_THREADS}},
+            .block = {.threads = {SPANS_THREADS, 1, 1},
+                      .shared_bytes = (uint32_t)(SPANS_THREADS / arch->warp) * sizeof(uint32_t)}};
     else
         *recipe = (km_recipe){.template_name = "attention/mask/order.cuh",
                               .entry = "attention_order",
-                              .constants = {{"THREADS", THREADS}},
-                              .block = {.threads = {THREADS, 1, 1},
-                                        .shared_bytes = sizeof(uint32_t[KM_MASK_PHASES][THREADS + 1])}};
+                              .constants = {{"THREADS", ORDER_THREADS}, {"SORTERS", SORTERS}},
+                              .block = {.threads = {ORDER_THREADS, 1, 1},
+                                        .shared_bytes = sizeof(uint32_t[KM_MASK_PHASES][SORTERS + 1])}};
     recipe->block.dependent_launch = arch->dependent_launch;
 }
 

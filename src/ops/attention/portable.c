@@ -39,18 +39,25 @@ static tiling ideal_tiling(const int32_t *field, const km_arch *arch) {
     if (kernel == KM_ATTENTION_SHORT_TILES || kernel == KM_ATTENTION_GENERAL_SHORT_TILES)
         return (tiling){KM_SHORT_TILE_ROWS, KM_SHORT_TILE_ROWS, .row_sharers = 4, .stage_keys = 64,
                         .stages = 3};
-    const int warp_columns = field[KM_ATTENTION_DTYPE] == KMINT_F32 ? 64 : 128;
+    const bool is_f32 = field[KM_ATTENTION_DTYPE] == KMINT_F32,
+               is_roomy = arch->shared_bytes >= 2 * HALF_AN_SM;
+    const int fragments = (int)km_ceil_div(field[KM_ATTENTION_VALUE_SIZE], KM_KEY_GROUP);
+    /* FP32's products need more registers, so a warp has fewer columns unless all its folded sums can spill.
+     */
+    const int warp_fragments = is_f32 && (!is_roomy || fragments > 8) ? 4 : 8;
     tiling tile = {.warp_rows = arch->warp / 2, .row_sharers = 1, .stage_keys = KM_MASK_PHASES, .stages = 3};
-    while (tile.row_sharers * warp_columns < field[KM_ATTENTION_VALUE_SIZE])
+    while (tile.row_sharers * warp_fragments < fragments)
         tile.row_sharers *= 2;
     if (tile.row_sharers == 1 && arch->vendor == KM_NVIDIA)
-        tile.spilled_fragments =
-            (int)km_max(km_ceil_div(field[KM_ATTENTION_VALUE_SIZE], KM_KEY_GROUP) - 6, 0) * 2;
-    if (tile.row_sharers > 1 && !field[KM_ATTENTION_MASK_DTYPE])
+        tile.spilled_fragments = (int)km_max(fragments - (is_f32 ? 4 : 6), 0) * 2;
+    if (!field[KM_ATTENTION_MASK_DTYPE] && (!is_f32 || tile.row_sharers > 1)) {
         tile.stage_keys *= 2;
-    /* An SM has the registers for 256 such threads, which are two blocks where its shared memory allows. */
-    const bool two_blocks = tile.row_sharers == 1 && arch->shared_bytes >= 2 * HALF_AN_SM;
-    tile.rows = (two_blocks ? 128 : 256) / arch->warp / tile.row_sharers * tile.warp_rows;
+        tile.stages = 2;
+    }
+    /* An SM has the registers for 256 such threads, which are two blocks if its shared memory allows. */
+    tile.rows = 128 / arch->warp * tile.warp_rows / tile.row_sharers;
+    if (!is_roomy || tile.row_sharers > 1 || shared_bytes(field, &tile) > HALF_AN_SM)
+        tile.rows = 256 / arch->warp * tile.warp_rows / tile.row_sharers;
     return tile;
 }
 

@@ -11,6 +11,14 @@ constexpr bool IS_ADDITIVE = HAS_MASK && MASK_DTYPE != KM_MASK_BOOL;
 
 using MaskElement = element<MASK_DTYPE>;
 
+// What an element of the mask adds to its key's score. A boolean adds 0 or minus infinity.
+KM_DEVICE float bias_of(MaskElement value) {
+    if constexpr (IS_ADDITIVE)
+        return widen<MASK_DTYPE>(value);
+    else
+        return value ? 0.0f : minus_infinity();
+}
+
 struct MaskRow {
     const MaskElement *values;
     i64 stride;
@@ -18,12 +26,8 @@ struct MaskRow {
     KM_METHOD MaskRow(const km_attention_params &p, const void *row)
         : values(static_cast<const MaskElement *>(row)), stride(p.mask.view.column_stride) {}
 
-    // What the mask adds to the key's score. A boolean mask adds 0 or minus infinity.
     KM_METHOD float bias(int key) const {
-        if constexpr (IS_ADDITIVE)
-            return widen<MASK_DTYPE>(values[key * stride]);
-        else
-            return values[key * stride] ? 0.0f : minus_infinity();
+        return bias_of(values[key * stride]);
     }
 };
 

@@ -34,20 +34,23 @@ KM_DEVICE int block_sum(int value) {
     return reduce_block(value, [](int a, int b) { return a + b; });
 }
 
-// The largest value of the threads before this one, or 0. No value is negative.
-KM_DEVICE int max_of_earlier_threads(int value) {
-    const int lane = threadIdx.x % KM_WARP;
-    int *of_warp = reinterpret_cast<int *>(shared_memory());
+// The running maximum of a sequence, of which each call takes one value from each thread. None is negative.
+struct RunningMax {
+    int so_far = 0;
+
+    KM_METHOD int add(int value) {
+        const int lane = threadIdx.x % KM_WARP, warp = threadIdx.x / KM_WARP;
+        int *of_warp = reinterpret_cast<int *>(shared_memory());
 #pragma unroll
-    for (int distance = 1; distance < KM_WARP; distance *= 2)
-        value = greater(value, shuffle(value, greater(lane - distance, 0)));
-    if (lane == KM_WARP - 1)
-        of_warp[threadIdx.x / KM_WARP] = value;
-    const int of_lower_lanes = shuffle(value, greater(lane - 1, 0));
-    int largest = lane ? of_lower_lanes : 0;
-    sync_block();
-    for (u32 warp = 0; warp < threadIdx.x / KM_WARP; warp++)
-        largest = greater(largest, of_warp[warp]);
-    sync_block();
-    return largest;
-}
+        for (int distance = 1; distance < KM_WARP; distance *= 2)
+            value = greater(value, shuffle(value, greater(lane - distance, 0)));
+        if (lane == KM_WARP - 1)
+            of_warp[warp] = value;
+        sync_block();
+        const int through_warp = greater(so_far, lane < THREADS / KM_WARP ? of_warp[lane] : 0);
+        value = greater(value, warp_max(lane < warp ? through_warp : so_far));
+        so_far = warp_max(through_warp);
+        sync_block();
+        return value;
+    }
+};

@@ -2,7 +2,6 @@
 // causal or not, or parts it from the others that are packed with it.
 #pragma once
 
-#include "attention/keys/requests.cuh"
 #include "attention/mask/reduce.cuh"
 
 // The spans of one entry and head of the mask.
@@ -10,60 +9,39 @@ struct Plane {
     km_key_span *spans;
     int queries;
 
-    // Calls visit(query) for this thread's share of the queries. Later threads have later ones.
-    template <typename Visit> KM_METHOD void walk(Visit visit) const {
-        const u32 share = (u32(queries) + THREADS - 1) / THREADS, begin = threadIdx.x * share;
-        const u32 end = begin + share < u32(queries) ? begin + share : queries;
-#pragma unroll 4
-        for (u32 query = begin; query < end; query++)
-            visit(int(query));
-    }
-
     // Before the first query and after the last lie spans that join no run.
     KM_METHOD km_key_span span_of(int query) const {
-        if (query < 0 || query >= queries)
-            return {0, 0, 0.0f, KM_SPAN_HOLES};
-        return spans[query];
-    }
-
-    // A run has queries that see nothing, then some that each see one key more, then some that see no more.
-    KM_METHOD bool starts_run(int query) const {
-        const km_key_span earlier = span_of(query - 2), last = span_of(query - 1), own = span_of(query);
-        if (last.kind != KM_SPAN_PLAIN || own.kind != KM_SPAN_PLAIN)
-            return true;
-        if (last.end == 0)
-            return own.end - own.first > 1;
-        return own.first != last.first || own.end < last.end ||
-               own.end > last.end + (earlier.end != last.end);
+        const km_key_span &span = spans[clamped(query, 0, queries - 1)];
+        const bool exists = query >= 0 && query < queries;
+        return {span.first, exists ? span.end : 0, 0.0f, exists ? span.kind : KM_SPAN_HOLES};
     }
 };
 
-// What is known of a run, up to some query of it.
-struct Run {
-    int first = 0;
-    int first_seeing = 0; // its first query that sees a key, if this one does
-
-    KM_METHOD void advance(const Plane &plane, int query) {
-        first = plane.starts_run(query) ? query : first;
-        first_seeing = first == query || plane.span_of(query - 1).end == 0 ? query : first_seeing;
-    }
-
-    KM_METHOD km_request request_up_to(const Plane &plane, int last) const {
-        const km_key_span keys = plane.spans[last], fewest = plane.spans[first_seeing];
-        return {first, last + 1 - first, keys.first, keys.end - keys.first,
-                fewest.end - fewest.first - 1 - (first_seeing - first)};
-    }
-};
+// A run has queries that see nothing, then some that each see one key more, then some that see no more. The
+// spans are those of three successive queries.
+KM_DEVICE bool starts_run(km_key_span earlier, km_key_span last, km_key_span own) {
+    if (last.kind != KM_SPAN_PLAIN || own.kind != KM_SPAN_PLAIN)
+        return true;
+    if (last.end == 0)
+        return own.end - own.first > 1;
+    return own.first != last.first || own.end < last.end || own.end > last.end + (earlier.end != last.end);
+}
 
 // Calls visit(request), in some thread, for each run of at least `least` queries.
 template <typename Visit> KM_DEVICE void find_runs(const Plane &plane, int least, Visit visit) {
-    Run run;
-    plane.walk([&](int query) { run.advance(plane, query); });
-    run = {max_of_earlier_threads(run.first), max_of_earlier_threads(run.first_seeing)};
-    plane.walk([&](int query) {
-        run.advance(plane, query);
-        if (query + 1 - run.first >= least && plane.spans[query].kind == KM_SPAN_PLAIN &&
-            plane.starts_run(query + 1))
-            visit(run.request_up_to(plane, query));
-    });
+    RunningMax run_starts, sight_starts;
+    for (int base = 0; base < plane.queries; base += THREADS) {
+        const int query = base + threadIdx.x;
+        const km_key_span earlier = plane.span_of(query - 2), last = plane.span_of(query - 1);
+        const km_key_span own = plane.span_of(query), next = plane.span_of(query + 1);
+        const bool starts = starts_run(earlier, last, own);
+        // The run's first query, and its first that sees a key if this one does.
+        const int first = run_starts.add(starts ? query : 0);
+        const int first_seeing = sight_starts.add(starts || last.end == 0 ? query : 0);
+        if (own.kind != KM_SPAN_PLAIN || query + 1 - first < least || !starts_run(last, own, next))
+            continue;
+        const km_key_span fewest = plane.span_of(first_seeing);
+        visit(km_request{first, query + 1 - first, own.first, own.end - own.first,
+                         fewest.end - fewest.first - 1 - (first_seeing - first)});
+    }
 }

@@ -22,11 +22,9 @@ KM_DEVICE void walk_keys(const km_attention_params &p, const Pass &pass, Softmax
     ScoreQueue queue;
     int slot = 0;
     for (int key = pass.first_key() - AHEAD; key < pass.keys.end + BLOCK_KEYS; key += STAGE_KEYS) {
-        const bool started = key >= pass.first_key();
-        if (started) {
+        if (key >= pass.first_key())
             wait_for_loads<(STAGES > 1 ? STAGES - 2 : 0)>();
-            sync_block();
-        }
+        sync_block();
         load_stage(p, pass, key + AHEAD, shared().ring[slot]);
         commit_loads();
         if (STAGES == 1) {
@@ -34,12 +32,9 @@ KM_DEVICE void walk_keys(const km_attention_params &p, const Pass &pass, Softmax
             sync_block();
         }
         slot = slot + 1 == STAGES ? 0 : slot + 1;
-        if (!started)
-            continue;
 
         const Stage &stage = shared().ring[slot];
-        if (key > pass.first_key())
-            queue.collect_stage(key - STAGE_KEYS);
+        queue.collect_stage(key - STAGE_KEYS);
         if (key - BLOCK_KEYS >= pass.first_key())
             softmax.add_stage(pass, scale, key - BLOCK_KEYS, queue,
                               stage.values + Values::offset_of(0, warp_first_column()));

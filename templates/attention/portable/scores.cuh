@@ -21,11 +21,35 @@ KM_DEVICE bool is_biased(const km_key_span &span) {
     return IS_ADDITIVE && span.kind == KM_SPAN_BIASED;
 }
 
+// The mask's elements for a lane's scores.
+using MaskElements = MaskElement[LANE_ROWS][WARP_GROUPS][ITEMS];
+
+// No load depends on a condition of its own, so that all are in flight together.
+template <typename Math>
+KM_DEVICE void read_mask(const km_attention_params &p, int first_key, MaskElements &elements) {
+    const auto read = [&](auto offset_of) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; r++) {
+            const MaskElement *row = MaskRow(p, lane_row(r).mask).values;
+            const int own_key = first_key + Math::key_of(0);
+            for_each_item<WARP_GROUPS>([&](int group, int i) {
+                elements[r][group][i] =
+                    row[offset_of(own_key, group * FRAGMENT + Math::key_of(i) - Math::key_of(0))];
+            });
+        }
+    };
+    const i64 stride = p.mask.view.column_stride;
+    if (stride == 1 && first_key + WARP_GROUPS * FRAGMENT <= p.bounds.keys)
+        read([](int key, int further) { return i64(key) + further; });
+    else
+        read([&](int key, int further) { return lesser(key + further, p.bounds.keys - 1) * stride; });
+}
+
 // Caps, biases and hides the scores of WARP_GROUPS groups, from `first_key` on. Rows outside the pass get
 // any.
 template <typename Math>
-KM_DEVICE void adjust_scores(const km_attention_params &p, const Pass &pass, const QueueScale &scale,
-                             int first_key, Fragments<WARP_GROUPS> &scores) {
+KM_DEVICE void adjust_scores(const Pass &pass, const QueueScale &scale, int first_key,
+                             const MaskElements &mask, Fragments<WARP_GROUPS> &scores) {
     const auto for_each_score = [&](int r, auto change) {
         for_each_item<WARP_GROUPS>([&](int group, int i) {
             change(scores[r][group][i], first_key + group * FRAGMENT + Math::key_of(i));
@@ -40,18 +64,19 @@ KM_DEVICE void adjust_scores(const km_attention_params &p, const Pass &pass, con
             for_each_score(r, [&](float &score, int) { score = mul_rn(score, scale.to_logit); });
     }
 
-    if (!pass.all_plain) {
+    if (HAS_MASK && !pass.all_plain) {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
             const km_key_span span = lane_row(r).span;
-            const MaskRow mask(p, lane_row(r).mask);
             const float to_logit = is_biased(span) ? scale.factor() : 1.0f;
-            for_each_score(r, [&](float &score, int key) {
-                const float bias = key >= span.first && key < span.end ? mask.bias(key) : minus_infinity();
+            for_each_item<WARP_GROUPS>([&](int group, int i) {
+                float &score = scores[r][group][i];
+                const float bias = bias_of(mask[r][group][i]);
                 // A dtype's lowest value stays finite, so that a row of nothing else is an average.
                 if (IS_ADDITIVE)
                     score = fma_rn(score, to_logit, max_nan(mul_rn(bias, LOG2_E), LOWEST_FLOAT));
-                score = hides(bias, span.floor) ? minus_infinity() : score;
+                const int key = first_key + group * FRAGMENT + Math::key_of(i);
+                score = hides(bias, span.floor) || key >= span.end ? minus_infinity() : score;
             });
         }
     } else if (first_key < pass.all.first || first_key + WARP_GROUPS * FRAGMENT > pass.all.end) {
@@ -90,9 +115,12 @@ struct ScoreQueue {
         const int own_group = sharer_index() * WARP_GROUPS;
         Fragments<WARP_GROUPS> own = {};
         if (pass.warp_sees(first_key)) {
+            MaskElements mask = {};
+            if (HAS_MASK && !pass.all_plain)
+                read_mask<Math>(p, first_key + own_group * FRAGMENT, mask);
             Math::add_scores(own, shared().queries + Queries::offset_of(warp_first_row(), 0),
                              stage.keys + Keys::offset_of(own_group * FRAGMENT, 0));
-            adjust_scores<Math>(p, pass, scale, first_key + own_group * FRAGMENT, own);
+            adjust_scores<Math>(pass, scale, first_key + own_group * FRAGMENT, mask, own);
         } else {
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; r++)
