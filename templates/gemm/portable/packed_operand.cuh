@@ -45,7 +45,9 @@ template <int THREADS> struct PackedLoader {
 #if ASYNC_COPY
             copy_async(shared_memory() + tile + offset_of(pass), source[pass], inside ? sizeof(Packet) : 0);
 #else
-            in_transit[pass] = inside ? *reinterpret_cast<const Packet *>(source[pass]) : Packet{};
+            // Word by word, or AMD's compiler keeps the array in memory.
+            const Packet packet = inside ? *reinterpret_cast<const Packet *>(source[pass]) : Packet{};
+            in_transit[pass] = {{packet.word[0], packet.word[1], packet.word[2], packet.word[3]}};
 #endif
         }
     }
