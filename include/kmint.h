@@ -251,7 +251,7 @@ KMINT_API kmint_status kmint_bmm_fp8(kmint_context *context, kmint_tensor a, kmi
  * FP8 type's largest value, so that input is about out * scales. The shape of `scales` chooses which. */
 typedef struct kmint_quantize_args {
     size_t size;
-    kmint_tensor input;  /* [rows, K] or [batch, rows, K] in BF16 or FP16 */
+    kmint_tensor input;  /* [rows, K] or [batch, rows, K] in BF16, FP16 or FP32 */
     kmint_tensor out;    /* the same shape in FP8 */
     kmint_tensor scales; /* FP32: the same shape with a last size of 1 or ceil(K / 128) */
     /* In place of `scales`: an FP32 [] or [1] that is read at each launch. Values beyond its range saturate.
@@ -590,13 +590,28 @@ KMINT_API kmint_status kmint_varlen_attention(kmint_context *context, const kmin
 /* ---- Sums along rows of any length ---- */
 
 /* These add in FP32, in a balanced binary tree over the columns, so zeros at a row's end change no bit. Any
- * strides are honoured. One thread block takes a row, and one kernel serves every size. */
+ * strides are honoured. One thread block takes a row or a slice, and one kernel serves every size. */
 typedef struct kmint_sum_args {
     size_t size;
     kmint_tensor input; /* [rows, columns] or [batch, rows, columns] in FP32, BF16 or FP16; columns >= 1 */
     kmint_tensor out;   /* the input's dtype or FP32, and its shape; the last size is 1 for kmint_row_sum */
     int32_t squares;    /* for kmint_row_sum alone: nonzero to sum the squares of the elements */
-    float divisor;      /* for kmint_row_sum alone: divides each sum before it is rounded; zero for 1 */
+
+    /* These too are for kmint_row_sum alone, and optional. Each element becomes, with a rounding in FP32 at
+     * each step, (element - origin - center) * factor, and then its square or its magnitude. */
+    kmint_tensor origin; /* the input's dtype and shape, with a last size of 1 */
+    kmint_tensor center; /* FP32, in that shape */
+    kmint_tensor factor; /* the input's dtype and shape */
+    int32_t magnitudes;  /* nonzero to sum absolute values */
+    float divisor;       /* of the finished sum; zero for 1 */
+    int32_t root;        /* nonzero for the square root of that quotient */
+
+    /* Optional, so that many blocks share a long row: a power of two from 16 up, which cuts each row into at
+     * most 65535 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
+     * those are FP32, their kmint_row_sum has the bits of the whole row's. kmint_cumsum needs them as
+     * `slice_sums`. */
+    int32_t slice_columns;
+    kmint_tensor slice_sums;
 } kmint_sum_args;
 
 KMINT_API kmint_status kmint_row_sum(kmint_context *context, const kmint_sum_args *args, void *stream);

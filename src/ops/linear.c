@@ -128,6 +128,9 @@ static kmint_status complete(km_problem *entry) {
     int32_t *field = entry->field;
     if (!field[DTYPE])
         field[DTYPE] = KMINT_BF16;
+    if (field[DTYPE] != KMINT_BF16 && field[DTYPE] != KMINT_F16)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "linear: dtype is %s; it must be bf16 or f16",
+                       km_dtype_name((kmint_dtype)field[DTYPE]));
     if (field[WEIGHT_FORMAT] && (field[WEIGHT_DTYPE] || field[STATIC_SCALE]))
         return km_fail(KMINT_ERROR_INVALID,
                        "linear: weight_format is given; weight_dtype and static_scale are for FP8");

@@ -34,7 +34,7 @@ static int count_wrong(const kmint_quantize_args *args, size_t first, size_t end
 
 static void check(const char *target, kmint_dtype in, kmint_dtype out, size_t columns, size_t segment) {
     const size_t segments = (columns + segment - 1) / segment;
-    void *input = km_emulated_memory(ROWS * columns * 2);
+    void *input = km_emulated_memory(ROWS * columns * (in == KMINT_F32 ? 4 : 2));
     uint64_t state = columns;
     for (size_t i = 0; i < ROWS * columns; i++)
         km_put(input, in, i, i / columns == ZERO_ROW ? 0 : km_random_normal(&state));
@@ -65,6 +65,8 @@ static void check(const char *target, kmint_dtype in, kmint_dtype out, size_t co
 Test(emulated_quantizer, warp_32) {
     check("sm_80", KMINT_BF16, KMINT_E4M3, 7168, 7168);
     check("sm_80", KMINT_F16, KMINT_E5M2, 301, 128);
+    check("sm_80", KMINT_F32, KMINT_E4M3, 1024, 128);
+    check("sm_80", KMINT_F32, KMINT_E4M3, 1001, 1001);
 }
 
 Test(emulated_quantizer, warp_64) {

@@ -80,6 +80,71 @@ Test(emulated_sums, cumsum) {
     check_sums(KM_OP_CUMSUM, "gfx942", KMINT_BF16, KMINT_BF16);
 }
 
+/* Slices change no bit of a row's sum or of its running sums. */
+Test(emulated_sums, slices) {
+    static const struct {
+        shape shape;
+        int32_t slice_columns;
+    } cases[] = {{{1, 3, 1500, false}, 16},
+                 {{1, 1, 50001, false}, 16384},
+                 {{2, 5, 3000, true}, 256},
+                 {{1, 2, 100, false}, 1024}};
+    for (size_t i = 0; i < KM_COUNT(cases); i++) {
+        const shape s = cases[i].shape;
+        const int32_t width = cases[i].slice_columns;
+        const km_emulation emulation = {.target = "sm_80", .reversed = i % 2};
+        const kmint_tensor x = random_tensor(s, KMINT_F32), running = allocate(s, KMINT_F32, s.columns);
+        const kmint_tensor sums = allocate(s, KMINT_F32, km_ceil_div(s.columns, width)),
+                           total = allocate(s, KMINT_F32, 1);
+        km_emulate(KM_OP_ROW_SUM, &(kmint_sum_args){.input = x, .out = sums, .slice_columns = width},
+                   emulation);
+        km_emulate(KM_OP_ROW_SUM, &(kmint_sum_args){.input = sums, .out = total}, emulation);
+        km_emulate(KM_OP_CUMSUM,
+                   &(kmint_sum_args){.input = x, .out = running, .slice_columns = width, .slice_sums = sums},
+                   emulation);
+        int wrong = 0;
+        for (int64_t row = 0; row < s.batch * s.rows; row++) {
+            wrong += at(&total, row, 0) != tree_sum(&x, row, 0, s.columns, false);
+            for (int64_t last = s.columns - 1; last >= 0; last -= 1 + last / 64)
+                wrong += at(&running, row, last) != tree_sum(&x, row, 0, last + 1, false);
+        }
+        cr_expect_eq(wrong, 0, "case %zu: %d wrong", i, wrong);
+        void *const blocks[] = {x.data, running.data, sums.data, total.data};
+        for (size_t block = 0; block < KM_COUNT(blocks); block++)
+            free(blocks[block]);
+    }
+}
+
+Test(emulated_sums, options) {
+    for (int squares = 0; squares < 2; squares++) {
+        const shape s = {2, 7, 1001, squares}, per_row = {2, 7, 1, false};
+        kmint_sum_args args = {.input = random_tensor(s, KMINT_BF16),
+                               .out = allocate(s, KMINT_F32, 1),
+                               .squares = squares,
+                               .origin = random_tensor(per_row, KMINT_BF16),
+                               .center = random_tensor(per_row, KMINT_F32),
+                               .factor = random_tensor((shape){2, 7, 1001, !squares}, KMINT_BF16),
+                               .magnitudes = !squares,
+                               .divisor = 3,
+                               .root = squares};
+        km_emulate(KM_OP_ROW_SUM, &args, (km_emulation){.target = "sm_80"});
+        const kmint_tensor terms = allocate((shape){1, 1, 0, false}, KMINT_F32, s.columns);
+        for (int64_t row = 0; row < s.batch * s.rows; row++) {
+            for (int64_t i = 0; i < s.columns; i++) {
+                const float deviation =
+                    at(&args.input, row, i) - at(&args.origin, row, 0) - at(&args.center, row, 0);
+                ((float *)terms.data)[i] = fabsf(deviation * at(&args.factor, row, i));
+            }
+            const float quotient = tree_sum(&terms, 0, 0, s.columns, squares) / 3;
+            cr_expect_eq(at(&args.out, row, 0), squares ? sqrtf(quotient) : quotient, "row %ld", row);
+        }
+        void *const blocks[] = {args.input.data,  args.out.data,    args.origin.data,
+                                args.center.data, args.factor.data, terms.data};
+        for (size_t block = 0; block < KM_COUNT(blocks); block++)
+            free(blocks[block]);
+    }
+}
+
 static int count_wrong_in_row(const kmint_layer_norm_args *args, int64_t row, double tolerance) {
     const int64_t columns = args->input.shape[2];
     const float mean = tree_sum(&args->input, row, 0, columns, false) / (float)columns;

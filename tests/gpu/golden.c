@@ -278,7 +278,7 @@ GOLDEN(paged_attention_latent, 0x82899d018fc1a2b7) {
         .query_tail = normal(KMINT_BF16, 205, 4, 64));
 }
 
-GOLDEN(varlen_attention, 0) {
+GOLDEN(varlen_attention, 0xed50edd4ca0688d2) {
     RUN(varlen_attention, normal(KMINT_BF16, 800, 4, 256), normal(KMINT_BF16, 800, 2, 256),
         normal(KMINT_BF16, 800, 2, 256), listed(0, 130, 130, 800), result(KMINT_BF16, 800, 4, 256),
         empty(KMINT_U8, 32 << 20));
@@ -349,6 +349,14 @@ GOLDEN(row_sum, 0xcf1d4b7bb65cf974) {
     }
 }
 
+GOLDEN(sums_with_options, 0) {
+    const kmint_tensor x = normal(KMINT_F32, 3, 5000), sums = result(KMINT_F32, 3, 20);
+    RUN(row_sum, x, result(KMINT_F32, 3, 1), .squares = 1, normal(KMINT_F32, 3, 1), normal(KMINT_F32, 3, 1),
+        normal(KMINT_F32, 3, 5000), .divisor = 4999, .root = 1);
+    RUN(row_sum, x, sums, .slice_columns = 256);
+    RUN(cumsum, x, result(KMINT_F32, 3, 5000), .slice_columns = 256, .slice_sums = sums);
+}
+
 GOLDEN(cumsum, 0xe34a96ec0c955d2d) {
     for (size_t i = 0; i < KM_COUNT(widths); i++) {
         RUN(cumsum, normal(KMINT_F32, 9, widths[i]), result(KMINT_F32, 9, widths[i]));
@@ -356,7 +364,7 @@ GOLDEN(cumsum, 0xe34a96ec0c955d2d) {
     }
 }
 
-GOLDEN(row_mean, 0) {
+GOLDEN(row_mean, 0xcca6ee5f8c930d6c) {
     for (size_t i = 0; i < KM_COUNT(widths); i++)
         RUN(row_mean, normal(KMINT_F32, 9, widths[i]), result(KMINT_F32, 9));
 }

@@ -28,6 +28,24 @@ Test(sums, refuses_bad_tensors) {
     assert_refused(&km_op_cumsum, &args[3], KMINT_ERROR_INVALID, "squares is set");
 }
 
+Test(sums, refuses_bad_options) {
+    const kmint_sum_args good = {sizeof good, kmint_matrix(input, KMINT_F32, ROWS, COLUMNS),
+                                 kmint_matrix(out, KMINT_F32, ROWS, 1), .squares = 0};
+    kmint_sum_args args[] = {good, good, good, good, good};
+    args[0].slice_columns = 24;
+    assert_refused(&km_op_row_sum, &args[0], KMINT_ERROR_INVALID, "slice_columns is 24");
+    args[1].slice_columns = 16;
+    assert_refused(&km_op_row_sum, &args[1], KMINT_ERROR_INVALID, "out is [3, 1]; it must be [3, 2]");
+    assert_refused(&km_op_cumsum, &args[1], KMINT_ERROR_INVALID, "they go together");
+    args[2].factor = kmint_matrix(input, KMINT_F16, ROWS, COLUMNS);
+    assert_refused(&km_op_row_sum, &args[2], KMINT_ERROR_UNSUPPORTED, "factor is f16");
+    assert_refused(&km_op_cumsum, &args[2], KMINT_ERROR_INVALID, "factor is set");
+    args[3].center = kmint_matrix(statistic, KMINT_F32, 1, 1);
+    assert_refused(&km_op_row_sum, &args[3], KMINT_ERROR_INVALID, "center is [1, 1]; it must be [3, 1]");
+    args[4].slice_sums = kmint_matrix(statistic, KMINT_F32, ROWS, 1);
+    assert_refused(&km_op_row_sum, &args[4], KMINT_ERROR_INVALID, "only cumsum takes it");
+}
+
 Test(sums, a_mean_is_a_row_sum_over_the_column_count) {
     kmint_row_args args = {sizeof args, kmint_matrix(input, KMINT_F32, ROWS, COLUMNS),
                            kmint_vector(out, KMINT_F32, ROWS), 0};

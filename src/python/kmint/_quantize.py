@@ -93,7 +93,7 @@ def quantize_fp8(
     ue8m0: bool = False,
     out: Results | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(codes, scales)` such that `x`, in BF16 or FP16, is about `codes * scales`. Neither has a gradient.
+    """`(codes, scales)` such that `x` is about `codes * scales`. Neither has a gradient.
 
     There is one FP32 scale per row, `[..., 1]`, or with `group_size=128` one per group of that many columns,
     `[..., ceil(K / 128)]`. `ue8m0` rounds them up to powers of two. A static `scale`, `[]` or `[1]`, is used

@@ -57,8 +57,10 @@ struct Softmax {
         return exp2_unit(exponent(x, max));
     }
 
+    // Masked columns and padding have a weight of 0, for which the division would take its slow path.
     KM_METHOD float probability(float x, ExpSum all) const {
-        return div_rn(weight(x, all.max), all.sum);
+        const float own = weight(x, all.max), quotient = div_rn(own == 0.0f ? 1.0f : own, all.sum);
+        return own == 0.0f ? mul_rn(own, quotient) : quotient;
     }
 
     KM_METHOD float log_probability(float x, float max, float log_sum) const {

@@ -23,6 +23,10 @@ template <typename T> KM_DEVICE T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
+KM_DEVICE float magnitude_of(float value) {
+    return bits_float(float_bits(value) & 0x7fffffffu);
+}
+
 // Combines values[FIRST] and the COUNT - 1 after it in a balanced binary tree.
 template <int COUNT, int FIRST = 0, typename Values, typename Combine>
 KM_DEVICE float reduce_tree(const Values &values, Combine combine) {

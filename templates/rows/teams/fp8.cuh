@@ -1,7 +1,9 @@
 // The quantiser's formulas, for every kernel that writes FP8:
 //     scale = fp8_scale(largest magnitude)    code = fp8_code(value / scale)
-// where the value has been rounded to 16 bits, and the division is IEEE's or, with the same codes, Divider's.
+// The division is IEEE's. For 16-bit values Divider gives the same codes sooner.
 #pragma once
+
+#include "rows/shared/warp.cuh"
 
 template <int TYPE> struct Fp8 {
     static constexpr bool FNUZ = TYPE == E4M3FNUZ || TYPE == E5M2FNUZ; // no negative zero: that code is NaN
@@ -9,10 +11,6 @@ template <int TYPE> struct Fp8 {
     static constexpr u32 BIAS = (MANTISSA_BITS == 3 ? 7 : 15) + FNUZ;
     static constexpr float LARGEST = TYPE == E4M3 ? 448.0f : TYPE == E4M3FNUZ ? 240.0f : 57344.0f;
 };
-
-KM_DEVICE float magnitude_of(float value) {
-    return bits_float(float_bits(value) & 0x7fffffffu);
-}
 
 // The nearest finite value, ties to even.
 template <int TYPE> KM_DEVICE u32 fp8_code(float value) {

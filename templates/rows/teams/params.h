@@ -9,7 +9,7 @@
 enum {
     KM_TEAM_PER_SLICE, /* KM_SLICE_TEAM adjacent threads take a slice of a row, where no row is reduced */
     KM_TEAM_PER_ROW,   /* a power of two of a warp's lanes, or else the whole block, take a row */
-    KM_TEAM_SPACED     /* a power of two of evenly spaced threads take a row */
+    KM_TEAM_SPACED     /* a power of two of evenly spaced threads take a row, or its slice blockIdx.z */
 };
 
 enum {
@@ -61,8 +61,10 @@ typedef struct km_layer_params {
 /* row_sum and cumsum. */
 typedef struct km_sum_params {
     km_team_params team;
-    unsigned squares; /* whether the elements are squared before they are added */
-    float divisor;    /* of the finished sum */
+    km_team_view origin, center, factor, slice_sums; /* as in kmint_sum_args, like the rest */
+    unsigned slice_columns;
+    unsigned squares, magnitudes, root;
+    float divisor;
 } km_sum_params;
 
 typedef struct km_layer_norm_params {

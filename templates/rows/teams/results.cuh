@@ -54,7 +54,7 @@ KM_DEVICE void write_results(const km_layer_params &p, const Team<HELD> &team, R
                 *reinterpret_cast<float *>(team.start_of(p.scales) +
                                            column / BLOCK * p.scales.column_stride) = scale;
         }
-        if constexpr (FP8_DTYPE && SCALE_KIND == KM_SCALE_STATIC)
+        if constexpr (FP8_DTYPE && (SCALE_KIND == KM_SCALE_STATIC || IN_DTYPE == F32))
             codes.store(column, codes_of(run, [&](float value) { return div_rn(value, scale); }));
         else if constexpr (FP8_DTYPE != 0)
             codes.store(column, codes_of(run, Divider(scale)));

@@ -55,10 +55,13 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         if (is_vectorized(column)) {
             run = *run_at(column);
         } else if (!WHOLE_RUNS && present) {
+            const u8 *from = reinterpret_cast<const u8 *>(element_at(column));
+            const int left = int(length - column);
 #pragma unroll
-            for (int i = 0; i < RUN; i++)
-                if (column + i < length)
-                    run.word[i / run.PER_WORD] |= u32(*element_at(column + i)) << i % run.PER_WORD * run.BITS;
+            for (int i = 0; i < RUN; i++, from += stride) {
+                const u32 bits = i < left ? *reinterpret_cast<const element<TYPE> *>(from) : 0;
+                run.word[i / run.PER_WORD] |= bits << i % run.PER_WORD * run.BITS;
+            }
         }
         return run;
     }
@@ -67,10 +70,12 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         if (is_vectorized(column)) {
             *run_at(column) = run;
         } else if (!WHOLE_RUNS && present) {
+            u8 *to = reinterpret_cast<u8 *>(element_at(column));
+            const int left = int(length - column);
 #pragma unroll
-            for (int i = 0; i < RUN; i++)
-                if (column + i < length)
-                    *element_at(column + i) = run.bits(i);
+            for (int i = 0; i < RUN; i++, to += stride)
+                if (i < left)
+                    *reinterpret_cast<element<TYPE> *>(to) = run.bits(i);
         }
     }
 };

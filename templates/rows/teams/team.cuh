@@ -47,6 +47,7 @@ template <bool HELD = false> struct Team {
         first = rank * RUN;
         if constexpr (SPACED) {
             take_row((u64(blockIdx.y) * gridDim.x + blockIdx.x) * p.teams + in_block);
+            first += blockIdx.z * p.steps * size * RUN;
         } else {
             const u32 index = blockIdx.x * p.teams + in_block;
             take_row(SLICED ? index / p.slices : index);

@@ -2,7 +2,7 @@
 // Columns 0 and 1 are added, and 2 and 3, then those two sums, and so on, with zeros past the row's end. So
 // the bits of a sum depend neither on how threads share the row nor on zeros that are appended to it.
 //
-// A spaced team takes the row. Its runs and steps are aligned powers of two, so each is a subtree.
+// A spaced team takes the row. Its runs, steps and slices are aligned powers of two, so each is a subtree.
 #pragma once
 
 #include "rows/teams/team.cuh"
@@ -25,6 +25,12 @@ struct StepSums {
         }
     }
 
+    KM_METHOD void set(u32 index, float sum) {
+#pragma unroll
+        for (u32 i = 0; i < LEVELS; i++)
+            level[i] = i == index ? sum : level[i];
+    }
+
     // Visits the subtrees to the left of a step, nearest first.
     template <typename Visit> KM_METHOD void for_each_before(u32 step, Visit visit) const {
 #pragma unroll
@@ -34,18 +40,18 @@ struct StepSums {
     }
 };
 
-// The sum of a whole row, for every thread of the team. terms(column) gives the run that starts there.
-// Every thread of the block must call this, for its barriers.
-template <typename Terms> KM_DEVICE float sum_row(Team<> &team, Terms terms) {
+// The sum of the team's first `steps` steps, for every thread of the team. terms(column) gives the run that
+// starts there. Every thread of the block must call this, for its barriers.
+template <typename Terms> KM_DEVICE float sum_row(Team<> &team, u32 steps, Terms terms) {
     StepSums sums;
 #pragma unroll 1
-    for (u32 step = 0; step < team.p.steps; step++) {
+    for (u32 step = 0; step < steps; step++) {
         const float sum = team.butterfly(reduce_tree<RUN>(terms(team.column(step)), add_rn), add_rn);
-        if (team.p.steps == 1)
+        if (steps == 1)
             return add_rn(sum, 0.0f); // as below, a sum is never -0
         sums.push(step, sum);
     }
     float total = 0.0f;
-    sums.for_each_before(team.p.steps, [&](float left) { total = add_rn(left, total); });
+    sums.for_each_before(steps, [&](float left) { total = add_rn(left, total); });
     return total;
 }

@@ -16,6 +16,7 @@ OPERATORS = {
     "mean": lambda x: x.mean(-1),
     "var": lambda x: x.var(-1),
     "norm": lambda x: x.norm(dim=-1),
+    "1-norm": lambda x: x.norm(1, dim=-1),
     "3-norm": lambda x: x.norm(3, dim=-1),
     "logsumexp": lambda x: x.logsumexp(-1),
     "cumsum": lambda x: x.cumsum(-1),
@@ -62,13 +63,9 @@ def test_rows_that_are_too_long_for_one_launch(device, monkeypatch, name):
     x = randn(device, 2, 3, 5000, dtype=F32)
     with kmint.batch_invariant():
         uncut = OPERATORS[name](x)
-        for module, limit in (
-            (sums, "LONG_ROW"),
-            (sums, "LONGEST_SCAN"),
-            (softmax, "MOST_COLUMNS"),
-        ):
-            monkeypatch.setattr(module, limit, 1024)
-        monkeypatch.setattr(sums, "PIECE", 256)
+        monkeypatch.setattr(softmax, "MOST_COLUMNS", 1024)
+        for limit, value in (("LONGEST_ROW", 2048), ("MOST_PER_BLOCK", 1024), ("LEAST_PER_BLOCK", 256)):
+            monkeypatch.setattr(sums, limit, value)
         cut = OPERATORS[name](x)
     torch.testing.assert_close(cut.double(), OPERATORS[name](x.double()), rtol=1e-5, atol=1e-4)
     if device == "cuda" and name not in ("softmax", "log_softmax"):  # those have a formula for long rows

@@ -5,8 +5,13 @@ from standin import stands_in, store, wide
 
 
 @stands_in
-def row_sum(input, out, squares=False, divisor=0, **_):
-    store(out, (wide(input) ** (2 if squares else 1)).sum(-1) / (divisor or 1))
+def row_sum(input, out, origin=None, center=None, factor=None, slice_columns=0, divisor=0, **flags):
+    terms = wide(input) - sum(wide(x) for x in (origin, center) if x is not None)
+    terms = terms * (1 if factor is None else wide(factor))
+    terms = terms**2 if flags.get("squares") else abs(terms) if flags.get("magnitudes") else terms
+    columns = input.shape[-1]
+    sums = np.add.reduceat(terms, np.arange(0, columns, slice_columns or columns), -1) / (divisor or 1)
+    store(out, np.sqrt(sums) if flags.get("root") else sums)
 
 
 @stands_in

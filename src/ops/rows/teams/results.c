@@ -20,10 +20,6 @@ const char *const km_scale_names[] = {
     [KM_SCALE_PER_ROW] = "row", [KM_SCALE_PER_BLOCK] = "block", [KM_SCALE_STATIC] = "static", NULL};
 
 static kmint_status check_dtypes(const char *op, kmint_dtype input, kmint_dtype codes) {
-    if (codes && input != KMINT_BF16 && input != KMINT_F16)
-        return km_fail(KMINT_ERROR_UNSUPPORTED,
-                       "%s: the input's dtype is %s; to be quantised it must be bf16 or f16", op,
-                       km_dtype_name(input));
     if (!km_dtype_is_float(input))
         return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: the input's dtype is %s; it must be bf16, f16 or f32",
                        op, km_dtype_name(input));
@@ -40,9 +36,7 @@ kmint_status km_team_add_like_result(km_call *call, const kmint_tensor *input, c
                                      const kmint_tensor *tensor, km_team_view *view) {
     const char *op = km_op_name(call->problem.op);
     km_team_params *team = &km_layer_params_of(call)->team;
-    if (km_tensor_given(tensor) && tensor->dtype != input->dtype)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: %s is %s; it must be %s, as the input is", op, name,
-                       km_dtype_name(tensor->dtype), km_dtype_name(input->dtype));
+    KM_TRY(km_team_check_dtype(op, input, name, tensor));
     return km_team_add(op, team, input, name, tensor, team->columns, view);
 }
 

@@ -7,8 +7,9 @@
 
 enum { RUN = 16 };
 
-/* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean names COLUMNS. */
-enum { COLUMNS, DTYPE, OUT_DTYPE };
+/* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean has COLUMNS, and only
+ * row_sum FACTOR. */
+enum { COLUMNS, DTYPE, OUT_DTYPE, FACTOR };
 
 static const km_field fields[] = {
     [COLUMNS] = {.name = ""},
@@ -23,13 +24,13 @@ static kmint_status complete(km_problem *entry) {
 
 /* Sets the problem, and the km_team_params with which the call's parameters start. */
 static kmint_status start_call(const char *op, km_op_id kernel, const kmint_tensor *input,
-                               const kmint_tensor *out, km_call *call) {
+                               const kmint_tensor *out, int64_t out_columns, km_call *call) {
     if (km_columns_of(input) == 0)
         return km_fail(KMINT_ERROR_INVALID, "%s: input is %s; it must have a column", op,
                        km_shape_text(input).text);
     km_team_params *team = (km_team_params *)call->params;
     *team = km_team_start(input, km_columns_of(input));
-    KM_TRY(km_team_add(op, team, input, "out", out, kernel == KM_OP_ROW_SUM ? 1 : team->columns, &team->out));
+    KM_TRY(km_team_add(op, team, input, "out", out, out_columns, &team->out));
     call->empty = team->all_rows == 0;
     call->problem = (km_problem){kernel, {[DTYPE] = input->dtype, [OUT_DTYPE] = out->dtype}};
     return km_rows_complete_dtypes(op, &call->problem.field[DTYPE], &call->problem.field[OUT_DTYPE]);
@@ -37,75 +38,158 @@ static kmint_status start_call(const char *op, km_op_id kernel, const kmint_tens
 
 static kmint_status name_kernel(const char *template_name, const char *entry, const km_problem *problem,
                                 const km_arch *arch, km_recipe *recipe) {
-    const km_spaced_kernel kernel = {template_name, entry, RUN, 1};
+    const km_spaced_kernel kernel = {template_name, entry, RUN, .held_steps = 1};
     km_spaced_choose(&kernel, problem->field[DTYPE], problem->field[OUT_DTYPE], arch, recipe);
     return KMINT_OK;
 }
 
-/* Sizes the teams. No result depends on this. */
-static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+/* Sizes the teams that walk `span` columns each. No result depends on this. */
+static void pack_teams(int64_t span, km_capacity capacity, km_call *call) {
     enum { COALESCED_ROWS = 32 };
-    (void)recipe;
     const km_team_params *team = (const km_team_params *)call->params;
-    const int64_t runs = km_ceil_pow2(km_ceil_div(team->columns, RUN));
-    int64_t size = km_min(runs, KM_SPACED_THREADS);
+    int64_t size = km_min(km_ceil_pow2(km_ceil_div(span, RUN)), KM_SPACED_THREADS);
     if (km_rows_are_adjacent(team)) {
         /* Such a team sums through shared memory, so it is no larger than it takes to fill the GPU. */
-        const int64_t filling =
-            km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, (int64_t)team->all_rows);
+        const int64_t teams = (int64_t)team->all_rows * km_ceil_div(team->columns, span);
+        const int64_t filling = km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, teams);
         const int64_t coalescing = KM_SPACED_THREADS / km_min(km_ceil_pow2(team->rows), COALESCED_ROWS);
-        size = km_max(km_min(size, km_min(km_ceil_pow2(filling), coalescing)), runs >> KM_SUM_STEP_BITS);
+        const int64_t least = km_ceil_pow2(km_ceil_div(team->columns, RUN)) >> KM_SUM_STEP_BITS;
+        size = km_max(km_min(size, km_min(km_ceil_pow2(filling), coalescing)), least);
     }
-    km_spaced_pack(size, RUN, call);
+    km_spaced_pack(size, RUN, span, call);
 }
 
-#define SUMS_OP(op, its_operands, its_scalars)                                                               \
+#define SUMS_OP(op, its_fields, its_scalars, its_pack)                                                       \
     {                                                                                                        \
-        .name = #op, .fields = fields, .operands = (its_operands), .scalars = (its_scalars),                 \
+        .name = #op, .fields = (its_fields), .operands = op##_operands, .scalars = (its_scalars),            \
         .complete = complete, .expand = km_expand_as_is, .entry_of = km_entry_as_is,                         \
-        .describe = describe_##op, .choose = choose_##op, .pack = pack                                       \
+        .describe = describe_##op, .choose = choose_##op, .pack = (its_pack)                                 \
     }
 
 #define ROWS_OPERAND(type, member, use, set) KM_OPERAND(type, member, 2, 3, use, .dtypes = (set))
 
 /* ---- row_sum and cumsum ---- */
 
-static const km_operand sum_operands[] = {
+static const km_field row_sum_fields[] = {
+    [COLUMNS] = {.name = ""},
+    [DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE},
+    [OUT_DTYPE] = {.name = "out_dtype", .kind = KM_FIELD_DTYPE},
+    [FACTOR] = {.name = "factor", .kind = KM_FIELD_FLAG},
+    {0},
+};
+
+static const km_operand row_sum_operands[] = {
     ROWS_OPERAND(kmint_sum_args, input, KM_READ, KM_FLOAT_DTYPES),
+    ROWS_OPERAND(kmint_sum_args, origin, KM_READ | KM_OPTIONAL, KM_FLOAT_DTYPES),
+    ROWS_OPERAND(kmint_sum_args, center, KM_READ | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    ROWS_OPERAND(kmint_sum_args, factor, KM_READ | KM_OPTIONAL, KM_FLOAT_DTYPES),
     ROWS_OPERAND(kmint_sum_args, out, KM_WRITTEN, KM_FLOAT_DTYPES),
     {0},
 };
 
-static const km_scalar sum_scalars[] = {
-    KM_FLAG(kmint_sum_args, squares), KM_FLOAT(kmint_sum_args, divisor), {0}};
+static const km_scalar row_sum_scalars[] = {
+    KM_FLAG(kmint_sum_args, squares),          KM_FLAG(kmint_sum_args, magnitudes),
+    KM_FLOAT(kmint_sum_args, divisor),         KM_FLAG(kmint_sum_args, root),
+    KM_INTEGER(kmint_sum_args, slice_columns), {0},
+};
+
+static const km_operand cumsum_operands[] = {
+    ROWS_OPERAND(kmint_sum_args, input, KM_READ, KM_FLOAT_DTYPES),
+    ROWS_OPERAND(kmint_sum_args, slice_sums, KM_READ | KM_OPTIONAL, KM_DTYPE_SET(KMINT_F32)),
+    ROWS_OPERAND(kmint_sum_args, out, KM_WRITTEN, KM_FLOAT_DTYPES),
+    {0},
+};
+
+static const km_scalar cumsum_scalars[] = {KM_INTEGER(kmint_sum_args, slice_columns), {0}};
+
+static kmint_status count_slices(const char *op, const kmint_sum_args *args, int64_t *slices) {
+    const int32_t width = args->slice_columns;
+    *slices = width > 0 ? km_ceil_div(km_columns_of(&args->input), width) : 1;
+    if (width != 0 && (width < RUN || km_ceil_pow2(width) != width || *slices > UINT16_MAX))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "%s: input is %s and slice_columns is %d; it must be a power of two from %d up that "
+                       "makes at most %d slices",
+                       op, km_shape_text(&args->input).text, width, RUN, UINT16_MAX);
+    return KMINT_OK;
+}
 
 static kmint_status describe_row_sum(const void *arguments, km_call *call) {
     const kmint_sum_args *args = arguments;
-    KM_TRY(km_check_operands("row_sum", sum_operands, args));
-    *(km_sum_params *)call->params =
-        (km_sum_params){.squares = args->squares != 0, .divisor = args->divisor == 0 ? 1 : args->divisor};
-    return start_call("row_sum", KM_OP_ROW_SUM, &args->input, &args->out, call);
+    const kmint_tensor *input = &args->input;
+    km_sum_params *params = (km_sum_params *)call->params;
+    *params = (km_sum_params){.slice_columns = (unsigned)args->slice_columns,
+                              .squares = args->squares != 0,
+                              .magnitudes = args->magnitudes != 0,
+                              .root = args->root != 0,
+                              .divisor = args->divisor == 0 ? 1 : args->divisor};
+    int64_t slices;
+    KM_TRY(km_check_operands("row_sum", row_sum_operands, args));
+    if (km_tensor_given(&args->slice_sums))
+        return km_fail(KMINT_ERROR_INVALID, "row_sum: slice_sums is given; only cumsum takes it");
+    KM_TRY(count_slices("row_sum", args, &slices));
+    KM_TRY(start_call("row_sum", KM_OP_ROW_SUM, input, &args->out, slices, call));
+    call->problem.field[FACTOR] = km_tensor_given(&args->factor);
+    KM_TRY(km_team_check_dtype("row_sum", input, "origin", &args->origin));
+    KM_TRY(km_team_check_dtype("row_sum", input, "factor", &args->factor));
+    KM_TRY(km_team_add("row_sum", &params->team, input, "origin", &args->origin, 1, &params->origin));
+    KM_TRY(km_team_add("row_sum", &params->team, input, "center", &args->center, 1, &params->center));
+    return km_team_add("row_sum", &params->team, input, "factor", &args->factor, params->team.columns,
+                       &params->factor);
 }
 
 static kmint_status choose_row_sum(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
-    return name_kernel("rows/teams/kernels/row_sum.cuh", "kmint_row_sum_kernel", problem, arch, recipe);
+    const km_spaced_kernel kernel = {"rows/teams/kernels/row_sum.cuh",
+                                     "kmint_row_sum_kernel",
+                                     RUN,
+                                     1,
+                                     {"HAS_FACTOR", problem->field[FACTOR]}};
+    km_spaced_choose(&kernel, problem->field[DTYPE], problem->field[OUT_DTYPE], arch, recipe);
+    return KMINT_OK;
+}
+
+/* The first member that is set and that only row_sum takes, or NULL. */
+static const char *option_of_row_sum(const kmint_sum_args *args) {
+    return args->squares                    ? "squares"
+           : args->magnitudes               ? "magnitudes"
+           : args->divisor != 0             ? "divisor"
+           : args->root                     ? "root"
+           : km_tensor_given(&args->origin) ? "origin"
+           : km_tensor_given(&args->center) ? "center"
+           : km_tensor_given(&args->factor) ? "factor"
+                                            : NULL;
 }
 
 static kmint_status describe_cumsum(const void *arguments, km_call *call) {
     const kmint_sum_args *args = arguments;
-    KM_TRY(km_check_operands("cumsum", sum_operands, args));
-    if (args->squares || args->divisor != 0)
+    km_sum_params *params = (km_sum_params *)call->params;
+    *params = (km_sum_params){.slice_columns = (unsigned)args->slice_columns};
+    int64_t slices;
+    KM_TRY(km_check_operands("cumsum", cumsum_operands, args));
+    if (option_of_row_sum(args))
         return km_fail(KMINT_ERROR_INVALID, "cumsum: %s is set; only row_sum takes it",
-                       args->squares ? "squares" : "divisor");
-    return start_call("cumsum", KM_OP_CUMSUM, &args->input, &args->out, call);
+                       option_of_row_sum(args));
+    if (km_tensor_given(&args->slice_sums) != (args->slice_columns != 0))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "cumsum: only one of slice_columns and slice_sums is given; they go together");
+    KM_TRY(count_slices("cumsum", args, &slices));
+    KM_TRY(start_call("cumsum", KM_OP_CUMSUM, &args->input, &args->out, km_columns_of(&args->input), call));
+    return km_team_add("cumsum", &params->team, &args->input, "slice_sums", &args->slice_sums, slices,
+                       &params->slice_sums);
 }
 
 static kmint_status choose_cumsum(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
     return name_kernel("rows/teams/kernels/cumsum.cuh", "kmint_cumsum_kernel", problem, arch, recipe);
 }
 
-const km_op km_op_row_sum = SUMS_OP(row_sum, sum_operands, sum_scalars);
-const km_op km_op_cumsum = SUMS_OP(cumsum, sum_operands, NULL);
+static void pack_sums(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    (void)recipe;
+    const km_sum_params *params = (const km_sum_params *)call->params;
+    const int64_t columns = params->team.columns;
+    pack_teams(params->slice_columns ? km_min(params->slice_columns, columns) : columns, capacity, call);
+}
+
+const km_op km_op_row_sum = SUMS_OP(row_sum, row_sum_fields, row_sum_scalars, pack_sums);
+const km_op km_op_cumsum = SUMS_OP(cumsum, fields, cumsum_scalars, pack_sums);
 
 /* ---- row_mean: its calls and entries are row_sum's problems ---- */
 
@@ -135,7 +219,7 @@ static kmint_status describe_mean(const void *arguments, km_call *call) {
     const kmint_tensor out = {
         args->out.data, args->out.dtype, 2, {args->out.shape[0], 1}, {args->out.strides[0]}};
     *(km_sum_params *)call->params = (km_sum_params){.divisor = (float)args->input.shape[1]};
-    return start_call("row_mean", KM_OP_ROW_SUM, &args->input, &out, call);
+    return start_call("row_mean", KM_OP_ROW_SUM, &args->input, &out, 1, call);
 }
 
 const km_op km_op_row_mean = {.name = "row_mean",
@@ -162,9 +246,7 @@ static const km_scalar layer_norm_scalars[] = {KM_FLOAT(kmint_layer_norm_args, e
 
 static kmint_status add_weight_or_bias(km_team_params *team, const kmint_tensor *input, const char *name,
                                        const kmint_tensor *vector, km_team_view *view) {
-    if (km_tensor_given(vector) && vector->dtype != input->dtype)
-        return km_fail(KMINT_ERROR_UNSUPPORTED, "layer_norm: %s is %s; it must have the input's dtype, %s",
-                       name, km_dtype_name(vector->dtype), km_dtype_name(input->dtype));
+    KM_TRY(km_team_check_dtype("layer_norm", input, name, vector));
     return km_team_add_vector("layer_norm", team, input, name, vector, view);
 }
 
@@ -173,7 +255,8 @@ static kmint_status describe_layer_norm(const void *arguments, km_call *call) {
     km_layer_norm_params *params = (km_layer_norm_params *)call->params;
     *params = (km_layer_norm_params){.eps = args->eps};
     KM_TRY(km_check_operands("layer_norm", layer_norm_operands, args));
-    KM_TRY(start_call("layer_norm", KM_OP_LAYER_NORM, &args->input, &args->out, call));
+    KM_TRY(start_call("layer_norm", KM_OP_LAYER_NORM, &args->input, &args->out, km_columns_of(&args->input),
+                      call));
     KM_TRY(add_weight_or_bias(&params->team, &args->input, "weight", &args->weight, &params->weight));
     KM_TRY(add_weight_or_bias(&params->team, &args->input, "bias", &args->bias, &params->bias));
     KM_TRY(km_team_add("layer_norm", &params->team, &args->input, "mean", &args->mean, 1, &params->mean));
@@ -184,4 +267,9 @@ static kmint_status choose_layer_norm(const km_problem *problem, const km_arch *
     return name_kernel("rows/teams/kernels/layer_norm.cuh", "kmint_layer_norm_kernel", problem, arch, recipe);
 }
 
-const km_op km_op_layer_norm = SUMS_OP(layer_norm, layer_norm_operands, layer_norm_scalars);
+static void pack_layer_norm(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    (void)recipe;
+    pack_teams(((const km_team_params *)call->params)->columns, capacity, call);
+}
+
+const km_op km_op_layer_norm = SUMS_OP(layer_norm, fields, layer_norm_scalars, pack_layer_norm);

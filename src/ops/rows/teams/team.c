@@ -32,6 +32,14 @@ bool km_team_has_shape(const kmint_tensor *input, const kmint_tensor *tensor, in
            (input->rank == 2 || tensor->shape[1] == input->shape[1]) && km_columns_of(tensor) == columns;
 }
 
+kmint_status km_team_check_dtype(const char *op, const kmint_tensor *input, const char *name,
+                                 const kmint_tensor *tensor) {
+    if (km_tensor_given(tensor) && tensor->dtype != input->dtype)
+        return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: %s is %s; it must be %s, as the input is", op, name,
+                       km_dtype_name(tensor->dtype), km_dtype_name(input->dtype));
+    return KMINT_OK;
+}
+
 kmint_status km_team_add(const char *op, km_team_params *team, const kmint_tensor *input, const char *name,
                          const kmint_tensor *tensor, int64_t columns, km_team_view *view) {
     if (!km_tensor_given(tensor))
@@ -64,7 +72,8 @@ void km_spaced_choose(const km_spaced_kernel *kernel, int32_t dtype, int32_t out
         (km_recipe){.template_name = kernel->template_name,
                     .entry = kernel->entry,
                     .constants = {KM_TEAM_CONSTANTS(dtype, KM_TEAM_SPACED, kernel->run, kernel->held_steps),
-                                  {"OUT_DTYPE", out_dtype ? out_dtype : dtype}},
+                                  {"OUT_DTYPE", out_dtype ? out_dtype : dtype},
+                                  kernel->constant},
                     .block = {.threads = {KM_SPACED_THREADS, 1, 1},
                               .shared_bytes = 2 * sizeof(float) * KM_SPACED_THREADS,
                               .dependent_launch = arch->dependent_launch}};
@@ -74,7 +83,7 @@ bool km_rows_are_adjacent(const km_team_params *team) {
     return team->input.row_stride > 0 && team->input.row_stride < team->input.column_stride;
 }
 
-void km_spaced_pack(int64_t size, int run, km_call *call) {
+void km_spaced_pack(int64_t size, int run, int64_t span, km_call *call) {
     enum { MOST_GRID_X = 1 << 20 }; /* HIP counts a grid's threads along each dimension in 32 bits */
     km_team_params *team = (km_team_params *)call->params;
     const int64_t teams = KM_SPACED_THREADS / size;
@@ -83,10 +92,10 @@ void km_spaced_pack(int64_t size, int run, km_call *call) {
     team->team_shift = (unsigned)__builtin_ctzll((uint64_t)size);
     team->spacing_shift = (unsigned)__builtin_ctzll((uint64_t)spacing);
     team->teams = (unsigned)teams;
-    team->steps = (unsigned)km_ceil_div(team->columns, size * run);
+    team->steps = (unsigned)km_ceil_div(span, size * run);
 
     const int64_t blocks = km_ceil_div((int64_t)team->all_rows, teams);
     call->grid[1] = (uint32_t)km_ceil_div(blocks, MOST_GRID_X);
     call->grid[0] = (uint32_t)km_ceil_div(blocks, call->grid[1]);
-    call->grid[2] = 1;
+    call->grid[2] = (uint32_t)km_ceil_div(team->columns, span);
 }

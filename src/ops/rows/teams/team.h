@@ -21,6 +21,10 @@ km_team_params km_team_start(const kmint_tensor *input, int64_t columns);
 /* The view of a tensor whose runs the kernel loads or stores. It clears `held` if they are not aligned. */
 km_team_view km_team_view_of(km_team_params *team, const kmint_tensor *tensor);
 
+/* Checks that a tensor has the input's dtype, or is absent. */
+kmint_status km_team_check_dtype(const char *op, const kmint_tensor *input, const char *name,
+                                 const kmint_tensor *tensor);
+
 /* Whether a tensor has the input's shape, but with `columns` columns. */
 bool km_team_has_shape(const kmint_tensor *input, const kmint_tensor *tensor, int64_t columns);
 
@@ -35,6 +39,7 @@ kmint_status km_team_add_vector(const char *op, km_team_params *team, const kmin
 typedef struct km_spaced_kernel {
     const char *template_name, *entry;
     int run, held_steps;
+    kmint_constant constant; /* its own, if it has one */
 } km_spaced_kernel;
 
 /* The recipe of a kernel of spaced teams. `out_dtype` is zero for the input's. */
@@ -44,5 +49,6 @@ void km_spaced_choose(const km_spaced_kernel *kernel, int32_t dtype, int32_t out
 /* Whether a team's threads must be spaced out for loads to coalesce. */
 bool km_rows_are_adjacent(const km_team_params *team);
 
-/* Launches teams of `size` threads, a power of two, with runs of `run` columns. */
-void km_spaced_pack(int64_t size, int run, km_call *call);
+/* Launches teams of `size` threads, a power of two, with runs of `run` columns. Each walks `span` columns: a
+ * whole row, or a slice of a power of two. */
+void km_spaced_pack(int64_t size, int run, int64_t span, km_call *call);

@@ -73,7 +73,7 @@ static kmint_status describe_log_softmax(const void *args, km_call *call) {
 static kmint_status choose_for_short_rows(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
     const int64_t steps = km_ceil_div(field[KM_TILES_COLUMNS], (int64_t)arch->warp * KM_LANE_VECTOR);
     const km_spaced_kernel kernel = {"rows/teams/kernels/short_softmax.cuh", "kmint_short_softmax_kernel",
-                                     KM_LANE_VECTOR, (int)km_ceil_pow2(steps)};
+                                     KM_LANE_VECTOR, .held_steps = (int)km_ceil_pow2(steps)};
     km_spaced_choose(&kernel, field[KM_TILES_DTYPE], field[KM_TILES_OUT_DTYPE], arch, recipe);
     recipe->state[0] = (unsigned char)arch->warp; /* the largest team */
     return KMINT_OK;
@@ -105,8 +105,9 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     if (is_short(call->problem.field[KM_TILES_COLUMNS])) {
-        const int64_t runs = km_ceil_div(((const km_team_params *)call->params)->columns, KM_LANE_VECTOR);
-        km_spaced_pack(km_min(km_ceil_pow2(runs), recipe->state[0]), KM_LANE_VECTOR, call);
+        const int64_t columns = ((const km_team_params *)call->params)->columns,
+                      runs = km_ceil_div(columns, KM_LANE_VECTOR);
+        km_spaced_pack(km_min(km_ceil_pow2(runs), recipe->state[0]), KM_LANE_VECTOR, columns, call);
     } else {
         km_tiles_pack(recipe, capacity, call);
     }

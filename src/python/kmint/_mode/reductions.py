@@ -19,6 +19,8 @@ _Dims = Sequence[int] | None
 def _as_rows(x: Tensor, dims: _Dims, keepdim: bool = False) -> tuple[Tensor, list[int]]:
     """`x` with `dims` merged into a last dimension, as a view where there is one; and a reduction's shape."""
     shape, rank = x.shape, x.dim()
+    if rank in (2, 3) and dims in ([-1], [rank - 1]):  # the usual case, in which the host's time counts most
+        return x, [*shape[:-1], 1] if keepdim else [*shape[:-1]]
     reduced = sorted(range(rank or 1)[dim] for dim in dims) if dims else list(range(rank))
     if len(set(reduced)) < len(reduced):
         raise ValueError(f"dim is {dims}; it must not name a dimension twice")
@@ -92,10 +94,10 @@ def _spread(root: bool) -> Callable[..., Tensor]:
         if freedom <= 0:  # NaN or infinity, and a warning
             return dispatch.HAND_BACK
         # Measured from its first element, a row of equal values has a variance of exactly zero.
-        deviations = rows - rows[..., :1].float()
-        deviations -= row_sums(deviations, torch.float32).div_(columns)
-        variance = row_sums(deviations, torch.float32, squares=True).div_(freedom)
-        return returned((variance.sqrt_() if root else variance).to(dtype).view(shape), out)
+        origin = rows[..., :1]
+        center = row_sums(rows, torch.float32, origin=origin, divisor=columns)
+        spread = row_sums(rows, dtype, origin=origin, center=center, squares=True, divisor=freedom, root=root)
+        return returned(spread.view(shape), out)
 
     return kernel
 
@@ -126,13 +128,12 @@ def _vector_norm(
     if isinstance(order, complex) or math.isinf(order):  # an error; a maximum or a minimum, which is exact
         return dispatch.HAND_BACK
     rows, shape = _as_rows(x, dims, keepdim)
-    if order == 2:
-        norms = row_sums(rows, torch.float32, squares=True).sqrt_()
-    elif order in (0, 1):
-        norms = row_sums(rows.abs() if order else rows.ne(0).to(x.dtype), torch.float32)
-    else:
-        norms = row_sums(rows.abs().float().pow_(order), torch.float32).pow_(1 / order)
-    return norms.to(dtype or x.dtype).view(shape)
+    dtype = dtype or x.dtype
+    if order in (1, 2):
+        return row_sums(rows, dtype, magnitudes=order == 1, squares=order == 2, root=order == 2).view(shape)
+    if order == 0:
+        return row_sums(rows.ne(0).to(x.dtype), dtype).view(shape)
+    return row_sums(rows.abs().float().pow_(order), torch.float32).pow_(1 / order).to(dtype).view(shape)
 
 
 def _norm(

@@ -3,12 +3,29 @@
 // sums of values that are not negative never fall.
 #include "rows/teams/tree.cuh"
 
+// Gives `sums` the subtrees to the left of the block's slice. Each set bit of the slice's number stands for
+// one, which is the sum of a power of two of earlier slices.
+KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team, StepSums &sums) {
+    const u32 slice_start = team.first - team.rank * RUN;
+#pragma unroll 1
+    for (u32 end = blockIdx.z; end != 0; end &= end - 1) {
+        const u32 count = end & -end;
+        Row<F32, false> earlier = team.row_of<F32>(p.slice_sums);
+        earlier.start += (end - count) * earlier.stride;
+        earlier.length = team.live ? count : 0;
+        const float sum = sum_row(team, (count - 1) / (team.size * RUN) + 1,
+                                  [&](u32 column) { return earlier.load(column - slice_start); });
+        sums.set(count_bits(count * p.team.steps - 1), sum);
+    }
+}
+
 KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const auto out = team.row_of<OUT_DTYPE>(p.team.out);
     StepSums sums;
     wait_for_previous_kernel();
+    start_slice(p, team, sums);
 #pragma unroll 1
     for (u32 step = 0; step < p.team.steps; step++) {
         const Run<IN_DTYPE> x = input.load(team.column(step));
@@ -37,9 +54,9 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
                 add_to_all(sibling);
             sum = add_rn(sum, sibling);
         }
-        if (p.team.steps > 1) {
-            sums.for_each_before(step, add_to_all);
-            sums.push(step, sum);
+        if (p.team.steps > 1 || blockIdx.z > 0) {
+            sums.for_each_before(blockIdx.z * p.team.steps + step, add_to_all);
+            sums.push(blockIdx.z * p.team.steps + step, sum);
         }
         out.store(team.column(step), rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }));
     }

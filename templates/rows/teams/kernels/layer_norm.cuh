@@ -8,7 +8,8 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_
     const float count = float(p.team.columns);
     wait_for_previous_kernel();
     Run<IN_DTYPE> x;
-    const float mean = div_rn(sum_row(team, [&](u32 column) { return x = input.load(column); }), count);
+    const float mean =
+        div_rn(sum_row(team, p.team.steps, [&](u32 column) { return x = input.load(column); }), count);
 
     const auto deviations = [&](u32 column) {
         if (p.team.steps > 1)
@@ -16,7 +17,7 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_
         return rounded_run<F32>(
             [&](int i) { return column + i < input.length ? add_rn(x[i], -mean) : 0.0f; });
     };
-    const float squares = sum_row(team, [&](u32 column) {
+    const float squares = sum_row(team, p.team.steps, [&](u32 column) {
         const Run<F32> deviation = deviations(column);
         return rounded_run<F32>([&](int i) { return mul_rn(deviation[i], deviation[i]); });
     });

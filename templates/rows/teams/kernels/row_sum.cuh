@@ -1,13 +1,40 @@
-// The sum of each row, or of its squares, in FP32. A mean is that sum over the column count.
+// The sum of each row, or of each of its slices, in FP32. With the options of kmint_sum_args it is also a
+// mean, a variance, a norm or a dot product.
 #include "rows/teams/tree.cuh"
 
-KM_KERNEL(KM_SPACED_THREADS, 2) kmint_row_sum_kernel(KM_PARAMS(km_sum_params) p) {
+KM_CONSTANT(HAS_FACTOR); // a second run takes more registers than two blocks on an SM would have
+
+// The row's one element of an operand, or 0 if that is absent.
+template <int TYPE> KM_DEVICE float load_per_row(const Team<> &team, const km_team_view &view) {
+    return team.live && view.data ? widen<TYPE>(*team.row_of<TYPE>(view).element_at(0)) : 0.0f;
+}
+
+KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(km_sum_params) p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     begin_after_previous_kernel();
-    const float sum = sum_row(team, [&](u32 column) {
+    const float origin = load_per_row<IN_DTYPE>(team, p.origin), center = load_per_row<F32>(team, p.center);
+    const float sum = sum_row(team, p.team.steps, [&](u32 column) {
         const Run<IN_DTYPE> x = input.load(column);
-        return rounded_run<F32>([&](int i) { return p.squares ? mul_rn(x[i], x[i]) : x[i]; });
+        Run<F32> terms = rounded_run<F32>([&](int i) { return x[i]; });
+        if (p.origin.data || p.center.data) {
+            const int left = int(input.length - column);
+            terms = rounded_run<F32>(
+                [&](int i) { return i < left ? add_rn(add_rn(x[i], -origin), -center) : 0.0f; });
+        }
+        if constexpr (HAS_FACTOR) {
+            const Run<IN_DTYPE> factor = team.row_of<IN_DTYPE>(p.factor).load(column);
+            terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], factor[i]); });
+        }
+        if (p.squares)
+            terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], terms[i]); });
+        else if (p.magnitudes)
+            terms = rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); });
+        return terms;
     });
-    team.store_per_row<OUT_DTYPE>(p.team.out, div_rn(sum, p.divisor));
+    if (!team.live || team.rank != 0)
+        return;
+    const float quotient = p.divisor == 1.0f ? sum : div_rn(sum, p.divisor);
+    *team.row_of<OUT_DTYPE>(p.team.out).element_at(blockIdx.z) =
+        narrow<OUT_DTYPE>(p.root ? sqrt_rn(quotient) : quotient);
 }
