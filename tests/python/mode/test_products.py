@@ -68,6 +68,15 @@ def test_vectors(device, calls):
     assert same_bits(in_place, total)
 
 
+def test_a_long_dot_is_a_sum(device, calls):
+    a, b = randn(device, 2, 2 * 70001, dtype=torch.float32)[:, ::2]
+    with kmint.batch_invariant():
+        number = a @ b
+        assert same_bits(torch.dot(a.clone(), b.clone()), number)
+    assert {op for op, _ in calls} == {"row_sum"}
+    assert_product(number, a, b, c=20 * 2**-24)  # a tree of 17 levels
+
+
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_a_bias_rounds_once_whatever_the_inputs_layout(device, context):
     hidden, weight, bias = randn(device, 4, 3, K), randn(device, N, K), randn(device, N)

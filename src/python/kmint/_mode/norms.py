@@ -75,7 +75,7 @@ def _fused_rms_norm(
         return dispatch.left_to_pytorch("rms_norm with a negative eps")
     normed = _rms_normed(x, normalized, weight, eps)
     columns = math.prod(normalized)
-    rstd = row_sums(x.reshape(-1, columns), torch.float32, squares=True).div_(columns).add_(_epsilon(eps))
+    rstd = row_sums(x.reshape(-1, columns), torch.float32, squares=True, divisor=columns).add_(_epsilon(eps))
     return normed, rstd.rsqrt_().view(_statistic_shape(x, normalized))
 
 

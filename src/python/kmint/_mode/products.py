@@ -11,8 +11,12 @@ from .._matmul import product
 from . import dispatch
 from .results import FLOATS, in_place_form, out_form, resized
 from .shapes import ShapeBudget
+from .sums import row_sums
 
 _LAYERS = ShapeBudget(32)
+
+# A matrix product never splits K, so from this length on, `dot` is a sum that the whole GPU shares.
+_LONG_DOT = 1 << 16
 
 
 def _check_ranks(op: str, a: Tensor, b: Tensor, a_rank: int, b_rank: int) -> None:
@@ -118,6 +122,8 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype not in FLOATS or a._is_zerotensor() or b._is_zerotensor():
         return dispatch.HAND_BACK
     _check_ranks("dot", a, b, 1, 1)
+    if len(a) >= _LONG_DOT and a.shape == b.shape and a.dtype == b.dtype:
+        return row_sums(a.unsqueeze(0), a.dtype, factor=b.unsqueeze(0)).view(())
     return _mv(a.unsqueeze(0), b).squeeze(0)
 
 
