@@ -76,6 +76,7 @@ def main() -> None:
         )
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda().train()
 
+    print(f"the median log-probability is {served.median():.2f}")
     # With several ranks, the model of one rank shows that the comparison can fail.
     for tp, ep in dict.fromkeys([(1, 1), (options.tp, options.ep)]):
         errors = (scored(kmint.patch_model(model, tp=tp, ep=ep), texts) - served).abs()

@@ -60,6 +60,8 @@ def write(family: str, folder: Path) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.02)
+    if config.tie_word_embeddings:  # or else each token would predict itself, with a probability of 1
+        model.get_input_embeddings().weight /= 4
     model.save_pretrained(folder)
     saved = folder / "config.json"  # transformers renames some fields that SGLang reads
     saved.write_text(json.dumps(FAMILIES[family] | json.loads(saved.read_text())))
