@@ -151,8 +151,9 @@ Test(cli_check, a_run_that_fails_early_leaves_no_green_report) {
 }
 
 Test(cli_check, says_so_when_memory_runs_out) {
-    if (km_shell("ulimit -v 60000; kmint --version")->status != 0)
-        cr_skip_test("a sanitizer needs more address space than this leaves");
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    cr_skip_test("a sanitizer needs more address space than this leaves");
+#endif
     succeeds("seq -f '{\"op\": \"argmax\", \"columns\": %%g},' 1000 4000 | (echo '{\"problems\": ['; cat; "
              "echo ']}') >m.json");
     int failures = 0;
