@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._bridge import call
 
-# Rows are sliced once a thread block would have to read this many elements, and each block then reads at least
-# LEAST_PER_BLOCK. A launch is given about BLOCKS blocks.
+# Rows are sliced once a thread block would have to read this many elements, and each block then reads at
+# least LEAST_PER_BLOCK. A launch is given about BLOCKS blocks.
 MOST_PER_BLOCK = 1 << 16
 LEAST_PER_BLOCK = 1 << 13
 BLOCKS = 512

@@ -95,5 +95,5 @@ KM_KERNEL(MOST_THREADS, 1) kmint_rms_norm_kernel(KM_PARAMS(km_layer_params) p) {
     prefetch_weight(p);
     if (__builtin_expect(p.rows_ahead && p.team.held, 0))
         prefetch_later_row(p);
-    with_team(p.team, [&](const auto &team) { normalize(p, team); });
+    with_team(p.team, [&](const auto &team) { normalize(fresh_params(p), team); });
 }

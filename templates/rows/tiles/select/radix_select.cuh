@@ -173,7 +173,7 @@ struct RadixSelect {
         });
         writer.flush();
         sync_block();
-        listed = memory.list_size <= KM_RADIX_LIST_KEYS;
+        listed = uniform(memory.list_size) <= KM_RADIX_LIST_KEYS;
     }
 
     // A whole warp calls this, with each lane's amount in a step's tile.
@@ -216,7 +216,7 @@ struct RadixSelect {
     // one.
     template <typename Measure, typename BinOf>
     KM_METHOD bool narrow(Crossing crossing, const Measure &measure, BinOf bin_of, Range range) {
-        if (crossing.index == Crossing::NEVER) {
+        if (uniform(crossing.index) == Crossing::NEVER) {
             if (!is_first_round)
                 return false;
             crossing = {KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}; // the last bin's amount is unknown

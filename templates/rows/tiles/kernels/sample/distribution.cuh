@@ -82,13 +82,15 @@ struct Denominators {
 
     // Calls visit(denominator, whether it is the raw one) for each that is needed, with one copy of its code.
     template <typename Visit> KM_METHOD void for_each(Visit visit) {
-        const u32 count = settings(params).wants_raw_total ? 2 : 1;
+        const u32 count = uniform(settings(params).wants_raw_total ? 2 : 1);
 #pragma unroll 1
         for (u32 i = 0; i < count; i++) {
-            Denominator one = i ? raw : tempered;
-            visit(one, i == 1);
-            raw.of_tile = i ? one.of_tile : raw.of_tile;
-            tempered.of_tile = i ? tempered.of_tile : one.of_tile;
+            visit(tempered, i == 1);
+            if (count == 2) { // swapping twice puts both back
+                const Denominator visited = tempered;
+                tempered = raw;
+                raw = visited;
+            }
         }
     }
 

@@ -136,11 +136,12 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
 
 #pragma unroll 1
     for (;;) {
+        stage = Stage(uniform(stage));
         const bool selects = stage == TOP_K || stage == TOP_P;
         const CountOrMass measure = {stage == TOP_P, mass};
         if (selects) {
             select.fill_bins(measure, bins);
-        } else if (select.listed && threshold == select.window.low) {
+        } else if (uniform(select.listed && threshold == select.window.low)) {
             // Top-p has left the mass above its list in the parts, and the list holds the other kept tokens.
             select.for_each_listed([&](u64 key) {
                 if (key >= threshold)
@@ -148,7 +149,8 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
                                      mass.of(value_of(key_ordinal(key))));
             });
         } else {
-            sum_parts(select, mass, stage == DRAW || after_min_p() ? threshold : select.window.low);
+            const u64 by_top_k = select.window.low;
+            sum_parts(select, mass, stage == DRAW || after_min_p() ? threshold : by_top_k);
         }
         if (stage == DRAW)
             release_next_kernel();
@@ -157,7 +159,7 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
         });
         if (stage == DRAW)
             return crossing;
-        if (selects && select.narrow(crossing, measure, bins, finite))
+        if (selects && uniform(select.narrow(crossing, measure, bins, finite)))
             continue;
 
         threshold = larger(threshold, select.window.low);
@@ -179,13 +181,13 @@ KM_DEVICE Draw sample_in_passes(const km_sample_params &p, Row &row) {
         denominators.share_totals(row);
     sync_block();
 
-    const bool searches = blockIdx.x == 0 && converged_warp_index() == 0;
+    const auto searches = [] { return blockIdx.x == 0 && converged_warp_index() == 0; };
     const Mass mass(denominators.tempered, shared_total());
-    if (!has_softmax(shared_total()))
-        return searches ? Draw{lane_index() == 0, find_argmax(row, mass.max), mass.max, 0} : Draw{};
+    if (!uniform(has_softmax(shared_total())))
+        return searches() ? Draw{lane_index() == 0, find_argmax(row, mass.max), mass.max, 0} : Draw{};
     u64 threshold;
     const Crossing part = filter_and_draw_part(p, row, mass, threshold);
-    if (!searches)
+    if (!searches())
         return {};
     const u32 token = search_part(row, part.index, part.remaining, mass, threshold);
     if (token == Crossing::NEVER)
