@@ -120,7 +120,6 @@ enum Stage { TOP_K, MASS_BEFORE_TOP_P, TOP_P, DRAW };
 // histogram `parts`. Returns the part that holds the drawn token.
 KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, const Mass &mass,
                                         u64 &threshold) {
-    const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(mass.max)};
     const Settings &own = settings(p);
     RadixMemory &memory = radix_memory(p.select);
     const LinearBins bins(mass, shared_total());
@@ -159,6 +158,7 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
         });
         if (stage == DRAW)
             return crossing;
+        const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(shared_total().max)};
         if (selects && uniform(select.narrow(crossing, measure, bins, finite)))
             continue;
 
