@@ -126,12 +126,14 @@ bool km_pool_compile_next(km_pool *pool) {
     if (!found)
         return false;
 
-    km_buffer unwanted = {0};
-    const kmint_status status =
-        compile(pool, &kernel, driver_version, pool->code ? &pool->code[index] : &unwanted);
-    km_buffer_free(&unwanted);
+    km_buffer code = {0};
+    const kmint_status status = compile(pool, &kernel, driver_version, &code);
 
     pthread_mutex_lock(&pool->mutex);
+    if (pool->code && status == KMINT_OK)
+        pool->code[index] = code;
+    else
+        km_buffer_free(&code);
     if (pool->stopping && index < pool->next)
         pool->next = index;
     else if (status == KMINT_ERROR_CACHE) /* the rest could not be stored either */
@@ -181,6 +183,13 @@ static void *work(void *argument) {
     return NULL;
 }
 
+static int count_running(const km_pool *pool) {
+    int running = 0;
+    for (int i = 0; i < MOST_THREADS; i++)
+        running += pool->workers[i].running;
+    return running;
+}
+
 void km_pool_start(km_pool *pool, double delay) {
     pthread_mutex_lock(&pool->mutex);
     const double start = km_now() + delay;
@@ -189,9 +198,7 @@ void km_pool_start(km_pool *pool, double delay) {
     pool->stopping = false;
     const int64_t wanted =
         km_min(km_min(pool->cpu_count, MOST_THREADS), (int64_t)(pool->list.count - pool->next));
-    int64_t running = 0;
-    for (int i = 0; i < MOST_THREADS; i++)
-        running += pool->workers[i].running;
+    int running = count_running(pool);
     for (worker *idle = pool->workers; running < wanted; idle++) {
         if (idle->running)
             continue;
@@ -204,41 +211,47 @@ void km_pool_start(km_pool *pool, double delay) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
+bool km_pool_is_running(km_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    const bool running = count_running(pool) > 0;
+    pthread_mutex_unlock(&pool->mutex);
+    return running;
+}
+
 /* `deadline` may be NULL. */
-static void join_workers(km_pool *pool, const struct timespec *deadline) {
+static void stop_workers(km_pool *pool, const struct timespec *deadline) {
+    pool->stopping = true;
     for (worker *each = pool->workers; each < pool->workers + MOST_THREADS; each++)
         if (each->joinable)
             each->joinable = (deadline ? pthread_timedjoin_np(each->thread, NULL, deadline)
                                        : pthread_join(each->thread, NULL)) != 0;
 }
 
-void km_pool_join(km_pool *pool) {
-    join_workers(pool, NULL);
-}
-
 void km_pool_stop(km_pool *pool) {
-    pool->stopping = true;
-    join_workers(pool, &(struct timespec){.tv_sec = time(NULL) + LONGEST_STOP_SECONDS});
+    stop_workers(pool, &(struct timespec){.tv_sec = time(NULL) + LONGEST_STOP_SECONDS});
 }
 
-void km_pool_each_compiled(const km_pool *pool, void (*visit)(km_request request, void *user), void *user) {
+void km_pool_take_compiled(km_pool *pool, void (*visit)(km_request request, void *user), void *user) {
     for (size_t i = 0; i < pool->list.count; i++) {
+        pthread_mutex_lock(&pool->mutex);
+        km_buffer code = pool->code[i];
+        pool->code[i] = (km_buffer){0};
+        pthread_mutex_unlock(&pool->mutex);
         km_unit unit;
         km_request request;
-        if (pool->code[i].size == 0 ||
-            km_listed_kernel_request(&pool->list.kernels[i], &unit, &request) != KMINT_OK)
-            continue;
-        request.code = &pool->code[i];
-        visit(request, user);
-        km_unit_free(&unit);
+        if (code.size > 0 && km_listed_kernel_request(&pool->list.kernels[i], &unit, &request) == KMINT_OK) {
+            request.code = &code;
+            visit(request, user);
+            km_unit_free(&unit);
+        }
+        km_buffer_free(&code);
     }
 }
 
 void km_pool_destroy(km_pool *pool) {
     if (!pool)
         return;
-    pool->stopping = true;
-    km_pool_join(pool);
+    stop_workers(pool, NULL);
     for (size_t i = 0; pool->code && i < pool->list.count; i++)
         km_buffer_free(&pool->code[i]);
     free(pool->code);

@@ -27,11 +27,12 @@ void km_pool_start(km_pool *pool, double delay);
 /* Compiles the next kernel of the queue on the calling thread. False if there is none. */
 bool km_pool_compile_next(km_pool *pool);
 
-/* Waits for the threads to end. */
-void km_pool_join(km_pool *pool);
+/* Whether any thread still has work. */
+bool km_pool_is_running(km_pool *pool);
 
 /* Cancels the compiles in progress, which go back in the queue, and waits for the threads to end. */
 void km_pool_stop(km_pool *pool);
 
-/* After km_pool_join, visits each kernel that a preload's pool compiled, with the request's `code` set. */
-void km_pool_each_compiled(const km_pool *pool, void (*visit)(km_request request, void *user), void *user);
+/* Visits each kernel that a preload's pool has compiled since the last call, with the request's `code` set.
+ */
+void km_pool_take_compiled(km_pool *pool, void (*visit)(km_request request, void *user), void *user);

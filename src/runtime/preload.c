@@ -6,6 +6,10 @@
 #include "manifest/manifest.h"
 #include "runtime/context.h"
 
+#include <unistd.h>
+
+enum { POLL_MICROSECONDS = 10000 };
+
 typedef struct preloading {
     kmint_context *context;
     uint64_t device_context;
@@ -54,6 +58,7 @@ static void load_compiled(km_request request, void *user) {
     km_kernel_get(job->context, job->device_context, &job->device, request, &kernel);
 }
 
+/* The caller compiles too, and between its compiles loads what has been finished. */
 static kmint_status compile_missing(preloading *job) {
     km_jit *jit = job->context->jit;
     KM_TRY(km_context_enter(job->context, NULL, &job->device_context));
@@ -63,11 +68,12 @@ static kmint_status compile_missing(preloading *job) {
     if (status == KMINT_OK) {
         const double start = km_now();
         km_pool_start(pool, 0);
-        while (km_pool_compile_next(pool))
+        for (bool busy = true; busy;) {
+            if (!km_pool_compile_next(pool) && (busy = km_pool_is_running(pool)))
+                usleep(POLL_MICROSECONDS);
+            km_pool_take_compiled(pool, load_compiled, job);
             km_jit_note_wait(jit, start, job->device.arch, job->request.manifest);
-        km_pool_join(pool);
-        km_jit_note_wait(jit, start, job->device.arch, job->request.manifest);
-        km_pool_each_compiled(pool, load_compiled, job);
+        }
     }
     km_pool_destroy(pool);
     return status;
