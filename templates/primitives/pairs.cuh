@@ -33,9 +33,15 @@ template <int DTYPE> KM_DEVICE u32 mul_pair(u32 a, u32 b) {
 #endif
 }
 
-// The word with this element in both halves.
-KM_DEVICE constexpr u32 twice(u32 bits) {
-    return bits * 0x00010001;
+// The word with this element in both halves. NVIDIA's arithmetic on pairs reads one so for free.
+KM_DEVICE u32 twice(u16 bits) {
+#ifdef __CUDA_ARCH__
+    u32 pair;
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+    return pair;
+#else
+    return bits * 0x00010001u;
+#endif
 }
 
 // (bits & mask) | others. With two constants, NVIDIA's compiler would make two instructions of it.

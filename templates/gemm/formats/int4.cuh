@@ -16,7 +16,7 @@ struct Codes {
 
     KM_DEVICE Scale read_scale(const u8 *group, u32 row) {
         return {twice(reinterpret_cast<const u16 *>(group)[row]),
-                twice(HAS_ZEROS ? group[16 + row] : 8) + (OFFSETS | 0x80008000)};
+                (HAS_ZEROS ? group[16 + row] : 8) * 0x00010001u + (OFFSETS | 0x80008000)};
     }
 
     // The difference is exact.
