@@ -101,8 +101,9 @@ Test(experts_small, fp8_blocks) {
     expect_same_bits_in_every_batch(KMINT_E4M3, 400);
 }
 
+/* Few tokens take the relay, and many the wide tile. */
 Test(experts_small, four_bit) {
-    expect_same_bits_in_every_batch(KMINT_U8, 1120);
+    expect_same_bits_in_every_batch(KMINT_U8, 1504);
 }
 
 Test(experts_small, unaligned) {
