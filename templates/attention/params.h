@@ -98,6 +98,8 @@ typedef struct km_attention_params {
     /* Splitting: attention/schedule.cuh. A request is split if it has at most split_queries queries and more
      * than whole_segments segments, and its results fit into what is left of partial_rows. */
     int split_queries, whole_segments;
+    /* If not 0, none is split where all together have as many segments as this number of the longest. */
+    int even_requests;
     unsigned partial_rows; /* under 2^24 */
     float *partial_sums;   /* [partial_rows, KM_PARTIAL_PITCH] */
     float *partial_states; /* [partial_rows, 2]: the reference and the total */

@@ -30,9 +30,9 @@ KM_DEVICE u32 saturated(const km_attention_params &p, u64 partial_rows) {
 }
 
 // The partial results that a request asks room for, as [segments, queries, heads]. 0 if it stays whole.
-KM_DEVICE u32 partial_rows_of(const km_attention_params &p, const km_request &request) {
+KM_DEVICE u32 partial_rows_of(const km_attention_params &p, const km_request &request, int whole_segments) {
     const int segments = segments_of(p, request).count;
-    if (request.queries > p.split_queries || segments <= p.whole_segments)
+    if (request.queries > p.split_queries || segments <= whole_segments)
         return 0;
     return saturated(p, u64(segments) * u32(request.queries * p.heads));
 }
@@ -51,6 +51,25 @@ KM_DEVICE u32 warp_prefix_sum(u32 value) {
         value += lane >= distance ? lower : 0;
     }
     return value;
+}
+
+// even_requests counts Hopper's SMs. Other GPUs do without it, and save the registers.
+constexpr bool KEEPS_EVEN_BATCHES_WHOLE = KM_ARCH == 90;
+
+// The most segments that a request may have and stay whole. All lanes call this together.
+KM_DEVICE int whole_segments_of(const km_attention_params &p) {
+    if (!KEEPS_EVEN_BATCHES_WHOLE || p.even_requests == 0)
+        return p.whole_segments;
+    u32 most = 0, all = 0;
+#pragma unroll 4
+    for (int index = fresh(threadIdx.x) % KM_WARP; index < p.batch; index += KM_WARP) {
+        const u32 segments = segments_of(p, request_at(p, index)).count;
+        most = greater(most, segments);
+        all += segments;
+    }
+    most = warp_max(most);
+    return shuffle(warp_prefix_sum(all), KM_WARP - 1) >= u64(most) * p.even_requests ? most
+                                                                                     : p.whole_segments;
 }
 
 struct Item {
@@ -78,16 +97,18 @@ KM_DEVICE u32 item_in_round(u32 round) {
 
 // A warp's position in the list of requests. Each lane looks at one request.
 template <int ROWS> struct Schedule {
-    int first_request = 0;
+    int whole_segments = -1, first_request = 0;
     u32 items_before = 0, partial_rows_before = 0;
 
     // All lanes call this together, with indices that never fall. False past the last item.
     KM_METHOD bool find(const km_attention_params &p, u32 index, Item &item) {
         const int lane = fresh(threadIdx.x) % KM_WARP;
+        if (!KEEPS_EVEN_BATCHES_WHOLE || whole_segments < 0)
+            whole_segments = whole_segments_of(p);
         for (; first_request < p.batch; first_request += KM_WARP) {
             const km_request own =
                 first_request + lane < p.batch ? request_at(p, first_request + lane) : km_request{};
-            const u32 own_rows = partial_rows_of(p, own);
+            const u32 own_rows = partial_rows_of(p, own, whole_segments);
             const u32 rows_through = partial_rows_before + warp_prefix_sum(own_rows);
             const u32 partial_row = first_partial_row(p, rows_through - own_rows, own_rows);
             const u32 own_items = tiles_of(p, own) * p.key_heads.value *

@@ -13,6 +13,14 @@ KM_DEVICE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// A predicated arrival, where the compiler might branch.
+KM_DEVICE void barrier_arrive_if(u32 barrier, bool arrives) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+        "r"(u32(arrives))
+        : "memory");
+}
+
 // Arrives at the same barrier of another block in the cluster.
 KM_DEVICE void barrier_arrive_at(u32 barrier, u32 rank) {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"

@@ -189,6 +189,15 @@ def test_requests_beyond_the_workspace_stay_whole():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shortest", [1600, 600])  # only the first batch is even enough to stay unsplit
+def test_decodes_that_fill_the_gpu(shortest):
+    data = Sequences(LAYERS["llama"], [1700], "cuda")
+    spans = [Span(0, end - 1, end) for end in [*range(shortest, shortest + 60), *range(1695, 1700)]]
+    with Findings() as findings:
+        findings.same_bits("decode", data.paged(spans), data.rows_of(spans, data.paged(data.whole())), spans)
+
+
+@pytest.mark.gpu
 def test_a_cache_beyond_4_gib():
     data = draw(LAYERS["llama"], "cuda")
     with Findings() as findings:

@@ -8,8 +8,8 @@
 
 #include <string.h>
 
-/* More stages than this hide no more of the memory's latency. */
-enum { MOST_STAGES = 8 };
+/* Stages for more of the cache than this hide no more of the memory's latency, and crowd out the merge. */
+enum { MOST_STAGES = 8, MOST_BYTES_IN_FLIGHT = 128 << 10 };
 
 /* With fewer, the next block's keys and values cannot load while the current ones are in use. */
 enum { FEWEST_OVERLAPPED_STAGES = 4 };
@@ -17,7 +17,7 @@ enum { FEWEST_OVERLAPPED_STAGES = 4 };
 typedef struct tiling {
     kmint_dtype dtype;
     int block_keys, key_chunks, value_chunks; /* a chunk is 64 columns */
-    int consumers, row_groups, thread_rows, stages;
+    int loaders, consumers, row_groups, thread_rows, stages;
     bool values_in_keys, query_in_registers, folds_in_shared;
 } tiling;
 
@@ -33,7 +33,7 @@ static int64_t shared_bytes(const tiling *tile) {
     const int folded =
         tile->folds_in_shared ? tile->consumers * 32 * tile->thread_rows * sum_columns(tile) * 4 : 0;
     const int handover = tile->values_in_keys ? (tile->block_keys / 16 + 1) * 128 * 16 : 0;
-    const int items_and_barriers = 528 + 112 * tile->stages;
+    const int items_and_barriers = 544 + 112 * tile->stages;
     return tile->stages * stage + queries + folded + handover + items_and_barriers;
 }
 
@@ -41,22 +41,41 @@ static tiling choose_tiling(const int32_t *field, const km_arch *arch) {
     const int head_size = field[KM_ATTENTION_HEAD_SIZE], value_size = field[KM_ATTENTION_VALUE_SIZE];
     const bool is_short = field[KM_ATTENTION_KERNEL] == KM_ATTENTION_SHORT_TILES;
     const bool is_mla = km_attention_values_are_keys(field);
+    /* Narrow heads spend most of their time in the softmax, and leave registers for a third consumer. */
+    const bool is_narrow = km_max(head_size, value_size) <= 64 && !field[KM_ATTENTION_CACHE_DTYPE];
+    const int row_groups = is_short || is_mla ? 1 : is_narrow ? 3 : 2;
     tiling tile = {.dtype = (kmint_dtype)field[KM_ATTENTION_DTYPE],
                    .block_keys = KM_BLOCK_KEYS(head_size, value_size),
                    .key_chunks = (int)km_ceil_div(head_size, 64),
                    .value_chunks = (int)km_ceil_div(value_size, 64),
-                   .consumers = is_short && !is_mla ? 1 : 2,
-                   .row_groups = is_short || is_mla ? 1 : 2,
+                   .loaders = field[KM_ATTENTION_CACHE_DTYPE] && km_max(head_size, value_size) <= 128 ? 2 : 1,
+                   .consumers = is_mla ? 2 : row_groups,
+                   .row_groups = row_groups,
                    .thread_rows = is_short ? 1 : 2,
                    .stages = FEWEST_OVERLAPPED_STAGES,
                    .values_in_keys = is_mla,
-                   .query_in_registers = !is_short && head_size <= 128 && value_size <= 128,
+                   .query_in_registers = false,
                    .folds_in_shared = true};
     tile.folds_in_shared = shared_bytes(&tile) <= arch->shared_bytes;
-    tile.stages = MOST_STAGES;
+    const int64_t cache_bytes = tile.block_keys * 64 * km_max(km_max(tile.key_chunks, tile.value_chunks), 1) *
+                                (field[KM_ATTENTION_CACHE_DTYPE] ? 1 : 2);
+    tile.stages = (int)km_min(km_ceil_div(MOST_BYTES_IN_FLIGHT, cache_bytes), MOST_STAGES);
     while (shared_bytes(&tile) > arch->shared_bytes)
         tile.stages--;
     return tile;
+}
+
+/* For each thread. Zeros leave every warpgroup what it starts with. */
+typedef struct registers {
+    int loader, consumer;
+} registers;
+
+static registers registers_of(const tiling *tile) {
+    if (tile->loaders > 1)
+        return tile->consumers == 1 ? (registers){72, 248} : (registers){40, 216};
+    if (tile->consumers > 1)
+        return tile->consumers == 2 ? (registers){40, 232} : (registers){32, 160};
+    return tile->value_chunks <= 2 ? (registers){56, 200} : (registers){0, 0};
 }
 
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
@@ -69,8 +88,7 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
 
 void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
     const tiling tile = choose_tiling(field, arch);
-    /* Two warpgroups can each have all the registers that a thread may; three must divide 504. */
-    const bool divides_registers = tile.consumers > 1;
+    const registers limits = registers_of(&tile);
     *recipe = (km_recipe){.template_name = "attention/hopper/kernel.cuh",
                           .entry = "attention_wgmma",
                           .constants = {{"IN_DTYPE", tile.dtype},
@@ -79,16 +97,17 @@ void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_re
                                         {"VALUE_SIZE", field[KM_ATTENTION_VALUE_SIZE]},
                                         {"SOFTCAP", field[KM_ATTENTION_SOFTCAP]},
                                         {"VALUES_IN_KEYS", tile.values_in_keys},
+                                        {"LOADERS", tile.loaders},
                                         {"CONSUMERS", tile.consumers},
                                         {"THREAD_ROWS", tile.thread_rows},
                                         {"STAGES", tile.stages},
                                         {"QUERY_IN_REGISTERS", tile.query_in_registers},
                                         {"FOLDS_IN_SHARED", tile.folds_in_shared},
-                                        {"LOADER_REGISTERS", divides_registers ? 40 : 0},
-                                        {"CONSUMER_REGISTERS", divides_registers ? 232 : 0},
+                                        {"LOADER_REGISTERS", limits.loader},
+                                        {"CONSUMER_REGISTERS", limits.consumer},
                                         {"SHARED_BYTES", shared_bytes(&tile)}},
                           .write_prelude = write_prelude,
-                          .block = {.threads = {(uint32_t)(1 + tile.consumers) * 128, 1, 1},
+                          .block = {.threads = {(uint32_t)(tile.loaders + tile.consumers) * 128, 1, 1},
                                     .shared_bytes = (uint32_t)shared_bytes(&tile),
                                     .dependent_launch = arch->dependent_launch}};
     memcpy(recipe->state, &tile, sizeof tile);

@@ -34,12 +34,21 @@ static int64_t split_queries_of(const km_attention_params *p, km_attention_load 
     return fewest_queries > queries || queries * p->heads > MOST_MERGED_ROWS / p->batch ? 0 : queries;
 }
 
+/* Whole requests need no merge, and keep the memory busy as long as most SMs have one in every round. This is
+ * how many as long as the longest it takes, or 0 if there are not so many. */
+static int64_t even_requests_of(const km_attention_params *p, km_attention_load load) {
+    const int64_t places = km_round_up((int64_t)p->batch * p->key_heads.value, NOMINAL_SMS);
+    const int64_t requests = km_ceil_div(places * 4 / 5, p->key_heads.value);
+    return requests <= p->batch && load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS ? requests : 0;
+}
+
 void km_attention_take_workspace(km_sequence *sequence, km_attention_params *p, km_attention_load load) {
     const int64_t pitch = KM_PARTIAL_PITCH((int64_t)sequence->entry.field[KM_ATTENTION_VALUE_SIZE]);
     p->folded_sums = km_sequence_take(sequence, km_min(pitch, 256) * KM_MOST_ATTENTION_BLOCKS *
                                                     TALL_TILE_ROWS * (int64_t)sizeof(float));
     p->split_queries = (int)split_queries_of(p, load);
     p->whole_segments = (int)km_max(1, (int64_t)p->batch * p->key_heads.value / NOMINAL_SMS / 2);
+    p->even_requests = (int)even_requests_of(p, load);
 
     /* A window may start anywhere in a segment. */
     const int64_t window_keys = (int64_t)p->window + p->split_queries + KM_SEGMENT_KEYS - 2;

@@ -13,7 +13,7 @@
 // An item without blocks ends a pass.
 struct alignas(16) PlannedItem {
     int first_block, end_block;
-    int first_plain_block, end_plain_block; // those in which every row sees every key
+    int first_plain_block, end_plain_block; // those in which every row sees every key, but never the last
     KeyRange keys;
     int request_index, key_head;
     km_request request;
@@ -40,7 +40,7 @@ template <typename Pass> KM_DEVICE void for_each_pass(Pass pass) {
         pass(suspects);
         if (suspects)
             return;
-        sync_threads_anywhere<(1 + CONSUMERS) * 128>();
+        sync_threads_anywhere<THREADS>();
         suspects = shuffle(suspect_rounds(), 0);
         if (!suspects)
             return;
@@ -63,7 +63,9 @@ struct Planner {
     int rows_done = 0; // of an item that is being redone
     Schedule<TILE_ROWS> schedule;
 
+    // Lists the item that follows the one at `position`.
     KM_METHOD void plan_next(const km_attention_params &p, ListPosition position) {
+        position.advance(LISTED_ITEMS);
         while (suspects && !(suspects >> round % 32 & 1))
             round++;
         Item item;
@@ -89,11 +91,13 @@ struct Planner {
         const auto blocks_up_to = [](u32 key) { return int((key + BLOCK_KEYS - 1) / BLOCK_KEYS); };
         const KeyRange keys = keys_of_item(p, item, first_query, last_query);
         const int first_block = u32(keys.first) / BLOCK_KEYS;
+        const int end_block = greater(blocks_up_to(keys.end), first_block + 1); // rows without keys get zeros
+        const int shared_first = visible_keys(p, item.request, last_query, last_query).first;
+        const u32 shared_end = visible_keys(p, item.request, first_query, first_query).end;
         return {first_block,
-                greater(blocks_up_to(keys.end), first_block + 1), // rows without keys still get their zeros
-                blocks_up_to(visible_keys(p, item.request, last_query, last_query).first),
-                int(u32(lesser(visible_keys(p, item.request, first_query, first_query).end, keys.end)) /
-                    BLOCK_KEYS),
+                end_block,
+                blocks_up_to(shared_first),
+                lesser(shared_end / BLOCK_KEYS, end_block - 1),
                 keys,
                 item.request_index,
                 item.key_head,
@@ -105,35 +109,36 @@ struct Planner {
     }
 };
 
-// A warp's position in the blocks of the listed items. It starts just before the first.
+// A warp's position in the blocks of the listed items. It starts at the end of an item before the first.
 struct BlockCursor {
     ListPosition position = {LISTED_ITEMS - 1, 1};
-    int block = 0, end_block = 0;
-    bool starts_item = false;
+    int block = 0, end_block = 0, first_plain_block, end_plain_block;
 
-    // False at the end of a pass. `before_item(position)` runs ahead of the wait for a new item.
-    template <typename Hook> KM_METHOD bool advance(Hook before_item) {
-        starts_item = ++block >= end_block;
-        if (starts_item) {
-            position.advance(LISTED_ITEMS);
-            before_item(position);
-            position.wait_until_full();
-            block = shuffle(item().first_block, 0);
-            end_block = shuffle(item().end_block, 0);
-        }
-        return block < end_block;
+    KM_METHOD bool is_past_item() const {
+        return block >= end_block;
     }
-    KM_METHOD bool advance() {
-        return advance([](ListPosition) {});
+
+    // False at the end of a pass.
+    KM_METHOD bool take_next_item() {
+        position.advance(LISTED_ITEMS);
+        position.wait_until_full();
+        block = shuffle(item().first_block, 0);
+        end_block = shuffle(item().end_block, 0);
+        first_plain_block = shuffle(item().first_plain_block, 0);
+        end_plain_block = shuffle(item().end_plain_block, 0);
+        return !is_past_item();
     }
 
     KM_METHOD const PlannedItem &item() const {
         return listed_item(position.index);
     }
+    KM_METHOD bool is_plain() const {
+        return block >= first_plain_block & block < end_plain_block;
+    }
     KM_METHOD bool ends_item() const {
         return block + 1 == end_block;
     }
     KM_METHOD bool ends_segment() const {
-        return ends_item() || u32(block + 1) % SEGMENT_BLOCKS == 0;
+        return ends_item() | u32(block + 1) % SEGMENT_BLOCKS == 0;
     }
 };

@@ -10,6 +10,7 @@
 KM_CONSTANT(CACHE_DTYPE);        // of keys and values: IN_DTYPE, or an FP8 dtype
 KM_CONSTANT(SOFTCAP);            // whether scores are capped
 KM_CONSTANT(VALUES_IN_KEYS);     // MLA: the values are the keys' first columns, and are loaded with them
+KM_CONSTANT(LOADERS);            // the warpgroups that load
 KM_CONSTANT(CONSUMERS);          // the warpgroups that compute
 KM_CONSTANT(THREAD_ROWS);        // wgmma gives each thread two rows. A short tile uses only the first
 KM_CONSTANT(STAGES);             // of the ring. Each holds one block's keys, or its values
@@ -19,6 +20,8 @@ KM_CONSTANT(LOADER_REGISTERS);   // for each thread; 0 if all warpgroups keep wh
 KM_CONSTANT(CONSUMER_REGISTERS);
 KM_CONSTANT(SHARED_BYTES);
 
+constexpr int LOADER_THREADS = LOADERS * 128, THREADS = (LOADERS + CONSUMERS) * 128;
+constexpr bool WIDENS = CACHE_DTYPE != IN_DTYPE;
 constexpr int KEY_CHUNKS = (HEAD_SIZE + 63) / 64, VALUE_CHUNKS = (VALUE_SIZE + 63) / 64;
 
 // Consumers divide a tile's rows among them, except in MLA, where they divide its 512 columns of sums.
@@ -48,11 +51,13 @@ constexpr int ITEMS_AT = HANDOVER_AT + HANDOVER_PACKETS * 128 * 16;
 constexpr int ITEM_BARRIERS_AT = ITEMS_AT + LISTED_ITEMS * LISTED_ITEM_BYTES;
 constexpr int STAGE_BARRIERS_AT = ITEM_BARRIERS_AT + LISTED_ITEMS * 16;
 constexpr int QUERY_BARRIERS_AT = STAGE_BARRIERS_AT + STAGES * 16;
-constexpr int SUSPECTS_AT = QUERY_BARRIERS_AT + QUERY_BUFFERS * 16;
+constexpr int HANDOVER_BARRIERS_AT = QUERY_BARRIERS_AT + QUERY_BUFFERS * 16;
+constexpr int SUSPECTS_AT = HANDOVER_BARRIERS_AT + 16;
 static_assert(SUSPECTS_AT + 4 <= SHARED_BYTES);
 
 using Stage = RingPosition<STAGE_BARRIERS_AT>;
 using QueryBuffer = RingPosition<QUERY_BARRIERS_AT>;
+using Handover = RingPosition<HANDOVER_BARRIERS_AT>; // a ring of one stage
 
 template <typename Type> KM_DEVICE Type *shared_at(u32 offset) {
     return reinterpret_cast<Type *>(shared_memory() + offset);
@@ -66,21 +71,26 @@ KM_DEVICE u32 offset_of(QueryBuffer buffer) {
     return QUERY_AT + (QUERY_BUFFERS > 1 ? buffer.index * 8 * 128 : 0);
 }
 
-// The position as it was, after which it moves on.
-KM_DEVICE Stage take_next(Stage &stage) {
-    const Stage taken = stage;
+KM_DEVICE Stage after(Stage stage) {
     stage.advance(STAGES);
-    return taken;
+    return stage;
+}
+
+// A consumer's wait for a stage. The loader widens FP8 with ordinary stores, but cannot run their proxy fence
+// itself, as that would wait for all its copies in flight.
+KM_DEVICE void acquire(Stage stage) {
+    stage.wait_until_full();
+    if constexpr (WIDENS)
+        fence_async_proxy();
 }
 
 // Tells the loader that this consumer warp has read a stage or the query buffer.
-template <int OFFSET> KM_DEVICE void release(RingPosition<OFFSET> position) {
-    if (elect_one())
-        barrier_arrive(position.empty());
+template <int OFFSET> KM_DEVICE void release(RingPosition<OFFSET> position, bool condition = true) {
+    barrier_arrive_if(position.empty(), condition && threadIdx.x % 32 == 0);
 }
 
 // A consumer thread's row of the tile, for r below THREAD_ROWS.
 KM_DEVICE int tile_row(int r) {
-    const int thread = fresh(threadIdx.x) - 128;
+    const int thread = fresh(threadIdx.x) - LOADER_THREADS;
     return thread / 32 % (4 * ROW_GROUPS) * 8 * THREAD_ROWS + r * 8 + thread % 32 / 4;
 }

@@ -112,50 +112,61 @@ KM_DEVICE void scale_row(Scores &scores, int r, float factor) {
         scores[accumulator_of(r, i)] = mul_rn(scores[accumulator_of(r, i)], factor);
 }
 
+// Waits for a block's scores, caps them, and hides the keys that a row does not see.
+template <int LATER_GROUPS>
+KM_DEVICE void finish_scores(const km_attention_params &p, const ScoreScale<SOFTCAP> &scale,
+                             const BlockCursor &cursor, Queries &queries, Scores &scores) {
+    const bool is_plain = cursor.is_plain();
+    wgmma_wait<LATER_GROUPS>();
+    pin(scores);
+#pragma unroll
+    for (int r = 0; r < THREAD_ROWS; r++)
+#pragma unroll
+        for (int i = 0; i < THREAD_KEYS; i++)
+            scores[accumulator_of(r, i)] = scale.capped(scores[accumulator_of(r, i)]);
+    if (!is_plain) {
+        if (cursor.ends_item())
+            queries.end_item();
+        hide_unseen_keys(p, cursor, scores);
+    }
+}
+
 // The online softmax of a thread's rows.
 struct Softmax {
     OnlineSoftmax rows[THREAD_ROWS];
     float sum_factors[THREAD_ROWS]; // what the latest block asks the sums to be multiplied by
 
-    // Replaces the scores with the weights, not yet rounded.
-    KM_METHOD void add_block(const km_attention_params &p, const ScoreScale<SOFTCAP> &scale,
-                             const BlockCursor &cursor, bool is_plain, Scores &scores) {
-        float to_logit[THREAD_ROWS];
+    // Replaces the scores with their weights, not yet rounded. It takes a row at a time, so that the second
+    // one's maximum is found while the first one's exponentials keep the special function unit busy.
+    // `before_last_weights` runs once all references are known.
+    template <typename Hook>
+    KM_METHOD void add_block(const ScoreScale<SOFTCAP> &scale, Scores &scores, Hook before_last_weights) {
 #pragma unroll
         for (int r = 0; r < THREAD_ROWS; r++) {
-            to_logit[r] = scale.to_logit;
+            float to_logit = scale.to_logit;
+            sum_factors[r] = rows[r].raise_reference(mul_rn(largest_score(scores, r), to_logit));
+            const bool rounds = rows[r].needs_rounded_logits();
+            if (__any_sync(~0u, rounds)) {
+                scale_row(scores, r, rounds ? to_logit : 1.0f);
+                to_logit = rounds ? 1.0f : to_logit;
+            }
+            if (r == THREAD_ROWS - 1)
+                before_last_weights();
 #pragma unroll
             for (int i = 0; i < THREAD_KEYS; i++)
-                scores[accumulator_of(r, i)] = scale.capped(scores[accumulator_of(r, i)]);
+                scores[accumulator_of(r, i)] = rows[r].add_key(scores[accumulator_of(r, i)], to_logit);
         }
-        if (!is_plain)
-            hide_unseen_keys(p, cursor, scores);
+    }
 
-        bool any_needs_rounding = false;
+    // Returns the state so far, and starts from nothing if a segment has ended.
+    KM_METHOD Softmax restart_if(bool segment_ended) {
+        const Softmax before = *this;
 #pragma unroll
-        for (int r = 0; r < THREAD_ROWS; r++) {
-            sum_factors[r] = rows[r].raise_reference(mul_rn(largest_score(scores, r), to_logit[r]));
-            any_needs_rounding |= rows[r].needs_rounded_logits();
-        }
-        if (__any_sync(~0u, any_needs_rounding)) {
-#pragma unroll
-            for (int r = 0; r < THREAD_ROWS; r++) {
-                const bool rounds = rows[r].needs_rounded_logits();
-                scale_row(scores, r, rounds ? to_logit[r] : 1.0f);
-                to_logit[r] = rounds ? 1.0f : to_logit[r];
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < THREAD_KEYS; i++)
-#pragma unroll
-            for (int r = 0; r < THREAD_ROWS; r++)
-                scores[accumulator_of(r, i)] = rows[r].add_key(scores[accumulator_of(r, i)], to_logit[r]);
+        for (int r = 0; r < THREAD_ROWS; r++)
+            rows[r] = segment_ended ? OnlineSoftmax{} : rows[r];
+        return before;
     }
 };
-
-KM_DEVICE bool is_plain_block(const BlockCursor &cursor) {
-    return cursor.block >= cursor.item().first_plain_block && cursor.block < cursor.item().end_plain_block;
-}
 
 KM_DEVICE void round_weights(const Scores &scores, Weights &weights) {
 #pragma unroll

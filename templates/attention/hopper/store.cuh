@@ -71,5 +71,5 @@ KM_DEVICE void finish_item(const km_attention_params &p, const PlannedItem &item
         else if (exists)
             store_partial_row(p, sums, r, item.partial_row + own.query * p.heads + own.head, first_column);
     }
-    sums.forget_item();
+    __syncwarp(); // or ptxas takes the whole main loop for divergent
 }

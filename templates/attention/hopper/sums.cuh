@@ -13,23 +13,28 @@ struct Sums {
     int closed_segments = 0;               // of the current item
     bool segment_is_open = false;
 
-    // Readies the sums for a block's product: scales them within a segment, and folds them away after one.
-    KM_METHOD void prepare(const km_attention_params &p, const Softmax &softmax) {
-        if (segment_is_open) {
+    // Scales the sums down to the reference of the softmax's latest block, if that is in their segment.
+    KM_METHOD void rescale(const Softmax &softmax, bool same_segment) {
 #pragma unroll
-            for (int i = 0; i < THREAD_SUMS * THREAD_ROWS; i++) {
-                float &sum = at[accumulator_of(i % THREAD_ROWS, i / THREAD_ROWS)];
-                sum = mul_rn(sum, softmax.sum_factors[i % THREAD_ROWS]);
-            }
-        } else if (closed_segments == 1) {
+        for (int r = 0; r < THREAD_ROWS; r++) {
+            const float factor = same_segment ? softmax.sum_factors[r] : 1.0f;
 #pragma unroll
-            for (int packet = 0; packet < PACKETS; packet++)
-                folded_sums(p)[packet * CONSUMERS * 128] = {
-                    {sum_in(packet, 0), sum_in(packet, 1), sum_in(packet, 2), sum_in(packet, 3)}};
-        } else if (closed_segments > 1) {
+            for (int i = 0; i < THREAD_SUMS; i++)
+                at[accumulator_of(r, i)] = mul_rn(at[accumulator_of(r, i)], factor);
+        }
+    }
+
+    // Frees the registers of a segment that has been closed, and was not its item's last.
+    KM_METHOD void put_away(const km_attention_params &p) {
+        if (closed_segments > 1) {
             fold(p,
                  [&](int packet, const Four &folded) { folded_sums(p)[packet * CONSUMERS * 128] = folded; });
+            return;
         }
+#pragma unroll
+        for (int packet = 0; packet < PACKETS; packet++)
+            folded_sums(p)[packet * CONSUMERS * 128] = {
+                {sum_in(packet, 0), sum_in(packet, 1), sum_in(packet, 2), sum_in(packet, 3)}};
     }
 
     // Starts the product with the values at `address`, as one group of wgmma.
@@ -45,13 +50,12 @@ struct Sums {
         segment_is_open = true;
     }
 
-    // Follows the start of a segment's last product, which it does not wait for.
-    KM_METHOD void close_segment(Softmax &softmax) {
+    // `softmax` is the state after the segment's last block.
+    KM_METHOD void close_segment(const Softmax &softmax) {
 #pragma unroll
         for (int r = 0; r < THREAD_ROWS; r++) {
             fold_factors[r] =
                 folded_rows[r].add_segment(softmax.rows[r].reference, softmax.rows[r].row_total(1));
-            softmax.rows[r] = {};
         }
         closed_segments++;
         segment_is_open = false;
@@ -79,8 +83,9 @@ struct Sums {
         float at[4];
     };
     static constexpr int PACKETS = THREAD_SUMS * THREAD_ROWS / 4;
-    // How many packets are read before the first is used. The workspace is much further away.
-    static constexpr int PACKETS_IN_FLIGHT = FOLDS_IN_SHARED ? 4 : 8;
+    // How many packets are read before the first is used: as many as there are registers for.
+    static constexpr int PACKETS_IN_FLIGHT =
+        FOLDS_IN_SHARED && !QUERY_IN_REGISTERS && CONSUMERS == 2 ? 16 : 8;
 
     KM_DEVICE constexpr int row_in_packet(int i) {
         return i / 2 % THREAD_ROWS;
@@ -93,7 +98,7 @@ struct Sums {
     KM_DEVICE Four *folded_sums(const km_attention_params &p) {
         float *all =
             FOLDS_IN_SHARED ? shared_at<float>(FOLDED_AT) : p.folded_sums + blockIdx.x * FOLDED_FLOATS;
-        return reinterpret_cast<Four *>(all) + threadIdx.x - 128;
+        return reinterpret_cast<Four *>(all) + threadIdx.x - LOADER_THREADS;
     }
 
     // Calls `keep(packet, folded)` with the fold of the earlier segments and the one that was closed last.
@@ -112,7 +117,8 @@ struct Sums {
                         fold_factors[row_in_packet(i)].fold(earlier[n].at[i], sum_in(first + n, i));
                 keep(first + n, earlier[n]);
             }
-            __syncwarp(); // keeps the compiler from reading further ahead than there are registers for
+            if (first + PACKETS_IN_FLIGHT < PACKETS)
+                __syncwarp(); // keeps the compiler from reading further ahead than there are registers for
         }
     }
 };

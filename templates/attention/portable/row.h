@@ -7,7 +7,7 @@
 enum { KM_ATTENTION_ROW_PADDING = 16 };
 
 /* The room for what a thread block keeps of its item, outside its registers. */
-enum { KM_ATTENTION_ITEM_BYTES = 48 };
+enum { KM_ATTENTION_ITEM_BYTES = 64 };
 
 /* A row of a tile: one query of one head. */
 typedef struct km_attention_row {

@@ -10,7 +10,7 @@
 
 KM_DEVICE void copy_queries(const km_attention_params &p, const PlannedItem &item, QueryBuffer buffer) {
 #pragma unroll 1
-    for (int first = 0; first < TILE_ROWS; first += 16) {
+    for (int first = 0; first < TILE_ROWS; first += PASS_ROWS) {
         const int row = first + threadIdx.x / 8;
         const QueryAndHead own = query_and_head(p, item.key_head, item.first_row + row);
         const int token = item.request.first_token + own.query;
@@ -44,11 +44,11 @@ struct Loader {
     QueryBuffer query_buffer;
 
     // Starts the read of the page table for the cursor's block, and does not wait for it.
-    KM_METHOD BlockToLoad look_up() const {
+    KM_METHOD BlockToLoad look_up(bool starts_item) const {
         const PlannedItem &item = cursor.item();
         const int key = cursor.block * BLOCK_KEYS + row_to_look_up();
         const bool is_read = row_to_look_up() < BLOCK_KEYS & key >= item.keys.first & key < item.keys.end;
-        return {cursor.position.index, cursor.starts_item, is_read ? key : NO_ROW,
+        return {cursor.position.index, starts_item, is_read ? key : NO_ROW,
                 batch_of_key(p, item.request_index, is_read ? key : 0)};
     }
 
@@ -79,17 +79,20 @@ struct Loader {
         enum { LOOK_UP = 1, KEYS = 2, VALUES = VALUES_IN_KEYS ? 0 : 4 };
 #pragma unroll 1
         for (u32 steps = LOOK_UP; steps & (LOOK_UP | KEYS | VALUES); steps = steps << 1 | steps & LOOK_UP) {
-            if (steps & LOOK_UP && !cursor.advance([&](ListPosition position) {
-                    if (warp == 0)
-                        planner.plan_next(p, position);
-                }))
-                steps -= LOOK_UP;
-            const BlockToLoad next = look_up();
+            const bool starts_item = cursor.is_past_item();
+            if (starts_item && steps & LOOK_UP) {
+                if (warp == 0)
+                    planner.plan_next(p, cursor.position);
+                if (!cursor.take_next_item())
+                    steps -= LOOK_UP;
+            }
+            const BlockToLoad next = look_up(starts_item);
+            cursor.block++;
             if (steps & KEYS)
                 stages.fill<HEAD_SIZE>(p.key, p.key_rows, rows_of(current, p.key_rows));
             if (steps & VALUES)
                 stages.fill<VALUE_SIZE>(p.value, p.value_rows, values);
-            if (steps & KEYS && current.starts_item)
+            if (current.starts_item && steps & KEYS)
                 load_queries(listed_item(current.item_index));
             values = rows_of(current, p.value_rows);
             current = next;

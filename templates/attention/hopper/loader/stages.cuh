@@ -1,19 +1,18 @@
 // Fills the ring's stages with rows of keys or values, gathered with cp.async, as pages may hold one token.
 //
-// Eight threads copy 128 bytes of a row, so the warpgroup covers 16 rows in a pass. Each of the eight knows
+// Eight threads copy 128 bytes of a row, so a warpgroup covers 16 rows in a pass. Each of the eight knows
 // where the row of one pass lies. The loader shares its issue slots with the softmax, so a row must cost no
 // more than a shuffle, a comparison and a multiplication.
 //
-// An FP8 cache is widened in place. A thread's 16 codes land on one of the two packets that they will fill,
-// and the same thread widens them a few stages later.
+// An FP8 cache is widened in place. 128 codes land in the first of the two chunks that they will fill, and
+// the threads that copied them widen them a few stages later.
 #pragma once
 
 #include "attention/hopper/layout.cuh"
 #include "primitives/async_copy.cuh"
 #include "primitives/fp8.cuh"
 
-constexpr bool WIDENS = CACHE_DTYPE != IN_DTYPE;
-constexpr int PASSES = BLOCK_KEYS / 16;
+constexpr int PASS_ROWS = LOADER_THREADS / 8, PASSES = BLOCK_KEYS / PASS_ROWS;
 constexpr int PACKET_COLUMNS = WIDENS ? 16 : 8; // in the cache
 constexpr u32 NO_ROW = ~0u;                     // the number of a row that is filled with zeros
 
@@ -22,25 +21,21 @@ constexpr int WIDENING_LAG = STAGES > 3 ? STAGES - 3 : 0;
 
 // The row of a block that this thread looks up. There is none if it is BLOCK_KEYS or more.
 KM_DEVICE int row_to_look_up() {
-    return threadIdx.x % 8 * 16 + threadIdx.x / 8;
+    return threadIdx.x % 8 * PASS_ROWS + threadIdx.x / 8;
 }
 
-// Where in a stage this thread's first copy lands. With FP8, the threads of a row's second chunk take the
-// odd packet of their two, which avoids bank conflicts.
+// Where in a stage this thread's first copy lands.
 KM_DEVICE u32 first_landing_place() {
-    const u32 row = threadIdx.x / 8, lane = threadIdx.x % 8;
-    if (!WIDENS)
-        return swizzled<128>(row * 128 + lane * 16);
-    return lane / 4 * STAGE_CHUNK_BYTES + swizzled<128>(row * 128 + lane % 4 * 32 + lane / 4 * 16);
+    return swizzled<128>(threadIdx.x * sizeof(Packet));
 }
 
-// Calls `visit(pass, offset in the stage, first column)` for this thread's packets of a stage.
+// Calls `visit(offset in the stage, first column)` for this thread's copies in a pass.
 template <int CHUNKS, typename Visit> KM_DEVICE void for_each_packet(int pass, Visit visit) {
     constexpr int CHUNKS_AT_ONCE = PACKET_COLUMNS / 8;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += CHUNKS_AT_ONCE)
         if (chunk + CHUNKS_AT_ONCE <= CHUNKS || threadIdx.x % 8 < 4)
-            visit(chunk * STAGE_CHUNK_BYTES + pass * 16 * 128, chunk * 64);
+            visit(chunk * STAGE_CHUNK_BYTES + pass * PASS_ROWS * 128, chunk * 64);
 }
 
 // The rows of a block's keys or values: their head, and the number of the one that this thread looked up.
@@ -58,7 +53,8 @@ struct StageFiller {
         const u8 *first_row =
             reinterpret_cast<const u8 *>(row_in<element<CACHE_DTYPE>>(view, 0, rows.head, 0) + own_column);
         asm volatile("" : "+l"(first_row)); // keeps the compiler from recomputing it in every pass
-        const Stage stage = take_next(next_to_fill);
+        const Stage stage = next_to_fill;
+        next_to_fill = after(stage);
         const u32 to = fresh(address_of(stage) + first_landing_place());
         stage.wait_until_empty();
 #pragma unroll
@@ -90,27 +86,46 @@ struct StageFiller {
                 widen_oldest();
     }
 
+    // A thread's codes fill two packets. Those of the second chunk write their odd packet first, which avoids
+    // bank conflicts.
     KM_METHOD void widen_oldest() {
-        const Stage stage = take_next(next_to_widen);
-        const u32 landed = stage.index * STAGE_BYTES + first_landing_place();
-        const bool is_odd = threadIdx.x % 8 >= 4;
-#pragma unroll(LOADER_REGISTERS ? 2 : PASSES)
-        for (int pass = 0; pass < PASSES; pass++)
-            for_each_packet<STAGE_CHUNKS>(pass, [&](int offset, int) {
-                const Packet codes = *shared_at<Packet>(landed + offset);
-                const u32 *word = codes.word;
-                *shared_at<Packet>(landed + offset) =
-                    widened(is_odd ? word[2] : word[0], is_odd ? word[3] : word[1]);
-                *shared_at<Packet>((landed ^ 16) + offset) =
-                    widened(is_odd ? word[0] : word[2], is_odd ? word[1] : word[3]);
-            });
-        fence_async_proxy();
-        barrier_arrive(stage.full());
+        constexpr int ROW_PACKETS = (STAGE_CHUNKS + 1) / 2, AT_ONCE = ROW_PACKETS > 1               ? 1
+                                                                      : CONSUMERS > 1 || PASSES < 4 ? 2
+                                                                                                    : 4;
+        const u32 half = threadIdx.x % 8 / 4;
+        const u32 filled = half * STAGE_CHUNK_BYTES +
+                           swizzled<128>(threadIdx.x / 8 * 128 + threadIdx.x % 4 * 32 + half * 16);
+#pragma unroll 1
+        for (int first = 0; first < PASSES; first += AT_ONCE) {
+            const u32 rows = next_to_widen.index * STAGE_BYTES + first * PASS_ROWS * 128;
+            Packet codes[AT_ONCE][ROW_PACKETS];
+#pragma unroll
+            for (int pass = 0; pass < AT_ONCE; pass++)
+                for_each_packet<STAGE_CHUNKS>(pass, [&](int offset, int column) {
+                    codes[pass][column / 128] = *shared_at<Packet>(rows + first_landing_place() + offset);
+                });
+            __syncwarp();
+#pragma unroll
+            for (int pass = 0; pass < AT_ONCE; pass++)
+                for_each_packet<STAGE_CHUNKS>(pass, [&](int offset, int column) {
+                    const u32 *word = codes[pass][column / 128].word;
+                    *shared_at<Packet>(rows + filled + offset) =
+                        widened(half ? word[2] : word[0], half ? word[3] : word[1]);
+                    *shared_at<Packet>(rows + (filled ^ 16) + offset) =
+                        widened(half ? word[0] : word[2], half ? word[1] : word[3]);
+                });
+        }
+        barrier_arrive(next_to_widen.full());
+        next_to_widen = after(next_to_widen);
         unwidened--;
     }
 
     KM_DEVICE Packet widened(u32 low, u32 high) {
         const auto pair = [](u16 codes) { return widen_fp8_pair<CACHE_DTYPE, IN_DTYPE>(codes); };
-        return {{pair(low), pair(low >> 16), pair(high), pair(high >> 16)}};
+        u16 codes[4]; // taken apart like this, the halves cost no instruction
+        asm("mov.b32 {%0, %1}, %4; mov.b32 {%2, %3}, %5;"
+            : "=h"(codes[0]), "=h"(codes[1]), "=h"(codes[2]), "=h"(codes[3])
+            : "r"(low), "r"(high));
+        return {{pair(codes[0]), pair(codes[1]), pair(codes[2]), pair(codes[3])}};
     }
 };

@@ -25,86 +25,110 @@ struct Consumer {
     const int consumer;
     const ScoreScale<SOFTCAP> scale;
     BlockCursor cursor;
-    Stage stage;
+    Stage keys, values; // of the current block, and of the previous one
     Queries queries;
     Softmax softmax;
     Sums sums;
 
     // The previous block, whose weights wait for their product.
     Weights weights = {};
-    bool has_previous = false, previous_ends_segment = false, previous_ends_item = false;
-    u32 previous_item = 0;
+    u32 has_previous = false, previous_ends_segment = true;
 
     KM_METHOD Consumer(const km_attention_params &p, int consumer) : p(p), consumer(consumer), scale(p) {
         if (consumer == CONSUMERS - 1)
             pass_turn(consumer);
     }
 
+    // The other consumers' turns come after the first one's, which has waited for their stages too.
+    KM_METHOD void acquire_in_turn(Stage stage) const {
+        if (consumer == 0 || WIDENS)
+            acquire(stage);
+    }
+
     // Ends this consumer's turn.
-    KM_METHOD void start_previous_product(Stage values) {
-        sums.prepare(p, softmax);
-        values.wait_until_full();
+    KM_METHOD void start_previous_product() {
+        acquire_in_turn(values);
         sums.start_product(weights, address_of(values));
         pass_turn(consumer);
-        if (previous_ends_segment)
-            sums.close_segment(softmax);
+    }
+
+    KM_METHOD void finish_previous_product() {
+        wgmma_wait<0>();
+        pin(sums.at);
+        release(values, has_previous);
+        keys = after(values);
+        values = after(keys);
+    }
+
+    // Returns the softmax as the previous block left it.
+    KM_METHOD Softmax step() {
+        acquire_in_turn(keys);
+        wait_for_turn(consumer);
+        Scores scores;
+        wgmma_wait<0>(); // nothing is pending, but ptxas loses track of that and would wait for the scores
+        pin(sums.at);
+        queries.start_scores(consumer, keys, scores);
+        start_previous_product();
+        const Softmax previous = softmax.restart_if(previous_ends_segment);
+        finish_scores<1>(p, scale, cursor, queries, scores);
+        release(keys);
+        softmax.add_block(scale, scores, [&] { finish_previous_product(); });
+        sums.rescale(softmax, !previous_ends_segment);
+        round_weights(scores, weights);
+        return previous;
+    }
+
+    KM_METHOD Softmax last_step() {
+        wait_for_turn(consumer);
+        start_previous_product();
+        finish_previous_product();
+        return softmax;
     }
 
     // The first step has no previous block. It multiplies by its keys instead, under the softmax, and drops
     // the result: ptxas would serialise a wgmma that is conditional.
-    KM_METHOD void step() {
-        if (cursor.starts_item)
-            queries.start_item(consumer);
-        const Stage keys = take_next(stage), values = has_previous ? take_next(stage) : keys;
-        keys.wait_until_full();
-        wait_for_turn(consumer);
-        Scores scores;
-        queries.start_scores(consumer, keys, scores);
-        start_previous_product(values);
-        sums.segment_is_open &= has_previous;
-
-        const bool is_plain = is_plain_block(cursor);
-        wgmma_wait<1>();
-        pin(scores);
-        release(keys);
-        if (cursor.ends_item())
-            queries.end_item();
-        softmax.add_block(p, scale, cursor, is_plain, scores);
-        pin(scores);
-
-        // This passes at once. Its branch keeps ptxas from moving the next wait ahead of the softmax.
-        if (has_previous)
-            values.wait_until_full();
-        wgmma_wait<0>();
-        pin(sums.at);
-        if (has_previous)
-            release(values);
-        round_weights(scores, weights);
-    }
-
-    KM_METHOD void last_step() {
-        const Stage values = take_next(stage);
-        wait_for_turn(consumer);
-        start_previous_product(values);
-        wgmma_wait<0>();
-        pin(sums.at);
-        release(values);
-    }
-
     KM_METHOD void run_pass() {
+        has_previous = false;
+        previous_ends_segment = true;
 #pragma unroll 1
-        do {
-            const bool has_current = cursor.advance();
-            if (has_current)
-                step();
-            else if (has_previous)
-                last_step();
-            if (previous_ends_item)
+        for (bool has_current = true; has_current;) {
+            const u32 previous_item = cursor.position.index;
+            const bool previous_ends_item = cursor.is_past_item();
+            const bool finishes_item = previous_ends_item && has_previous;
+            if (previous_ends_item) {
+                has_current = cursor.take_next_item();
+                if (has_current)
+                    queries.start_item(consumer);
+                else if (!has_previous)
+                    return;
+                if (!has_current || !has_previous)
+                    values = keys;
+            }
+
+            Softmax closed;
+            u32 closes_segment = true;
+            if (!has_current) {
+                closed = last_step();
+            } else {
+                // A branch that is taken costs some 50 cycles, so this inner loop has few.
+#pragma unroll 1
+                do {
+                    closes_segment = previous_ends_segment;
+                    closed = step();
+                    has_previous = true;
+                    previous_ends_segment = cursor.ends_segment();
+                    cursor.block++;
+                } while (!(closes_segment | cursor.is_past_item()));
+            }
+            if (!closes_segment)
+                continue;
+            sums.close_segment(closed);
+            if (finishes_item)
                 finish_item(p, listed_item(previous_item), 0, sums);
-            has_previous = has_current;
-            previous_item = cursor.position.index;
-            previous_ends_segment = has_current && cursor.ends_segment();
-            previous_ends_item = has_current && cursor.ends_item();
-        } while (has_previous);
+            if (previous_ends_item)
+                sums.forget_item();
+            else
+                sums.put_away(p);
+        }
     }
 };
