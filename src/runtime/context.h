@@ -61,6 +61,7 @@ struct kmint_context {
     } ahead;
     km_table plans;
     km_table fallbacks; /* plans that use a more general kernel; also marks the entries warned about */
+    km_table recipes;   /* from the hash of a recipe to its loaded kernel */
     km_table kernels;
 };
 

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 _Static_assert(sizeof(km_problem) == sizeof(uint64_t[KM_TABLE_KEY_WORDS]), "a problem is a plan's key");
 
@@ -12,8 +13,8 @@ km_table_key km_plan_key(uint64_t device_context, const km_problem *problem) {
     return key;
 }
 
-kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
-                          km_request request, km_plan *plan) {
+static kmint_status load_recipe(kmint_context *context, const km_device *device, const km_problem *entry,
+                                km_request request, km_plan *plan) {
     km_unit unit;
     KM_TRY(km_unit_from_recipe(&plan->recipe, device->arch, &unit));
     km_buffer problem_text = {0}, entry_text = {0};
@@ -30,6 +31,31 @@ kmint_status km_plan_load(kmint_context *context, const km_device *device, const
     km_buffer_free(&entry_text);
     km_unit_free(&unit);
     return status;
+}
+
+typedef struct loaded_recipe {
+    km_table_item item;
+    const kmint_kernel *kernel;
+} loaded_recipe;
+
+/* Hundreds of buckets of M choose the same few recipes, and only the first of each builds a unit. */
+kmint_status km_plan_load(kmint_context *context, const km_device *device, const km_problem *entry,
+                          km_request request, km_plan *plan) {
+    const XXH128_hash_t hash = XXH3_128bits(&plan->recipe, offsetof(km_recipe, state));
+    const km_table_key key = {plan->item.key.device_context, {hash.low64, hash.high64}};
+    const loaded_recipe *known = (const loaded_recipe *)km_table_find(&context->recipes, &key);
+    if (known) {
+        plan->kernel = known->kernel;
+        return KMINT_OK;
+    }
+    KM_TRY(load_recipe(context, device, entry, request, plan));
+    loaded_recipe *made = malloc(sizeof *made);
+    if (!made)
+        return km_out_of_memory();
+    *made = (loaded_recipe){.item.key = key, .kernel = plan->kernel};
+    if (km_table_insert(&context->recipes, &made->item) != &made->item)
+        free(made);
+    return KMINT_OK;
 }
 
 kmint_status km_plan_insert(km_table *table, const km_plan *draft, km_plan **plan) {
@@ -79,12 +105,13 @@ kmint_status km_plan_launch(const km_plan *plan, km_call *call, void *stream) {
     return kernel->driver->launch(&kernel->function, call->grid, &plan->recipe.block, arguments, stream);
 }
 
-static void free_plan(km_table_item *item, void *unused) {
+static void free_item(km_table_item *item, void *unused) {
     (void)unused;
     free(item);
 }
 
 void km_plans_free(kmint_context *context) {
-    km_table_each(&context->plans, free_plan, NULL);
-    km_table_each(&context->fallbacks, free_plan, NULL);
+    km_table_each(&context->plans, free_item, NULL);
+    km_table_each(&context->fallbacks, free_item, NULL);
+    km_table_each(&context->recipes, free_item, NULL);
 }

@@ -7,7 +7,7 @@
 
 enum { KM_TABLE_BUCKET_BITS = 12, KM_TABLE_BUCKETS = 1 << KM_TABLE_BUCKET_BITS, KM_TABLE_KEY_WORDS = 12 };
 
-/* An item's key: a device context, and either a problem or a kernel's km_key padded with zeros. */
+/* An item's key: a device context, and either a problem or a hash padded with zeros. */
 typedef struct km_table_key {
     uint64_t device_context;
     uint64_t words[KM_TABLE_KEY_WORDS];
