@@ -125,7 +125,8 @@ SMALL_MODELS = {
     | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
     "small-eagle": _DRAFT | {"architectures": ["LlamaForCausalLMEagle"]},
     "small-eagle3": _DRAFT
-    | {"architectures": ["LlamaForCausalLMEagle3"], "num_key_value_heads": 8, "draft_vocab_size": None},
+    | {"architectures": ["LlamaForCausalLMEagle3"], "num_key_value_heads": 8, "draft_vocab_size": None}
+    | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}},
     "small-qwen": _QWEN | _SMALL | _EXPERTS,
     "small-deepseek": _DEEPSEEK
     | {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "vocab_size")}

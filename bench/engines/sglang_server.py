@@ -21,6 +21,13 @@ from sglang.srt.server_args import prepare_server_args
 COMPARISONS = 12  # for each layer
 
 
+class AdapterLoader(loader.DefaultModelLoader):
+    """LoRA adapters are real files, whatever the model's load format."""
+
+    def __init__(self, _: LoadConfig) -> None:
+        super().__init__(LoadConfig())
+
+
 def compare_attention() -> None:
     from kmint.engines.sglang.attention import _attend
 
@@ -44,7 +51,7 @@ def compare_attention() -> None:
 
 # SGLang's other processes import this file too.
 loader.initialize_dummy_weights = randomize
-lora.DefaultModelLoader = lambda _: loader.DefaultModelLoader(LoadConfig())  # adapters are real files
+lora.DefaultModelLoader = AdapterLoader
 if os.getenv("COMPARE_ATTENTION"):
     compare_attention()
 

@@ -140,7 +140,7 @@ def main(output, *folders):
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         start_sglang(scratch)
-        choice = checked_choice(plug_in.SGLANG, "all,attention")
+        choice = checked_choice(plug_in.SGLANG, "all")
         for folder in *map(Path, folders), *default_configs(Path(scratch)):
             try:
                 runner = build(folder)

@@ -8,6 +8,7 @@ from checks import randn, same_bits
 from sglang_parts import E4M3, instance
 
 from kmint.engines.choice import Choice
+from kmint.engines.layers import Heads
 from kmint.engines.sglang import SGLANG
 from kmint.engines.sglang import attention as sglang
 from kmint.engines.startup import Survey
@@ -109,7 +110,7 @@ def test_sglangs_layers_are_decided_at_the_start(change, reason, module, monkeyp
     fields |= {"attention_arch": Object(name="MHA"), "attn_type": Object(name="DECODER")}
     fields |= {"kv_cache_dtype": E4M3, "kv_cache_dtype_str": "fp8_e4m3", "head_dim": 128, "v_head_dim": 128}
     settings = Object(**fields | change)
-    getters = dict.fromkeys(("get_exec", "get_parallel", "get_schedule", "get_spec"), lambda: settings)
+    getters = dict.fromkeys(("get_parallel", "get_schedule", "get_spec"), lambda: settings)
     module("runtime_context", attention_backends=lambda: settings.backends, **getters)
     monkeypatch.setattr(sglang, "_took_a_layer", False)
 
@@ -121,6 +122,17 @@ def test_sglangs_layers_are_decided_at_the_start(change, reason, module, monkeyp
     assert list(survey.left) == ([f"attention ({reason})"] if reason else [])
     assert hasattr(layer, "kmint_attention") == (reason is None)
     assert sglang._schedule.replacement(None, 1, 1, None, None) is (NotImplemented if reason else None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_deterministic"), [("all", False), ("all", True), ("all,attention", False)]
+)
+def test_in_the_normal_mode_all_leaves_heads_that_would_be_slower(setting, is_deterministic):
+    choice = Choice(setting)
+    choice.is_deterministic = is_deterministic
+    assert Heads(128, 128, torch.bfloat16, torch.bfloat16, None).why_left(choice) is None
+    is_taken = Heads(128, 128, torch.bfloat16, E4M3, None).why_left(choice) is None
+    assert is_taken == (is_deterministic or setting != "all")
 
 
 @pytest.mark.parametrize("fp8", [False, True])

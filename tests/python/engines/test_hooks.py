@@ -14,7 +14,7 @@ from kmint.engines.choice import OPS, Choice
 from kmint.engines.hooks import Engine, read_module, source_digest
 from kmint.engines.startup import Survey
 
-ALL = set(OPS) - {"attention", "linear_4bit", "moe_4bit", "all_reduce"}
+ALL = set(OPS) - {"linear_4bit", "moe_4bit", "all_reduce"}
 SOURCE = """
 def scale(x, factor=2, *, offset=0):
     return x * factor + offset
@@ -49,7 +49,7 @@ def engine(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("setting", "ops"),
-    [("all", ALL), ("ALL,attention", {*ALL, "attention"}), (" moe, rms_norm,", ["moe", "rms_norm"])],
+    [("all", ALL), ("ALL,all_reduce", {*ALL, "all_reduce"}), (" moe, rms_norm,", ["moe", "rms_norm"])],
 )
 def test_a_list_picks_ops(setting, ops):
     assert Choice(setting).ops == set(ops)

@@ -22,7 +22,7 @@ OPS = (
 )
 
 # `all` takes nothing away. The 4-bit ops rule out weight updates, and `all_reduce` moves more bytes.
-_NOT_IN_ALL = {"attention", "linear_4bit", "moe_4bit", "all_reduce"}
+_NOT_IN_ALL = {"linear_4bit", "moe_4bit", "all_reduce"}
 
 # These have tuned kernels only on Hopper. Elsewhere the engine's are faster, or use another precision.
 _TUNED_FOR_HOPPER = ("linear", "linear_fp8", "bmm", "moe", "attention")
@@ -41,6 +41,7 @@ class Choice:
         self.named = names - {"all"}
         self.ops = self.named | (set(OPS) - _NOT_IN_ALL if "all" in names else set())
         self.notes: set[str] = set()  # for the start-up line
+        self.is_deterministic = False  # the engine's mode, which its plug-in fills in
         self._reasons: dict[str, str] = {}
 
     def why_left(self, op: str) -> str | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._experts import moe
 from .._linear import linear
+from .choice import Choice
 from .startup import Entry
 
 HALF = (torch.bfloat16, torch.float16)
@@ -161,12 +162,16 @@ class Heads(NamedTuple):
     cache_dtype: torch.dtype
     softcap: float | None
 
-    def why_left(self, is_mla: bool = False) -> str | None:
+    def why_left(self, choice: Choice, is_mla: bool = False) -> str | None:
         widths = self.key_width, self.value_width
         if widths != MLA_WIDTHS if is_mla else max(widths) > 256:
             return f"heads of {self.key_width}"
         if self.dtype not in HALF or self.cache_dtype not in (self.dtype, FP8, torch.float8_e5m2):
             return f"a cache of {self.cache_dtype}"
+        # Without determinism to gain, `all` takes only what keeps up with FlashAttention-3 in every phase.
+        keeps_up = widths == (128, 128) and self.cache_dtype == self.dtype
+        if not (keeps_up or choice.is_deterministic or "attention" in choice.named):
+            return "faster in the normal mode; name it to take it"
         return None
 
     def entry(self) -> Entry:

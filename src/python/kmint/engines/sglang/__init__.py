@@ -34,24 +34,23 @@ def _respect_settings(choice: Choice) -> None:
     choice.respect_backend("linear_fp8", "--fp8-gemm-backend", typed.fp8_gemm_runner_backend)
     choice.respect_backend("moe", "--moe-runner-backend", typed.moe_runner_backend)
     settings = get_exec().deterministic
-    if not settings.enable_deterministic_inference:
+    choice.is_deterministic = settings.enable_deterministic_inference
+    if not choice.is_deterministic:
         choice.leave(["all_reduce"], "the normal mode, which fuses some with norms")
         choice.leave_unless_named(["rotary"], "the normal mode, where it gains nothing")
     if get_exec().kernel.enable_fused_qk_norm_rope:
         choice.leave(["rotary"], "--enable-fused-qk-norm-rope")
     if settings.rl_on_policy_target is not None:
         choice.leave(_ROUNDED_AS_A_TRAINER, "--rl-on-policy-target")
-    if settings.enable_deterministic_inference and typed.enable_torch_compile:
+    if choice.is_deterministic and typed.enable_torch_compile:
         choice.notes.add("with --enable-torch-compile, SGLang is not deterministic, with or without kmint")
 
 
 def plug_in(runner: Any, choice: Choice) -> Survey:
     """Installs the hooks, and surveys the model of a `ModelRunner`."""
-    from sglang.srt.runtime_context import get_exec
-
     _respect_settings(choice)
     SGLANG.install(choice.ops)
-    if get_exec().deterministic.enable_deterministic_inference:
+    if choice.is_deterministic:
         operators = [name for op, names in _PYTORCH_OPERATORS.items() if op in choice.ops for name in names]
         batch_invariant(ops=operators, allow_compile=True)
 

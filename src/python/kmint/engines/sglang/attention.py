@@ -113,20 +113,18 @@ def _why_layer_left(layer: Any) -> str | None:
 
 def adopt(runner: Any, survey: Survey, module: Any) -> None:
     global _took_a_layer
-    from sglang.srt.runtime_context import get_exec
-
     if not is_a(module, "RadixAttention"):
         return
     widths, is_mla = (module.head_dim, module.v_head_dim), runner.model_config.attention_arch.name == "MLA"
     if is_mla and module.tp_k_head_num == module.tp_q_head_num and widths != MLA_WIDTHS:
         # An MLA layer has this second form for prefills, which the deterministic mode never calls.
-        if not get_exec().deterministic.enable_deterministic_inference:
+        if not survey.choice.is_deterministic:
             survey.leave("attention", "MLA's unabsorbed prefill")
         return
     # SGLang widens MLA's FP8 cache before the call.
     heads = Heads(*widths, survey.dtype, survey.dtype if is_mla else runner.kv_cache_dtype, module.logit_cap)
     reason = survey.choice.why_left("attention") or _why_backend_left(runner)
-    if reason := reason or _why_layer_left(module) or heads.why_left(is_mla):
+    if reason := reason or _why_layer_left(module) or heads.why_left(survey.choice, is_mla):
         survey.leave("attention", reason)
     elif survey.take("attention", heads.entry()):
         module.kmint_attention = _took_a_layer = True

@@ -198,9 +198,7 @@ def projection_of(layer: Any) -> Projection | None:
 
 def _adopt_pytorch_product(survey: Survey, weight: Tensor) -> None:
     """A layer that ends in `F.linear`. kmint serves that operator in the deterministic mode."""
-    from sglang.srt.runtime_context import get_exec
-
-    if get_exec().deterministic.enable_deterministic_inference:
+    if survey.choice.is_deterministic:
         survey.take("linear", Projection(weight).entry(survey.dtype))
     else:
         survey.leave("linear", "calls PyTorch directly")

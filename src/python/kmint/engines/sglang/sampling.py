@@ -98,13 +98,12 @@ def _draft_topk(values: Any, topk: int, dim: int) -> Any:
 
 
 def adopt(survey: Survey, config: Any, is_draft: bool) -> None:
-    from sglang.srt.runtime_context import get_exec, get_spec
+    from sglang.srt.runtime_context import get_spec
 
     vocabulary = getattr(config.hf_config, "draft_vocab_size", None) or config.vocab_size
     rows = {"columns": vocabulary, "dtype": torch.float32}
     if not is_draft:
-        deterministic = get_exec().deterministic.enable_deterministic_inference
-        ops = ["argmax", "sample", *(["log_softmax"] if deterministic else [])]
+        ops = ["argmax", "sample", *(["log_softmax"] if survey.choice.is_deterministic else [])]
         survey.take("sample", *({"op": op, **rows} for op in ops), through=_sampler)
     elif k := get_spec().speculative_eagle_topk:
         survey.take("softmax_topk", {"op": "softmax_topk", **rows, "k": k}, through=_draft_softmax)

@@ -25,7 +25,10 @@ def start(setting: str) -> None:
 @VLLM.hook(None, "v1.worker.worker_base:WorkerWrapperBase.init_device")
 def _before_building(self: Any) -> None:
     """The other hooks' modules are imported only here, in the processes that have a GPU."""
+    from vllm import envs
+
     _before_building.original(self)
+    _choice.is_deterministic = envs.VLLM_BATCH_INVARIANT
     _choice.respect_gpu()
     kernels = self.vllm_config.kernel_config
     _choice.respect_backend("moe", "--moe-backend", kernels.moe_backend)

@@ -84,7 +84,7 @@ def adopt(config: Any, is_draft: bool, survey: Survey, module: Any) -> None:
     kernel, cache_dtype = module.impl, module.kv_cache_torch_dtype
     cache_dtype = FP8 if kernel.kv_cache_dtype in ("fp8", "fp8_e4m3") else cache_dtype
     heads = Heads(kernel.head_size, kernel.head_size, survey.dtype, cache_dtype, kernel.logits_soft_cap)
-    if reason := heads.why_left():
+    if reason := heads.why_left(survey.choice):
         survey.leave("attention", reason)
     elif survey.take("attention", heads.entry(), through=_attend):
         module.kmint_attention = True
