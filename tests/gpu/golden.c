@@ -324,7 +324,7 @@ GOLDEN(exact_gelu_and_clamped_gates, 0xedefc9122f01f15c) {
             .activation = kind);
 }
 
-GOLDEN(rotary, 0) {
+GOLDEN(rotary, 0xb5eab8fd70a3f9d3) {
     const kmint_tensor positions = integers(0, 99, 9);
     RUN(rotary, normal(KMINT_BF16, 9, 8, 128), normal(KMINT_BF16, 9, 2, 128), positions,
         normal(KMINT_F32, 100, 128), result(KMINT_BF16, 9, 8, 128), result(KMINT_BF16, 9, 2, 128));
@@ -349,7 +349,7 @@ GOLDEN(row_sum, 0xcf1d4b7bb65cf974) {
     }
 }
 
-GOLDEN(sums_with_options, 0) {
+GOLDEN(sums_with_options, 0xbeec90a70b6044fe) {
     const kmint_tensor x = normal(KMINT_F32, 3, 5000), sums = result(KMINT_F32, 3, 20);
     RUN(row_sum, x, result(KMINT_F32, 3, 1), .squares = 1, normal(KMINT_F32, 3, 1), normal(KMINT_F32, 3, 1),
         normal(KMINT_F32, 3, 5000), .divisor = 4999, .root = 1);
