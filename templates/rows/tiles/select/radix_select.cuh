@@ -10,8 +10,7 @@
 //
 // A measure is a struct with:
 //   of(x)       an element's amount, as an integer
-//   least(x)    a lower bound on the amount of any element that is at least x
-//   weighted    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
+//   WEIGHTED    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
 //               window also adds up the amounts above it, for each part of the row
 #pragma once
 
@@ -19,13 +18,9 @@
 #include "rows/tiles/walk.cuh"
 
 struct Count {
-    static constexpr bool weighted = false;
+    static constexpr bool WEIGHTED = false;
 
     KM_METHOD u64 of(float) const {
-        return 1;
-    }
-
-    KM_METHOD u64 least(float) const {
         return 1;
     }
 };
@@ -84,23 +79,21 @@ KM_DEVICE void add_tile(Histogram &histogram, const Values &values, const Measur
 #pragma unroll
     for (int first = 0; first < KM_LANE_VALUES; first += BATCH) {
         u32 bins[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            bins[i] = bin_of(values.at[first + i]);
-        if (!measure.weighted) {
-#pragma unroll
-            for (const u32 bin : bins)
-                if (bin < KM_RADIX_BINS - 1)
-                    fetch_add(&histogram.low[bin], 1);
-            continue;
-        }
         u64 amounts[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) { // an atomic on the lane's spare bin is cheaper than a branch
-            bins[i] = bins[i] < KM_RADIX_BINS - 1 ? bins[i] : KM_RADIX_BINS + lane_index();
-            amounts[i] = measure.of(values.at[first + i]);
+        for (int i = 0; i < BATCH; i++) {
+            const float x = values.at[first + i];
+            const u32 bin = bin_of(x);
+            const bool counted = bin < KM_RADIX_BINS - 1;
+            if constexpr (Measure::WEIGHTED) { // an atomic on the lane's spare bin is cheaper than a branch
+                bins[i] = counted ? bin : KM_RADIX_BINS + lane_index();
+                amounts[i] = measure.of(x);
+            } else if (counted) {
+                fetch_add(&histogram.low[bin], 1);
+            }
         }
-        histogram.add(bins, amounts);
+        if constexpr (Measure::WEIGHTED)
+            histogram.add(bins, amounts);
     }
 }
 
@@ -137,7 +130,7 @@ struct RadixSelect {
     // A pass over the row that counts the window's keys into their bins, and lists as many as fit.
     template <typename Measure> KM_METHOD void list_window(const Measure &measure) {
         RadixMemory &memory = radix_memory(row.params);
-        if (measure.weighted)
+        if (Measure::WEIGHTED)
             memory.parts.clear(row.params.warps);
         if (fresh(threadIdx.x) == 0)
             memory.list_size = 0;
@@ -150,12 +143,11 @@ struct RadixSelect {
             u64 above = 0;
             u32 undecided = 0;
 #pragma unroll
-            for (int i = 0; i < KM_LANE_VALUES; i++)
-                undecided |= values.at[i] > highest || values.at[i] < lowest ? 0 : 1u << i;
-            if (measure.weighted) {
-#pragma unroll
-                for (const float x : values.at)
+            for (int i = 0; i < KM_LANE_VALUES; i++) {
+                const float x = values.at[i];
+                if (Measure::WEIGHTED)
                     above += measure.of(x > highest ? x : value_of(MINUS_INFINITY_ORDINAL));
+                undecided |= x > highest || x < lowest ? 0 : 1u << i;
             }
             row.for_each_key(step, undecided, [&](u64 key) {
                 const u64 amount = measure.of(value_of(key_ordinal(key)));
@@ -168,7 +160,7 @@ struct RadixSelect {
                         memory.list[slot] = key;
                 }
             });
-            if (measure.weighted)
+            if (Measure::WEIGHTED)
                 add_to_part(step, above);
         });
         writer.flush();
@@ -212,10 +204,10 @@ struct RadixSelect {
     }
 
     // Narrows the window to the bin that was found, and returns whether another round is needed. If not, an
-    // element reaches `window.low` if the amounts of all better elements add up to less than the starting
-    // one.
-    template <typename Measure, typename BinOf>
-    KM_METHOD bool narrow(Crossing crossing, const Measure &measure, BinOf bin_of, Range range) {
+    // element reaches `window.low` if the amounts of all better elements add up to less than the starting one.
+    // least_of(x) is a lower bound on the amount of any element that is at least x.
+    template <typename Least, typename BinOf>
+    KM_METHOD bool narrow(Crossing crossing, Least least_of, BinOf bin_of, Range range) {
         if (uniform(crossing.index) == Crossing::NEVER) {
             if (!is_first_round)
                 return false;
@@ -230,7 +222,7 @@ struct RadixSelect {
 
         // If the window passes the target by less than any of its elements, all of them are needed.
         if (window.low >= window.high ||
-            crossing.amount - target < measure.least(value_of(key_ordinal(window.low))))
+            crossing.amount - target < least_of(value_of(key_ordinal(window.low))))
             return false;
         window.split(row.columns);
         return true;

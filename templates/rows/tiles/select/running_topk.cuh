@@ -57,15 +57,21 @@ struct Staging {
                 *to++ = key;
     }
 
-    // Filters the buffer's vectors from `first` on, one for each thread, into the candidates.
-    KM_METHOD void filter(Candidates &candidates, const Row &row, u32 first) const {
-        sync_block(); // the buffer is written, and every thread has read the candidate count
+    KM_METHOD void flush(Candidates &candidates, const Row &row) {
+        sync_block();
         if (fresh(threadIdx.x) == 0)
             header().staged_count = 0;
-        const u32 index = first + fresh(threadIdx.x);
-        if (index < size * VECTORS)
-            filter_vector(candidates, row, index);
-        candidates.commit();
+#pragma unroll 1
+        for (u32 first = 0; first < size * VECTORS; first += candidates.threads()) {
+            if (first > 0)
+                sync_block(); // every thread has read the candidate count
+            const u32 index = first + fresh(threadIdx.x);
+            if (index < size * VECTORS)
+                filter_vector(candidates, row, index);
+            candidates.commit();
+            candidates.shrink();
+        }
+        size = 0;
     }
 };
 
@@ -94,37 +100,27 @@ KM_DEVICE Candidates running_topk(Row &row, const km_topk_limits &limits, Visit 
     if (fresh(threadIdx.x) == 0)
         header().candidate_count = header().staged_count = 0;
 
-        // A cluster takes one more step, in which the first block gathers every block's best. Being in the
-        // loop, it shares the code of `shrink`, which is slow to compile.
 #pragma unroll 1
-    for (u32 step = 0; step < p.steps + (row_blocks() > 1); step++) {
-        if (step < p.steps) {
-            const Fragment fragment = row.take(step);
-            const Values values(fragment);
-            const u32 ordinal = values.max_ordinal();
-            if (row.part(step) < row.parts())
-                visit(step, values, ordinal);
-            staging.offer(candidates, row, step, fragment, ordinal);
-            // The buffer has room for its slack plus one fragment for each thread.
-            if (staging.size <= p.staging_slack && step + 1 < p.steps)
-                continue;
-        } else {
-            send_best(candidates, shared_at<u64>(p.offsets.gathered));
-            if (blockIdx.x != 0)
-                break;
+    for (u32 step = 0; step < p.steps; step++) {
+        const Fragment fragment = row.take(step);
+        const Values values(fragment);
+        const u32 ordinal = values.max_ordinal();
+        if (row.part(step) < row.parts())
+            visit(step, values, ordinal);
+        staging.offer(candidates, row, step, fragment, ordinal);
+        // The buffer has room for its slack plus one fragment for each thread.
+        if (staging.size > p.staging_slack || step + 1 == p.steps)
+            staging.flush(candidates, row);
+    }
+
+    if (row_blocks() > 1) {
+        send_best(candidates, shared_at<u64>(p.offsets.gathered));
+        if (blockIdx.x == 0) {
             reduction_wait();
             candidates.keys = shared_at<u64>(p.offsets.gathered);
             candidates.size = row_blocks() * limits.k;
-        }
-        u32 first = 0;
-#pragma unroll 1
-        do {
-            if (step < p.steps)
-                staging.filter(candidates, row, first);
             candidates.shrink();
-            first += candidates.threads();
-        } while (first < staging.size * VECTORS);
-        staging.size = 0;
+        }
     }
     return candidates;
 }

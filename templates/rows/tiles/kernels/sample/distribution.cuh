@@ -18,7 +18,7 @@ struct Settings {
     float top_p; // 1 if off
     float min_p; // 0 if off
     u64 seed, position, random;
-    u64 raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
+    ExpSum raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
     bool wants_raw_total;
 };
 static_assert(sizeof(Settings) <= KM_SAMPLE_SETTINGS_BYTES);
@@ -80,37 +80,27 @@ struct Denominators {
         return settings(params).wants_raw_total ? 2 * row.parts() : row.parts();
     }
 
-    // Calls visit(denominator, whether it is the raw one) for each that is needed, with one copy of its code.
-    template <typename Visit> KM_METHOD void for_each(Visit visit) {
-        const u32 count = uniform(settings(params).wants_raw_total ? 2 : 1);
-#pragma unroll 1
-        for (u32 i = 0; i < count; i++) {
-            visit(tempered, i == 1);
-            if (count == 2) { // swapping twice puts both back
-                const Denominator visited = tempered;
-                tempered = raw;
-                raw = visited;
-            }
-        }
-    }
-
     KM_METHOD void add(const Row &row, u32 step, const Values &values, u32 lane_ordinal, u32 receivers) {
         const u32 top = warp_max(lane_ordinal);
-        for_each([&](Denominator &one, bool) { one.add(row, step, values, top, receivers); });
+        tempered.add(row, step, values, top, receivers);
+        if (settings(params).wants_raw_total)
+            raw.add(row, step, values, top, receivers);
     }
 
     // One warp calls this, and the block reads the totals after its next barrier.
-    KM_METHOD void share_totals(const Row &row) {
-        for_each([&](const Denominator &one, bool is_raw) {
-            const u64 all = pack_sum(one.total(row));
-            if (lane_index() == 0)
-                (is_raw ? settings(params).raw_total : header().total) = all;
-        });
+    KM_METHOD void share_totals(const Row &row) const {
+        tempered.share_total(row);
+        if (!settings(params).wants_raw_total)
+            return;
+        const ExpSum all = raw.total(row);
+        if (lane_index() == 0)
+            settings(params).raw_total = all;
     }
 };
 
-// The tempered softmax of a row that has one.
+// The tempered softmax of a row that has one. It is also a measure for rows/tiles/select/radix_select.cuh.
 struct Mass {
+    static constexpr bool WEIGHTED = true;
     const Softmax &softmax;
     float max, scale;
 
@@ -156,7 +146,7 @@ KM_DEVICE void write_token(const km_sample_params &p, const Row &row, const Draw
     if (!p.select.values.data)
         return;
     const Settings &own = settings(p);
-    const ExpSum all = unpack_sum(own.wants_raw_total ? own.raw_total : header().total);
+    const ExpSum all = own.wants_raw_total ? own.raw_total : shared_total();
     Softmax softmax;
     if (!own.wants_raw_total)
         softmax.set_temperature(own.temperature);

@@ -98,22 +98,8 @@ KM_DEVICE u32 find_argmax(const Row &row, float max) {
     return warp_min(column);
 }
 
-// The measure of a radix select: tokens for top-k, or their mass for top-p.
-struct CountOrMass {
-    bool weighted;
-    const Mass &mass;
-
-    KM_METHOD u64 of(float x) const {
-        return weighted ? mass.of(x) : 1;
-    }
-
-    KM_METHOD u64 least(float x) const {
-        return weighted ? mass.least(x) : 1;
-    }
-};
-
 // Each stage fills a histogram and searches it, once or in several rounds. As turns of one loop the stages
-// share that code, which would otherwise take most of the time to compile.
+// share that code, which is slow to compile.
 enum Stage { TOP_K, MASS_BEFORE_TOP_P, TOP_P, DRAW };
 
 // Applies the filters, and leaves their lowest key in `threshold` and the kept mass of each part in the
@@ -137,9 +123,10 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
     for (;;) {
         stage = Stage(uniform(stage));
         const bool selects = stage == TOP_K || stage == TOP_P;
-        const CountOrMass measure = {stage == TOP_P, mass};
-        if (selects) {
-            select.fill_bins(measure, bins);
+        if (stage == TOP_K) {
+            select.fill_bins(Count{}, bins);
+        } else if (stage == TOP_P) {
+            select.fill_bins(mass, bins);
         } else if (uniform(select.listed && threshold == select.window.low)) {
             // Top-p has left the mass above its list in the parts, and the list holds the other kept tokens.
             select.for_each_listed([&](u64 key) {
@@ -158,8 +145,9 @@ KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, con
         });
         if (stage == DRAW)
             return crossing;
+        const auto least_of = [&](float x) { return stage == TOP_P ? mass.least(x) : 1; };
         const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(shared_total().max)};
-        if (selects && uniform(select.narrow(crossing, measure, bins, finite)))
+        if (selects && uniform(select.narrow(crossing, least_of, bins, finite)))
             continue;
 
         threshold = larger(threshold, select.window.low);
