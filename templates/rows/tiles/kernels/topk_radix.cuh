@@ -77,7 +77,8 @@ KM_KERNEL(1024, 1) kmint_topk_radix_kernel(KM_PARAMS(km_tiles_params) p) {
     do {
         select.fill_bins(Count{}, half_precision_bin);
         crossing = memory.bins.find(p.warps, [&](u64) { return select.target; });
-    } while (select.narrow(crossing, [](float) { return u64(1); }, half_precision_bin, {MINUS_INFINITY_ORDINAL, NAN_ORDINAL}));
+    } while (select.narrow(crossing, [](float) { return u64(1); }, half_precision_bin,
+                           {MINUS_INFINITY_ORDINAL, NAN_ORDINAL}));
     gather(row, select.window.low);
     release_next_kernel();
     sync_row();

@@ -204,8 +204,8 @@ struct RadixSelect {
     }
 
     // Narrows the window to the bin that was found, and returns whether another round is needed. If not, an
-    // element reaches `window.low` if the amounts of all better elements add up to less than the starting one.
-    // least_of(x) is a lower bound on the amount of any element that is at least x.
+    // element reaches `window.low` if the amounts of all better elements add up to less than the starting
+    // one. least_of(x) is a lower bound on the amount of any element that is at least x.
     template <typename Least, typename BinOf>
     KM_METHOD bool narrow(Crossing crossing, Least least_of, BinOf bin_of, Range range) {
         if (uniform(crossing.index) == Crossing::NEVER) {
