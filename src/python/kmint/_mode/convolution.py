@@ -6,6 +6,7 @@ by position in the filter, and then by channel. The bias is added to the rounded
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,19 +53,25 @@ def _channels_last(x: Tensor, groups: int, geometry: _Geometry | None = None) ->
     batch, channels, *sizes = x.shape
     channels //= groups
     width = channels + -channels % (_VECTOR.itemsize // x.element_size())
-    moved: Tensor = x.movedim(1, -1).unflatten(-1, (groups, channels))
+    per_image, per_channel, *per_pixel = x.stride()
+    shape = batch, *sizes, groups, channels
+    # Each view costs the host as much as a launch, so `as_strided` makes in one step what would take several.
+    moved = x.as_strided(shape, (per_image, *per_pixel, channels * per_channel, per_channel))
     if geometry is None and width == channels:
         is_ready = moved.is_contiguous() and moved.data_ptr() % _VECTOR.itemsize == 0
         return moved if is_ready else moved.clone(memory_format=torch.contiguous_format)
     result = x.new_zeros((batch, *(geometry.padded(sizes) if geometry else sizes), groups, width))
-    (result[geometry.interior(sizes)] if geometry else result)[..., :channels] = moved
+    strides = result.stride()
+    first = sum(map(operator.mul, geometry.padding, strides[1:])) if geometry else 0
+    result.as_strided(shape, strides, first).copy_(moved)
     return result
 
 
 def _patches(x: Tensor, groups: int, geometry: _Geometry, sizes: Sequence[int]) -> Tensor:
     """`[batch, pixels, groups * K]`: what each output pixel's filters cover."""
     if all(taps == 1 for taps in geometry.kernel) and not any(geometry.padding):
-        sampled = x[(slice(None),) * 2 + tuple(slice(None, None, step) for step in geometry.stride)]
+        steps = tuple(slice(None, None, step) for step in geometry.stride)
+        sampled = x if max(geometry.stride) == 1 else x[(slice(None),) * 2 + steps]
         pixels = math.prod(sizes)
         if groups == 1 and sampled.is_contiguous() and pixels % 8 == 0 and x.shape[1] % 8 == 0:
             return sampled.flatten(2).mT  # aligned, so the product reads it where it is
@@ -86,7 +93,8 @@ def _patches(x: Tensor, groups: int, geometry: _Geometry, sizes: Sequence[int]) 
 
 
 def _direct(x: Tensor, weight: Tensor, groups: int, geometry: _Geometry, result: Tensor) -> None:
-    filters = _channels_last(weight, 1).reshape(len(weight), -1)
+    is_matrix = weight.shape[1] % 8 == 0 and max(geometry.kernel) == 1
+    filters = weight.flatten(1) if is_matrix else _channels_last(weight, 1).reshape(len(weight), -1)
     sizes, (channels, k) = result.shape[2:], filters.shape
     pixels = math.prod(sizes)
     step = max(1, _BUFFER_BYTES // (pixels * groups * k * x.element_size()))

@@ -3,8 +3,10 @@
 PyTorch's `logsumexp` is a maximum, which is exact, and a call of `sum`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,25 +18,42 @@ from .sums import row_sums, running_sums
 _Dims = Sequence[int] | None
 
 
-def _as_rows(x: Tensor, dims: _Dims, keepdim: bool = False) -> tuple[Tensor, list[int]]:
-    """`x` with `dims` merged into a last dimension, as a view where there is one; and a reduction's shape."""
-    shape, rank = x.shape, x.dim()
-    if rank in (2, 3) and dims in ([-1], [rank - 1]):  # the usual case, in which the host's time counts most
-        return x, [*shape[:-1], 1] if keepdim else [*shape[:-1]]
+class _Reduction(NamedTuple):
+    result: tuple[int, ...]  # its shape
+    moved: list[int]  # the reduced dimensions, if they must be moved to the end to be adjacent
+    sizes: tuple[int, int, int]  # of all the dimensions before the reduced ones, of those, and of the rest
+
+
+@functools.lru_cache(maxsize=1024)  # working this out takes longer than a launch
+def _reduction(shape: tuple[int, ...], dims: tuple[int, ...], keepdim: bool) -> _Reduction:
+    rank = len(shape)
     reduced = sorted(range(rank or 1)[dim] for dim in dims) if dims else list(range(rank))
     if len(set(reduced)) < len(reduced):
-        raise ValueError(f"dim is {dims}; it must not name a dimension twice")
+        raise ValueError(f"dim is {list(dims)}; it must not name a dimension twice")
     if rank == 0:
-        return x.view(1, 1), []
-    result = [
+        return _Reduction((), [], (1, 1, 1))
+    result = tuple(
         1 if dim in reduced else size for dim, size in enumerate(shape) if keepdim or dim not in reduced
-    ]
-    first, end = reduced[0], reduced[-1] + 1
+    )
+    first, end, columns = reduced[0], reduced[-1] + 1, math.prod(shape[dim] for dim in reduced)
     if end - first > len(reduced):
-        x = x.movedim(reduced, list(range(-len(reduced), 0)))
-        shape, first, end = x.shape, rank - len(reduced), rank
-    outer, columns, inner = math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
-    return (x.reshape(outer, columns) if inner == 1 else x.reshape(outer, columns, inner).mT), result
+        return _Reduction(result, reduced, (math.prod(result), columns, 1))
+    return _Reduction(result, [], (math.prod(shape[:first]), columns, math.prod(shape[end:])))
+
+
+def _as_rows(x: Tensor, dims: _Dims, keepdim: bool = False) -> tuple[Tensor, tuple[int, ...]]:
+    """`x` with `dims` merged into a last dimension, as a view where there is one; and a reduction's shape."""
+    shape = x.shape
+    result, moved, (outer, columns, inner) = _reduction(shape, tuple(dims or ()), keepdim)
+    if len(shape) in (2, 3) and dims in ([-1], [len(shape) - 1]):
+        return x, result
+    if moved:
+        x = x.movedim(moved, list(range(-len(moved), 0)))
+    if inner == 1:
+        return x.reshape(outer, columns), result
+    if x.is_contiguous():  # one view in place of two
+        return x.as_strided((outer, inner, columns), (columns * inner, 1, inner)), result
+    return x.reshape(outer, columns, inner).mT, result
 
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,7 +73,7 @@ def _sum(
     if dtype not in FLOATS or x.numel() == 0:
         return dispatch.HAND_BACK
     rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
-    return returned(row_sums(rows, dtype).view(shape), out)
+    return returned(row_sums(rows, dtype).view(size=shape), out)
 
 
 def _mean(
@@ -73,7 +92,7 @@ def _mean(
     rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
     if rows.shape[-1] == 0:
         return returned(x.new_full(shape, math.nan, dtype=dtype), out)
-    return returned(row_sums(rows, dtype, divisor=rows.shape[-1]).view(shape), out)
+    return returned(row_sums(rows, dtype, divisor=rows.shape[-1]).view(size=shape), out)
 
 
 def _spread(root: bool) -> Callable[..., Tensor]:
@@ -97,7 +116,7 @@ def _spread(root: bool) -> Callable[..., Tensor]:
         origin = rows[..., :1]
         center = row_sums(rows, torch.float32, origin=origin, divisor=columns)
         spread = row_sums(rows, dtype, origin=origin, center=center, squares=True, divisor=freedom, root=root)
-        return returned(spread.view(shape), out)
+        return returned(spread.view(size=shape), out)
 
     return kernel
 
@@ -130,10 +149,12 @@ def _vector_norm(
     rows, shape = _as_rows(x, dims, keepdim)
     dtype = dtype or x.dtype
     if order in (1, 2):
-        return row_sums(rows, dtype, magnitudes=order == 1, squares=order == 2, root=order == 2).view(shape)
+        return row_sums(rows, dtype, magnitudes=order == 1, squares=order == 2, root=order == 2).view(
+            size=shape
+        )
     if order == 0:
-        return row_sums(rows.ne(0).to(x.dtype), dtype).view(shape)
-    return row_sums(rows.abs().float().pow_(order), torch.float32).pow_(1 / order).to(dtype).view(shape)
+        return row_sums(rows.ne(0).to(x.dtype), dtype).view(size=shape)
+    return row_sums(rows.abs().float().pow_(order), torch.float32).pow_(1 / order).to(dtype).view(size=shape)
 
 
 def _norm(
