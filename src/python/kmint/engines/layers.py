@@ -169,7 +169,7 @@ class Heads(NamedTuple):
         if self.dtype not in HALF or self.cache_dtype not in (self.dtype, FP8, torch.float8_e5m2):
             return f"a cache of {self.cache_dtype}"
         # Without determinism to gain, `all` takes only what keeps up with FlashAttention-3 in every phase.
-        keeps_up = widths == (128, 128) and self.cache_dtype == self.dtype
+        keeps_up = widths in ((64, 64), (128, 128)) and self.cache_dtype == self.dtype
         if not (keeps_up or choice.is_deterministic or "attention" in choice.named):
             return "faster in the normal mode; name it to take it"
         return None
