@@ -3,7 +3,10 @@
 #include <amd_comgr/amd_comgr.h>
 #include <hip/hip_runtime_api.h>
 
+#include <atomic>
 #include <type_traits>
+
+using std::atomic_bool; // <stdatomic.h> does this only from C++23 on
 
 #define _Alignas alignas
 #include "backend/hip_api.h"
