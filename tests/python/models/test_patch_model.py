@@ -180,21 +180,29 @@ def test_an_adapter_trains_on_a_frozen_model(device):
     assert mlp.down_proj.up.grad.any()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
-def test_data_parallel_wrappers(tmp_path, wrapper):
+def test_data_parallel_wrappers(device, tmp_path, monkeypatch, wrapper):
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = kmint.patch_model(build("qwen3_moe", "cuda", torch.float32)).train()
-    served, tokens = copy.deepcopy(model).bfloat16(), prompts_around(30, "cuda")[0][None]
+    model = kmint.patch_model(build("qwen3_moe", device, torch.float32)).train()
+    served, tokens = copy.deepcopy(model).bfloat16(), prompts_around(30, device)[0][None]
     wanted = served(tokens, labels=tokens)
     wanted.loss.backward()
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    for library in "GLOO", "NCCL":
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "nccl" if device == "cuda" else "gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1
+    )
     try:
         wrapped = torch.nn.parallel.DistributedDataParallel(model) if wrapper == "DDP" else model
         for module in [*model.model.layers, model] if wrapper == "FSDP2" else []:
-            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        with torch.autocast("cuda", torch.bfloat16, enabled=wrapper == "DDP"):
+            fully_shard(
+                module,
+                mesh=init_device_mesh(device, (1,)),
+                mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+            )
+        with torch.autocast(device, torch.bfloat16, enabled=wrapper == "DDP"):
             found = wrapped(tokens, labels=tokens)
         found.loss.backward()
         assert same_bits(found.logits, wanted.logits)

@@ -1,5 +1,7 @@
 """The forward passes of a patched model's modules. Each takes the module as its first argument."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,8 +65,11 @@ def rotary_settings(config: Any, layer_type: str | None) -> dict[str, Any]:
 
 def rotary_embedding(
     module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """The positions and their FP32 table, in place of cosines and sines."""
+) -> Callable[..., Any]:
+    """A function that rotates queries and keys, in place of cosines and sines.
+
+    FSDP would round the FP32 table if it were passed to the layers as a tensor.
+    """
     tables = vars(module).setdefault("kmint_tables", {})  # not buffers, which `model.bfloat16()` would round
     key, last = (layer_type, x.device), int(position_ids.max())
     if key not in tables or len(tables[key]) <= last:
@@ -73,13 +78,13 @@ def rotary_embedding(
             tables[key] = rotary_table(
                 **rotary_settings(module.config, layer_type), length=length, device=x.device
             )
-    return position_ids.clamp(min=0), tables[key]
+    return functools.partial(rotary, positions=position_ids.clamp(min=0), table=tables[key])
 
 
 def self_attention(
     module: Any,
     hidden_states: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
+    position_embeddings: Callable[..., Any],
     attention_mask: Any = None,
     past_key_values: Any = None,
     position_ids: Tensor | None = None,
@@ -91,7 +96,7 @@ def self_attention(
     )
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
-    query, key = rotary(query, key, *position_embeddings)
+    query, key = position_embeddings(query, key)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if past_key_values is not None:
         key, value = past_key_values.update(key, value, module.layer_idx)
