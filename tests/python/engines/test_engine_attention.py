@@ -73,6 +73,16 @@ def test_sglangs_layer_with_a_window_sinks_and_an_fp8_cache(device, earlier_keys
     assert_attention(out, query, *scaled, table, earlier_keys, sinks.double())
 
 
+def test_sglang_does_not_copy_the_query_out_of_its_projection():
+    query = torch.randn(6, 12 * 64)[:, : 8 * 64]
+    backend, layer = Object(), Object(kmint_attention=True, k_scale=None)
+    options = {"logical_batch_size": 2, "kv_head_num": 2, "is_prefill": True, "ver": 3}
+    prepared, *_ = sglang._prepare.replacement(backend, query, None, None, layer, **options)
+    heads = prepared.contiguous().view(-1, 8, 64)
+    assert (type(heads), heads.data_ptr(), heads.stride()) == (torch.Tensor, query.data_ptr(), (768, 64, 1))
+    assert type(prepared.view(-1, 8, 64)) is torch.Tensor
+
+
 def test_sglangs_mla(device):
     query, latent, table = randn(device, 6, 4, 576) / 4, randn(device, 96, 1, 1, 576), page_table(device, 1)
     parts = {"q": query[..., 512:], "qv": query[..., :512].contiguous()}

@@ -6,6 +6,7 @@ Each layer is kmint's or SGLang's from the start, because a choice for each call
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._paged_attention import paged_attention
@@ -22,6 +23,15 @@ _KEYWORDS |= {"softmax_scale", "causal", "window_size", "softcap", "sinks", "k_d
 _KEYWORDS |= {"return_softmax_lse", "cu_seqlens_k_new", "num_splits", "pack_gqa", "scheduler_metadata"}
 
 _took_a_layer = False
+
+
+class _UncopiedQuery(Tensor):
+    """A query within the fused projection, which kmint reads by its strides, and SGLang would copy first."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        return self.as_subclass(Tensor)
 
 
 @SGLANG.hook("attention", f"{_BACKEND}.prepare_paged_mha_query")
@@ -41,6 +51,8 @@ def _prepare(
     self.kmint_attends = ver == 3 and "kmint_attention" in vars(layer)
     if not self.kmint_attends:
         return NotImplemented
+    if q.dim() == 2 and q.stride(1) == 1 and not torch.compiler.is_compiling():
+        q = q.as_subclass(_UncopiedQuery)
     if layer.k_scale is None or self.use_mla or self.kv_cache_dtype.itemsize > 1:
         return q, q_rope, k_rope, None, None
     shape = logical_batch_size, kv_head_num
