@@ -18,7 +18,7 @@ typedef struct tiling {
     kmint_dtype dtype;
     int block_keys, key_chunks, value_chunks; /* a chunk is 64 columns */
     int loaders, consumers, row_groups, thread_rows, stages;
-    bool values_in_keys, query_in_registers, folds_in_shared;
+    bool values_in_keys, folds_in_shared;
 } tiling;
 
 _Static_assert(sizeof(tiling) <= KM_RECIPE_STATE_BYTES, "a recipe holds the tiling");
@@ -54,7 +54,6 @@ static tiling choose_tiling(const int32_t *field, const km_arch *arch) {
                    .thread_rows = is_short ? 1 : 2,
                    .stages = FEWEST_OVERLAPPED_STAGES,
                    .values_in_keys = is_mla,
-                   .query_in_registers = false,
                    .folds_in_shared = true};
     tile.folds_in_shared = shared_bytes(&tile) <= arch->shared_bytes;
     const int64_t cache_bytes = tile.block_keys * 64 * km_max(km_max(tile.key_chunks, tile.value_chunks), 1) *
@@ -70,6 +69,8 @@ typedef struct registers {
     int loader, consumer;
 } registers;
 
+/* The limits add up to no more than the warpgroups start with: 512 for four, 504 for three and 256 for two.
+ */
 static registers registers_of(const tiling *tile) {
     if (tile->loaders > 1)
         return tile->consumers == 1 ? (registers){72, 248} : (registers){40, 216};
@@ -81,7 +82,7 @@ static registers registers_of(const tiling *tile) {
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     tiling tile;
     memcpy(&tile, recipe->state, sizeof tile);
-    const km_wgmma scores_and_sums[] = {{tile.block_keys, tile.dtype, tile.dtype, tile.query_in_registers},
+    const km_wgmma scores_and_sums[] = {{tile.block_keys, tile.dtype, tile.dtype, false},
                                         {sum_columns(&tile), tile.dtype, tile.dtype, true}};
     km_wgmma_write(scores_and_sums, KM_COUNT(scores_and_sums), source);
 }
@@ -101,7 +102,6 @@ void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_re
                                         {"CONSUMERS", tile.consumers},
                                         {"THREAD_ROWS", tile.thread_rows},
                                         {"STAGES", tile.stages},
-                                        {"QUERY_IN_REGISTERS", tile.query_in_registers},
                                         {"FOLDS_IN_SHARED", tile.folds_in_shared},
                                         {"LOADER_REGISTERS", limits.loader},
                                         {"CONSUMER_REGISTERS", limits.consumer},

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MERGE_THREADS = 128, MERGE_LANE_COLUMNS = 4, MERGE_SEGMENTS_IN_FLIGHT = 32 };
+enum { MERGE_THREADS = 128, MERGE_LANE_COLUMNS = 4, MERGE_SEGMENTS_IN_FLIGHT = 16 };
 
 static void choose_merge(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
     const int32_t value_size = field[KM_ATTENTION_VALUE_SIZE];

@@ -7,16 +7,15 @@
 #include "attention/numerics.cuh"
 #include "primitives/ring.cuh"
 
-KM_CONSTANT(CACHE_DTYPE);        // of keys and values: IN_DTYPE, or an FP8 dtype
-KM_CONSTANT(SOFTCAP);            // whether scores are capped
-KM_CONSTANT(VALUES_IN_KEYS);     // MLA: the values are the keys' first columns, and are loaded with them
-KM_CONSTANT(LOADERS);            // the warpgroups that load
-KM_CONSTANT(CONSUMERS);          // the warpgroups that compute
-KM_CONSTANT(THREAD_ROWS);        // wgmma gives each thread two rows. A short tile uses only the first
-KM_CONSTANT(STAGES);             // of the ring. Each holds one block's keys, or its values
-KM_CONSTANT(QUERY_IN_REGISTERS); // saves wgmma's reads of shared memory, where there are registers to spare
-KM_CONSTANT(FOLDS_IN_SHARED);    // whether the folded sums are in shared memory, or in the workspace
-KM_CONSTANT(LOADER_REGISTERS);   // for each thread; 0 if all warpgroups keep what they start with
+KM_CONSTANT(CACHE_DTYPE);      // of keys and values: IN_DTYPE, or an FP8 dtype
+KM_CONSTANT(SOFTCAP);          // whether scores are capped
+KM_CONSTANT(VALUES_IN_KEYS);   // MLA: the values are the keys' first columns, and are loaded with them
+KM_CONSTANT(LOADERS);          // the warpgroups that load
+KM_CONSTANT(CONSUMERS);        // the warpgroups that compute
+KM_CONSTANT(THREAD_ROWS);      // wgmma gives each thread two rows. A short tile uses only the first
+KM_CONSTANT(STAGES);           // of the ring. Each holds one block's keys, or its values
+KM_CONSTANT(FOLDS_IN_SHARED);  // whether the folded sums are in shared memory, or in the workspace
+KM_CONSTANT(LOADER_REGISTERS); // for each thread; 0 if all warpgroups keep what they start with
 KM_CONSTANT(CONSUMER_REGISTERS);
 KM_CONSTANT(SHARED_BYTES);
 
@@ -67,8 +66,8 @@ KM_DEVICE u32 address_of(Stage stage) {
     return shared_address(shared_memory()) + stage.index * STAGE_BYTES;
 }
 
-KM_DEVICE u32 offset_of(QueryBuffer buffer) {
-    return QUERY_AT + (QUERY_BUFFERS > 1 ? buffer.index * 8 * 128 : 0);
+KM_DEVICE u32 address_of(QueryBuffer buffer) {
+    return shared_address(shared_memory()) + QUERY_AT + (QUERY_BUFFERS > 1 ? buffer.index * 8 * 128 : 0);
 }
 
 KM_DEVICE Stage after(Stage stage) {

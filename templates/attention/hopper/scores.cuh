@@ -4,7 +4,6 @@
 #pragma once
 
 #include "attention/hopper/items.cuh"
-#include "primitives/mma_sync.cuh"
 #include "primitives/wgmma.cuh"
 
 constexpr int THREAD_KEYS = BLOCK_KEYS / 4, KEY_STEPS = BLOCK_KEYS / 16, HEAD_STEPS = (HEAD_SIZE + 15) / 16;
@@ -17,60 +16,22 @@ KM_DEVICE constexpr int accumulator_of(int r, int i) {
 using Scores = float[BLOCK_KEYS / 2];
 using Weights = u32[KEY_STEPS][4]; // rounded, as wgmma's first operand
 
-// A consumer's rows of the current item's queries.
-struct Queries {
-    QueryBuffer buffer;
-    u32 fragments[QUERY_IN_REGISTERS ? HEAD_STEPS : 1][4];
-
-    KM_METHOD void start_item(int row_group) {
-        buffer.wait_until_full();
-        if constexpr (QUERY_IN_REGISTERS) {
-            const u32 lane = fresh(threadIdx.x) % 32,
-                      row = row_group * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16;
+// Starts the product of a consumer's queries with a stage of keys, as one group of wgmma.
+KM_DEVICE void start_scores(QueryBuffer buffer, int row_group, Stage stage, Scores &scores) {
+    using Mma = Wgmma<BLOCK_KEYS, IN_DTYPE, IN_DTYPE>;
+    const u64 queries = wgmma_descriptor(address_of(buffer) + row_group * 64 * 128, 16);
+    const u64 keys = wgmma_descriptor(address_of(stage), 16);
+    const auto at_step = [](u64 descriptor, int chunk_bytes, int k) {
+        return moved(descriptor, (k / 4 * chunk_bytes + k % 4 * 32) / 16);
+    };
+    wgmma_begin();
+    Mma::multiply_into_new(scores, queries, keys);
 #pragma unroll
-            for (int k = 0; k < HEAD_STEPS; k++)
-                load_matrices<4, false>(
-                    fragments[k], shared_at<u8>(offset_of(buffer) + k / 4 * QUERY_CHUNK_BYTES +
-                                                swizzled<128>(row * 128 + k % 4 * 32 + lane / 16 * 16)));
-            hand_back();
-        }
-    }
-
-    // Call this once the item's last scores are complete.
-    KM_METHOD void end_item() {
-        if constexpr (!QUERY_IN_REGISTERS)
-            hand_back();
-    }
-
-    KM_METHOD void hand_back() {
-        __syncwarp();
-        release(buffer);
-        buffer.advance(QUERY_BUFFERS);
-    }
-
-    // Starts the product with a stage of keys, as one group of wgmma.
-    KM_METHOD void start_scores(int row_group, Stage stage, Scores &scores) const {
-        using Mma = Wgmma<BLOCK_KEYS, IN_DTYPE, IN_DTYPE>;
-        const u64 keys = wgmma_descriptor(address_of(stage), 16);
-        const u64 queries =
-            wgmma_descriptor(shared_address(shared_memory()) + offset_of(buffer) + row_group * 64 * 128, 16);
-        const auto at_step = [](u64 descriptor, int chunk_bytes, int k) {
-            return moved(descriptor, (k / 4 * chunk_bytes + k % 4 * 32) / 16);
-        };
-        const auto query_step = [&](int k) -> decltype(auto) {
-            if constexpr (QUERY_IN_REGISTERS)
-                return (fragments[k]);
-            else
-                return at_step(queries, QUERY_CHUNK_BYTES, k);
-        };
-        wgmma_begin();
-        Mma::multiply_into_new(scores, query_step(0), keys);
-#pragma unroll
-        for (int k = 1; k < HEAD_STEPS; k++)
-            Mma::multiply(scores, query_step(k), at_step(keys, STAGE_CHUNK_BYTES, k), true);
-        wgmma_commit();
-    }
-};
+    for (int k = 1; k < HEAD_STEPS; k++)
+        Mma::multiply(scores, at_step(queries, QUERY_CHUNK_BYTES, k), at_step(keys, STAGE_CHUNK_BYTES, k),
+                      true);
+    wgmma_commit();
+}
 
 // A bit for each of this thread's columns that lies before `column`.
 KM_DEVICE u32 columns_before(int column) {
@@ -112,10 +73,11 @@ KM_DEVICE void scale_row(Scores &scores, int r, float factor) {
         scores[accumulator_of(r, i)] = mul_rn(scores[accumulator_of(r, i)], factor);
 }
 
-// Waits for a block's scores, caps them, and hides the keys that a row does not see.
+// Waits for a block's scores, caps them, and hides the keys that a row does not see. After an item's last
+// block, which is never plain, it frees the queries.
 template <int LATER_GROUPS>
 KM_DEVICE void finish_scores(const km_attention_params &p, const ScoreScale<SOFTCAP> &scale,
-                             const BlockCursor &cursor, Queries &queries, Scores &scores) {
+                             const BlockCursor &cursor, QueryBuffer &queries, Scores &scores) {
     const bool is_plain = cursor.is_plain();
     wgmma_wait<LATER_GROUPS>();
     pin(scores);
@@ -125,8 +87,10 @@ KM_DEVICE void finish_scores(const km_attention_params &p, const ScoreScale<SOFT
         for (int i = 0; i < THREAD_KEYS; i++)
             scores[accumulator_of(r, i)] = scale.capped(scores[accumulator_of(r, i)]);
     if (!is_plain) {
-        if (cursor.ends_item())
-            queries.end_item();
+        if (cursor.ends_item()) {
+            release(queries);
+            queries.advance(QUERY_BUFFERS);
+        }
         hide_unseen_keys(p, cursor, scores);
     }
 }
@@ -135,27 +99,37 @@ KM_DEVICE void finish_scores(const km_attention_params &p, const ScoreScale<SOFT
 struct Softmax {
     OnlineSoftmax rows[THREAD_ROWS];
     float sum_factors[THREAD_ROWS]; // what the latest block asks the sums to be multiplied by
+    float to_logit[THREAD_ROWS];    // for that block's scores
 
-    // Replaces the scores with their weights, not yet rounded. It takes a row at a time, so that the second
-    // one's maximum is found while the first one's exponentials keep the special function unit busy.
-    // `before_last_weights` runs once all references are known.
-    template <typename Hook>
-    KM_METHOD void add_block(const ScoreScale<SOFTCAP> &scale, Scores &scores, Hook before_last_weights) {
+    KM_METHOD void raise_references(const ScoreScale<SOFTCAP> &scale, Scores &scores) {
+        bool any_needs_rounding = false;
 #pragma unroll
         for (int r = 0; r < THREAD_ROWS; r++) {
-            float to_logit = scale.to_logit;
-            sum_factors[r] = rows[r].raise_reference(mul_rn(largest_score(scores, r), to_logit));
-            const bool rounds = rows[r].needs_rounded_logits();
-            if (__any_sync(~0u, rounds)) {
-                scale_row(scores, r, rounds ? to_logit : 1.0f);
-                to_logit = rounds ? 1.0f : to_logit;
-            }
-            if (r == THREAD_ROWS - 1)
-                before_last_weights();
-#pragma unroll
-            for (int i = 0; i < THREAD_KEYS; i++)
-                scores[accumulator_of(r, i)] = rows[r].add_key(scores[accumulator_of(r, i)], to_logit);
+            to_logit[r] = scale.to_logit;
+            sum_factors[r] = rows[r].raise_reference(mul_rn(largest_score(scores, r), to_logit[r]));
+            any_needs_rounding |= rows[r].needs_rounded_logits();
         }
+        if (__any_sync(~0u, any_needs_rounding)) {
+#pragma unroll
+            for (int r = 0; r < THREAD_ROWS; r++) {
+                const bool rounds = rows[r].needs_rounded_logits();
+                scale_row(scores, r, rounds ? to_logit[r] : 1.0f);
+                to_logit[r] = rounds ? 1.0f : to_logit[r];
+            }
+        }
+    }
+
+    // Follows raise_references. It overwrites the scores.
+    KM_METHOD void compute_weights(Scores &scores, Weights &weights) {
+#pragma unroll
+        for (int i = 0; i < THREAD_KEYS; i++)
+#pragma unroll
+            for (int r = 0; r < THREAD_ROWS; r++)
+                scores[accumulator_of(r, i)] = rows[r].add_key(scores[accumulator_of(r, i)], to_logit[r]);
+#pragma unroll
+        for (int i = 0; i < KEY_STEPS * 4; i++)
+            weights[i / 4][i % 4] =
+                i % 2 < THREAD_ROWS ? narrow_pair<IN_DTYPE>(scores[2 * i], scores[2 * i + 1]) : 0;
     }
 
     // Returns the state so far, and starts from nothing if a segment has ended.
@@ -167,10 +141,3 @@ struct Softmax {
         return before;
     }
 };
-
-KM_DEVICE void round_weights(const Scores &scores, Weights &weights) {
-#pragma unroll
-    for (int i = 0; i < KEY_STEPS * 4; i++)
-        weights[i / 4][i % 4] =
-            i % 2 < THREAD_ROWS ? narrow_pair<IN_DTYPE>(scores[2 * i], scores[2 * i + 1]) : 0;
-}

@@ -13,15 +13,13 @@ struct Sums {
     int closed_segments = 0;               // of the current item
     bool segment_is_open = false;
 
-    // Scales the sums down to the reference of the softmax's latest block, if that is in their segment.
-    KM_METHOD void rescale(const Softmax &softmax, bool same_segment) {
+    // Scales the sums down to the reference of the softmax's latest block.
+    KM_METHOD void rescale(const Softmax &softmax) {
 #pragma unroll
-        for (int r = 0; r < THREAD_ROWS; r++) {
-            const float factor = same_segment ? softmax.sum_factors[r] : 1.0f;
+        for (int r = 0; r < THREAD_ROWS; r++)
 #pragma unroll
             for (int i = 0; i < THREAD_SUMS; i++)
-                at[accumulator_of(r, i)] = mul_rn(at[accumulator_of(r, i)], factor);
-        }
+                at[accumulator_of(r, i)] = mul_rn(at[accumulator_of(r, i)], softmax.sum_factors[r]);
     }
 
     // Frees the registers of a segment that has been closed, and was not its item's last.
@@ -84,8 +82,7 @@ struct Sums {
     };
     static constexpr int PACKETS = THREAD_SUMS * THREAD_ROWS / 4;
     // How many packets are read before the first is used: as many as there are registers for.
-    static constexpr int PACKETS_IN_FLIGHT =
-        FOLDS_IN_SHARED && !QUERY_IN_REGISTERS && CONSUMERS == 2 ? 16 : 8;
+    static constexpr int PACKETS_IN_FLIGHT = FOLDS_IN_SHARED && CONSUMERS == 2 ? 16 : 8;
 
     KM_DEVICE constexpr int row_in_packet(int i) {
         return i / 2 % THREAD_ROWS;

@@ -1,5 +1,6 @@
-// The loader warpgroup. It loads each item's queries, and fills the ring in the order in which the consumers
-// read: each block's keys, and then the values of the block before, even if that was another item's.
+// The loader, of one or two warpgroups. It loads each item's queries, and fills the ring in the order in
+// which the consumers read: each block's keys, and then the values of the block before, even if that was
+// another item's.
 //
 // Copies arrive on a barrier once they have landed. The PTX ISA asks for a proxy fence between such writes
 // and wgmma. None follows here, as in CUTLASS's cp.async main loop for sm_90.
@@ -18,8 +19,7 @@ KM_DEVICE void copy_queries(const km_attention_params &p, const PlannedItem &ite
         const u16 *tail = row_in<u16>(p.query_tail, item.request_index, own.head, token) - p.query_columns;
         const bool exists = item.first_row + row < item.end_row;
         const int wgmma_row = THREAD_ROWS == 2 ? row : row / 8 * 16 + row % 8;
-        const u32 to = shared_address(shared_memory()) + offset_of(buffer) +
-                       swizzled<128>(wgmma_row * 128 + threadIdx.x % 8 * 16);
+        const u32 to = address_of(buffer) + swizzled<128>(wgmma_row * 128 + threadIdx.x % 8 * 16);
 #pragma unroll
         for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
             const int column = chunk * 64 + threadIdx.x % 8 * 8;

@@ -15,7 +15,7 @@ struct Consumer {
     BlockCursor cursor;
     Stage stage;
     Handover handover;
-    Queries queries;
+    QueryBuffer queries;
     Softmax softmax;
     Sums sums;
 
@@ -25,14 +25,14 @@ struct Consumer {
         return shared_at<Packet>(HANDOVER_AT)[packet * 128 + threadIdx.x % 128];
     }
 
-    KM_METHOD void compute_weights(Stage keys, Weights &weights) {
+    KM_METHOD void make_weights(Stage keys, Weights &weights) {
         Scores scores;
         acquire(keys);
-        queries.start_scores(0, keys, scores);
+        start_scores(queries, 0, keys, scores);
         handover.wait_until_empty();
         finish_scores<0>(p, scale, cursor, queries, scores);
-        softmax.add_block(scale, scores, [] {});
-        round_weights(scores, weights);
+        softmax.raise_references(scale, scores);
+        softmax.compute_weights(scores, weights);
 
 #pragma unroll
         for (int k = 0; k < KEY_STEPS; k++)
@@ -65,10 +65,10 @@ struct Consumer {
     KM_METHOD void step() {
         Weights weights;
         if (consumer == 0)
-            compute_weights(stage, weights);
+            make_weights(stage, weights);
         else
             receive_weights(stage, weights);
-        sums.rescale(softmax, sums.segment_is_open);
+        sums.rescale(softmax);
         sums.start_product(weights, address_of(stage) + consumer * SUM_COLUMNS / 64 * STAGE_CHUNK_BYTES);
         wgmma_wait<0>();
         pin(sums.at);
@@ -80,7 +80,7 @@ struct Consumer {
     KM_METHOD void run_pass() {
         while (cursor.take_next_item()) {
             if (consumer == 0)
-                queries.start_item(0);
+                queries.wait_until_full();
 #pragma unroll 1
             for (;; cursor.block++) {
                 step();

@@ -26,7 +26,7 @@ struct Consumer {
     const ScoreScale<SOFTCAP> scale;
     BlockCursor cursor;
     Stage keys, values; // of the current block, and of the previous one
-    Queries queries;
+    QueryBuffer queries;
     Softmax softmax;
     Sums sums;
 
@@ -47,6 +47,7 @@ struct Consumer {
 
     // Ends this consumer's turn.
     KM_METHOD void start_previous_product() {
+        sums.rescale(softmax);
         acquire_in_turn(values);
         sums.start_product(weights, address_of(values));
         pass_turn(consumer);
@@ -67,14 +68,14 @@ struct Consumer {
         Scores scores;
         wgmma_wait<0>(); // nothing is pending, but ptxas loses track of that and would wait for the scores
         pin(sums.at);
-        queries.start_scores(consumer, keys, scores);
+        start_scores(queries, consumer, keys, scores);
         start_previous_product();
         const Softmax previous = softmax.restart_if(previous_ends_segment);
         finish_scores<1>(p, scale, cursor, queries, scores);
         release(keys);
-        softmax.add_block(scale, scores, [&] { finish_previous_product(); });
-        sums.rescale(softmax, !previous_ends_segment);
-        round_weights(scores, weights);
+        softmax.raise_references(scale, scores);
+        finish_previous_product();
+        softmax.compute_weights(scores, weights);
         return previous;
     }
 
@@ -98,7 +99,7 @@ struct Consumer {
             if (previous_ends_item) {
                 has_current = cursor.take_next_item();
                 if (has_current)
-                    queries.start_item(consumer);
+                    queries.wait_until_full();
                 else if (!has_previous)
                     return;
                 if (!has_current || !has_previous)
