@@ -64,7 +64,7 @@ struct Values {
 // end read as -inf: that *padding* ranks after every column, and adds nothing to a softmax.
 struct Row {
     const km_tiles_params &params;
-    u32 index; // `fresh` keeps it and the row's address out of AMD's scalar registers, which are scarce
+    u32 index;
     const element<IN_DTYPE> *data;
     u32 columns;
     u32 part_shift;
@@ -73,7 +73,7 @@ struct Row {
     Fragment next;       // the tile of the next step
 
     KM_METHOD explicit Row(const km_tiles_params &p)
-        : params(p), index(fresh(row_index())),
+        : params(p), index(row_index()),
           data(static_cast<const element<IN_DTYPE> *>(p.input) + index * p.input_stride),
           columns(COLUMNS ? COLUMNS : p.columns),
           part_shift(COLUMNS && COLUMNS <= KM_MOST_PARTS * TILE_COLUMNS ? 0 : p.part_shift),

@@ -72,14 +72,9 @@ KM_KERNEL(1024, 1) kmint_topk_radix_kernel(KM_PARAMS(km_tiles_params) p) {
     }
 
     RadixSelect select = {row};
-    select.start(p.top.k);
-    Crossing crossing;
-    do {
-        select.fill_bins(Count{}, half_precision_bin);
-        crossing = memory.bins.find(p.warps, [&](u64) { return select.target; });
-    } while (select.narrow(crossing, [](float) { return u64(1); }, half_precision_bin,
-                           {MINUS_INFINITY_ORDINAL, NAN_ORDINAL}));
-    gather(row, select.window.low);
+    const u64 threshold =
+        select.find(p.top.k, Count{}, half_precision_bin, {MINUS_INFINITY_ORDINAL, NAN_ORDINAL});
+    gather(row, threshold);
     release_next_kernel();
     sync_row();
     if (blockIdx.x != 0)

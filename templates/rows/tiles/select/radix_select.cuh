@@ -10,6 +10,7 @@
 //
 // A measure is a struct with:
 //   of(x)       an element's amount, as an integer
+//   least(x)    a lower bound on the amount of any element that is at least x
 //   WEIGHTED    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
 //               window also adds up the amounts above it, for each part of the row
 #pragma once
@@ -21,6 +22,10 @@ struct Count {
     static constexpr bool WEIGHTED = false;
 
     KM_METHOD u64 of(float) const {
+        return 1;
+    }
+
+    KM_METHOD u64 least(float) const {
         return 1;
     }
 };
@@ -100,9 +105,6 @@ KM_DEVICE void add_tile(Histogram &histogram, const Values &values, const Measur
 // Every thread of the row's blocks calls the methods together.
 struct RadixSelect {
     Row &row;
-    Window window = {};
-    u64 target = 0; // the amount that is still to be reached within the window
-    bool is_first_round = true;
     bool listed = false; // whether this block's list holds all of its keys in the window
 
     // Calls visit(key) for each key in the list.
@@ -111,6 +113,18 @@ struct RadixSelect {
 #pragma unroll 1
         for (u32 i = fresh(threadIdx.x); i < memory.list_size; i += row.params.warps * KM_WARP)
             visit(memory.list[i]);
+    }
+
+    // The first pass. If the target lies in the last bin, which is not counted, that bin's amount is unknown.
+    template <typename Measure, typename BinOf>
+    KM_METHOD Crossing first_pass(u64 target, const Measure &measure, BinOf bin_of) {
+        RadixMemory &memory = radix_memory(row.params);
+        memory.bins.clear(row.params.warps);
+        sync_block();
+        row.sweep([&](u32, const Values &values) { add_tile(memory.bins, values, measure, bin_of); });
+        const Crossing crossing = memory.bins.find(row.params.warps, [&](u64) { return target; });
+        return crossing.index == Crossing::NEVER ? Crossing{KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}
+                                                 : crossing;
     }
 
     // The keys that the first pass puts into a bin.
@@ -128,7 +142,7 @@ struct RadixSelect {
     }
 
     // A pass over the row that counts the window's keys into their bins, and lists as many as fit.
-    template <typename Measure> KM_METHOD void list_window(const Measure &measure) {
+    template <typename Measure> KM_METHOD void list_window(const Window &window, const Measure &measure) {
         RadixMemory &memory = radix_memory(row.params);
         if (Measure::WEIGHTED)
             memory.parts.clear(row.params.warps);
@@ -165,7 +179,7 @@ struct RadixSelect {
         });
         writer.flush();
         sync_block();
-        listed = uniform(memory.list_size) <= KM_RADIX_LIST_KEYS;
+        listed = memory.list_size <= KM_RADIX_LIST_KEYS;
     }
 
     // A whole warp calls this, with each lane's amount in a step's tile.
@@ -175,56 +189,38 @@ struct RadixSelect {
             radix_memory(row.params).parts.add(row.part(step), amount);
     }
 
-    // Starts a search for the key at which the running sum reaches `amount`, which is at least 1. Each round
-    // of the search is `fill_bins`, Histogram::find for `target`, and `narrow`.
-    KM_METHOD void start(u64 amount) {
-        target = amount;
-        is_first_round = true;
-        listed = false;
-    }
-
-    // bin_of(x) gives the first round's bins. It must never rise with x, and must give 0 for NaN. The result
+    // Returns a threshold: an element reaches it if the amounts of all better elements add up to less than
+    // `target`, which is at least 1.
+    //
+    // bin_of(x) gives the first pass's bins. It must never rise with x, and must give 0 for NaN. The result
     // does not depend on it.
     template <typename Measure, typename BinOf>
-    KM_METHOD void fill_bins(const Measure &measure, BinOf bin_of) {
-        Histogram &bins = radix_memory(row.params).bins;
-        bins.clear(row.params.warps);
-        if (is_first_round) {
-            sync_block();
-            row.sweep([&](u32, const Values &values) { add_tile(bins, values, measure, bin_of); });
-        } else if (listed) {
-            sync_block();
-            for_each_listed([&](u64 key) {
-                if (key >= window.low && key <= window.high)
-                    bins.add(window.bin(key), measure.of(value_of(key_ordinal(key))));
-            });
-        } else {
-            list_window(measure);
-        }
-    }
-
-    // Narrows the window to the bin that was found, and returns whether another round is needed. If not, an
-    // element reaches `window.low` if the amounts of all better elements add up to less than the starting
-    // one. least_of(x) is a lower bound on the amount of any element that is at least x.
-    template <typename Least, typename BinOf>
-    KM_METHOD bool narrow(Crossing crossing, Least least_of, BinOf bin_of, Range range) {
-        if (uniform(crossing.index) == Crossing::NEVER) {
-            if (!is_first_round)
-                return false;
-            crossing = {KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}; // the last bin's amount is unknown
-        }
-        if (is_first_round)
-            window = window_of(crossing.index, bin_of, range);
-        else
+    KM_METHOD u64 find(u64 target, const Measure &measure, BinOf bin_of, Range range) {
+        RadixMemory &memory = radix_memory(row.params);
+        listed = false;
+        Crossing crossing = first_pass(target, measure, bin_of);
+        Window window = window_of(crossing.index, bin_of, range);
+        // The search ends when the window passes the target by less than any of its elements: all are then
+        // needed.
+        while (window.low < window.high &&
+               crossing.amount - crossing.remaining >= measure.least(value_of(key_ordinal(window.low)))) {
+            window.split(row.columns);
+            memory.bins.clear(row.params.warps);
+            if (listed) {
+                sync_block();
+                for_each_listed([&](u64 key) {
+                    if (key >= window.low && key <= window.high)
+                        memory.bins.add(window.bin(key), measure.of(value_of(key_ordinal(key))));
+                });
+            } else {
+                list_window(window, measure);
+            }
+            const u64 remaining = crossing.remaining;
+            crossing = memory.bins.find(row.params.warps, [&](u64) { return remaining; });
+            if (crossing.index == Crossing::NEVER)
+                break;
             window.narrow_to(crossing.index);
-        is_first_round = false;
-        target = crossing.remaining;
-
-        // If the window passes the target by less than any of its elements, all of them are needed.
-        if (window.low >= window.high ||
-            crossing.amount - target < least_of(value_of(key_ordinal(window.low))))
-            return false;
-        window.split(row.columns);
-        return true;
+        }
+        return window.low;
     }
 };

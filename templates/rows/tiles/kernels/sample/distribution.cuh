@@ -18,6 +18,7 @@ struct Settings {
     float top_p; // 1 if off
     float min_p; // 0 if off
     u64 seed, position, random;
+    u64 threshold;    // with several passes: the lowest key that top-k and min-p keep
     ExpSum raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
     bool wants_raw_total;
 };
@@ -133,16 +134,9 @@ KM_DEVICE u64 draw_target(const km_sample_params &p, u64 kept_mass) {
     return multiply_high(settings(p).random, kept_mass) + 1;
 }
 
-// What each thread returns from sampling. Only one of the row's threads has found the token.
-struct Draw {
-    bool found;
-    u32 token;
-    float logit;
-    u64 kept_mass;
-};
-
-KM_DEVICE void write_token(const km_sample_params &p, const Row &row, const Draw &draw) {
-    row.write_index(0, draw.token);
+// One thread calls this. `x` is the token's logit.
+KM_DEVICE void write_token(const km_sample_params &p, const Row &row, u32 token, float x, u64 kept_mass) {
+    row.write_index(0, token);
     if (!p.select.values.data)
         return;
     const Settings &own = settings(p);
@@ -152,6 +146,6 @@ KM_DEVICE void write_token(const km_sample_params &p, const Row &row, const Draw
         softmax.set_temperature(own.temperature);
     float sum = all.sum;
     if (p.log_probability_kind == KM_LOG_FILTERED && !is_greedy(own.temperature) && has_softmax(all))
-        sum = larger(div_rn(float(draw.kept_mass), Mass(softmax, all).scale), 1.0f);
-    *row.output<float>(p.select.values, 0) = softmax.log_probability(draw.logit, all.max, logarithm(sum));
+        sum = larger(div_rn(float(kept_mass), Mass(softmax, all).scale), 1.0f);
+    *row.output<float>(p.select.values, 0) = softmax.log_probability(x, all.max, logarithm(sum));
 }

@@ -4,8 +4,7 @@
 #include "rows/tiles/kernels/sample/multi_pass.cuh"
 #include "rows/tiles/kernels/sample/single_pass.cuh"
 
-KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) given) {
-    const km_sample_params &p = fresh_params(given);
+KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) p) {
     if (row_index() >= p.select.rows)
         return;
     Row row(p.select);
@@ -14,8 +13,8 @@ KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) 
     if (threadIdx.x == 0)
         read_settings(p);
     sync_block();
-    const bool in_one_pass = uniform(settings(p).top.k) <= p.select.top.k;
-    const Draw draw = in_one_pass ? sample_in_single_pass(p, row) : sample_in_passes(p, row);
-    if (draw.found)
-        write_token(fresh_params(p), row, draw);
+    if (settings(p).top.k <= p.select.top.k)
+        sample_in_single_pass(p, row);
+    else
+        sample_in_passes(p, row);
 }

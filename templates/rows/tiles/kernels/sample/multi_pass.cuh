@@ -55,109 +55,99 @@ KM_DEVICE void sum_parts(RadixSelect &select, const Mass &mass, u64 threshold) {
     });
 }
 
-// One warp walks a part in column order, to the token at which the running sum of the kept masses reaches
-// `target`. Each lane takes adjacent columns, so that one scan serves a whole tile. The lane that finds the
-// token returns it, and the others return Crossing::NEVER.
-KM_DEVICE u32 search_part(const Row &row, u32 part, u64 target, const Mass &mass, u64 threshold) {
+// One warp walks a part in column order, and calls found(column) in the lane where the running sum of
+// amount_of(x, column) reaches `target`. Each lane takes adjacent columns, so that one scan serves a whole
+// tile.
+template <typename Amount, typename Found>
+KM_DEVICE void search_part(const Row &row, u32 part, u64 target, Amount amount_of, Found found) {
 #pragma unroll 1
-    for (u32 tile = 0;; tile++) {
-        const u32 first = ((part << row.part_shift) + tile) * TILE_COLUMNS + lane_index() * KM_LANE_VALUES;
+    for (u32 tile = part << row.part_shift; tile < (part + 1) << row.part_shift; tile++) {
+        const u32 first = tile * TILE_COLUMNS + lane_index() * KM_LANE_VALUES;
         u64 running[KM_LANE_VALUES];
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
             const float x = widen<IN_DTYPE>(first + i < row.columns ? row.data[first + i] : MINUS_INFINITY);
-            running[i] = (i ? running[i - 1] : 0) + kept_mass(mass, x, first + i, threshold);
+            running[i] = (i ? running[i - 1] : 0) + amount_of(x, first + i);
         }
         const u64 own = running[KM_LANE_VALUES - 1];
         const Crossing crossing = warp_crossing(own, warp_scan(own), target);
         target = crossing.remaining;
-        if (crossing.index == Crossing::NEVER && !row.ends_part(tile))
+        if (crossing.index == Crossing::NEVER)
             continue;
         u32 column = first;
 #pragma unroll
         for (const u64 sum : running)
             column += sum < target;
-        return lane_index() == crossing.index ? column : Crossing::NEVER;
+        if (lane_index() == crossing.index)
+            found(column);
+        return;
     }
 }
 
-// The argmax of a row without a softmax, whose largest value is `max`. The maxima that came with the
-// softmax's sums tell which part holds it. A whole warp calls this.
-KM_DEVICE u32 find_argmax(const Row &row, float max) {
-    if (max == -LARGEST_FLOAT) // the softmax's maximum for a row of only -inf
-        return 0;
-    u32 part = lane_index();
+// The first part that holds the row's best value, by the maxima that came with the softmax's sums. A whole
+// warp calls this.
+KM_DEVICE u32 part_of_best(const Row &row, u32 best_ordinal) {
+    u32 first = row.parts() - 1;
 #pragma unroll 1
-    while (part < row.parts() && ordinal_of(unpack_sum(part_slots()[part]).max) != ordinal_of(max))
-        part += KM_WARP;
-    u32 column = (warp_min(part) << row.part_shift) * TILE_COLUMNS + lane_index();
-    const u32 end = smaller(column + (TILE_COLUMNS << row.part_shift), row.columns);
-#pragma unroll 1
-    while (column < end && ordinal_of(widen<IN_DTYPE>(row.data[column])) != ordinal_of(max))
-        column += KM_WARP;
-    return warp_min(column);
+    for (u32 part = lane_index(); part < row.parts(); part += KM_WARP)
+        if (ordinal_of(unpack_sum(part_slots()[part]).max) == best_ordinal)
+            first = smaller(first, part);
+    return warp_min(first);
 }
 
-// Each stage fills a histogram and searches it, once or in several rounds. As turns of one loop the stages
-// share that code, which is slow to compile.
-enum Stage { TOP_K, MASS_BEFORE_TOP_P, TOP_P, DRAW };
+// A row without a softmax gets its argmax. One warp calls this.
+KM_DEVICE void write_argmax(const km_sample_params &p, const Row &row) {
+    const float max = shared_total().max;
+    const u32 best = ordinal_of(max);
+    if (max == -LARGEST_FLOAT) { // the softmax's maximum for a row of only -inf
+        if (lane_index() == 0)
+            write_token(p, row, 0, max, 0);
+        return;
+    }
+    search_part(
+        row, part_of_best(row, best), 1, [&](float x, u32) { return u64(ordinal_of(x) == best); },
+        [&](u32 column) { write_token(p, row, column, max, 0); });
+}
 
-// Applies the filters, and leaves their lowest key in `threshold` and the kept mass of each part in the
-// histogram `parts`. Returns the part that holds the drawn token.
-KM_DEVICE Crossing filter_and_draw_part(const km_sample_params &p, Row &row, const Mass &mass,
-                                        u64 &threshold) {
-    const Settings &own = settings(p);
-    RadixMemory &memory = radix_memory(p.select);
+// Applies the filters and returns their threshold. It leaves the kept mass of each part in the histogram
+// `parts`.
+KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) {
+    const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(mass.max)};
+    Settings &own = settings(p);
+    Histogram &parts = radix_memory(p.select).parts;
     const LinearBins bins(mass, shared_total());
-    const auto after_min_p = [&] { return p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f; };
-    const auto stage_after_top_k = [&] {
-        const bool renormalizes = after_min_p() || (own.top.k < COLUMNS && p.filter_order != KM_FILTER_JOINT);
-        return !(own.top_p < 1.0f) ? DRAW : renormalizes ? MASS_BEFORE_TOP_P : TOP_P;
-    };
-    threshold = mass.min_p_threshold(own.min_p);
     RadixSelect select = {row};
-    Stage stage = own.top.k < COLUMNS ? TOP_K : stage_after_top_k();
-    select.start(stage == TOP_K ? own.top.k : top_p_target(own.top_p, WHOLE_MASS));
 
-#pragma unroll 1
-    for (;;) {
-        stage = Stage(uniform(stage));
-        const bool selects = stage == TOP_K || stage == TOP_P;
-        if (stage == TOP_K) {
-            select.fill_bins(Count{}, bins);
-        } else if (stage == TOP_P) {
-            select.fill_bins(mass, bins);
-        } else if (uniform(select.listed && threshold == select.window.low)) {
-            // Top-p has left the mass above its list in the parts, and the list holds the other kept tokens.
-            select.for_each_listed([&](u64 key) {
-                if (key >= threshold)
-                    memory.parts.add(key_column(key) / TILE_COLUMNS >> row.part_shift,
-                                     mass.of(value_of(key_ordinal(key))));
-            });
-        } else {
-            const u64 by_top_k = select.window.low;
-            sum_parts(select, mass, stage == DRAW || after_min_p() ? threshold : by_top_k);
+    const bool has_top_k = own.top.k < COLUMNS;
+    const u64 by_top_k = has_top_k ? select.find(own.top.k, Count{}, bins, finite) : 0;
+    u64 threshold = larger(by_top_k, mass.min_p_threshold(own.min_p));
+    if (own.top_p < 1.0f) {
+        if (threadIdx.x == 0)
+            own.threshold = threshold;
+        u64 whole = WHOLE_MASS;
+        const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
+        if (after_min_p || (has_top_k && p.filter_order != KM_FILTER_JOINT)) {
+            sum_parts(select, mass, after_min_p ? threshold : by_top_k);
+            parts.find(p.select.warps, [](u64 total) { return total; });
+            whole = parts.total;
         }
-        if (stage == DRAW)
-            release_next_kernel();
-        const Crossing crossing = (selects ? memory.bins : memory.parts).find(p.select.warps, [&](u64 total) {
-            return selects ? select.target : draw_target(p, total);
-        });
-        if (stage == DRAW)
-            return crossing;
-        const auto least_of = [&](float x) { return stage == TOP_P ? mass.least(x) : 1; };
-        const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(shared_total().max)};
-        if (selects && uniform(select.narrow(crossing, least_of, bins, finite)))
-            continue;
-
-        threshold = larger(threshold, select.window.low);
-        if (stage != TOP_P)
-            select.start(top_p_target(own.top_p, stage == TOP_K ? WHOLE_MASS : memory.parts.total));
-        stage = stage == TOP_K ? stage_after_top_k() : stage == TOP_P ? DRAW : TOP_P;
+        const u64 by_top_p = select.find(top_p_target(own.top_p, whole), mass, bins, finite);
+        if (by_top_p >= own.threshold && select.listed) {
+            // The parts hold the mass above the list, and the list holds the other kept tokens.
+            select.for_each_listed([&](u64 key) {
+                if (key >= by_top_p)
+                    parts.add(key_column(key) / TILE_COLUMNS >> row.part_shift,
+                              mass.of(value_of(key_ordinal(key))));
+            });
+            return by_top_p;
+        }
+        threshold = larger(own.threshold, by_top_p);
     }
+    sum_parts(select, mass, threshold);
+    return threshold;
 }
 
-KM_DEVICE Draw sample_in_passes(const km_sample_params &p, Row &row) {
+KM_DEVICE void sample_in_passes(const km_sample_params &p, Row &row) {
     Denominators denominators(p);
     reduction_expect(denominators.results(row));
     row.sweep([&](u32 step, const Values &values) {
@@ -169,16 +159,20 @@ KM_DEVICE Draw sample_in_passes(const km_sample_params &p, Row &row) {
         denominators.share_totals(row);
     sync_block();
 
-    const auto searches = [] { return blockIdx.x == 0 && converged_warp_index() == 0; };
+    const bool writes = blockIdx.x == 0 && converged_warp_index() == 0;
     const Mass mass(denominators.tempered, shared_total());
-    if (!uniform(has_softmax(shared_total())))
-        return searches() ? Draw{lane_index() == 0, find_argmax(row, mass.max), mass.max, 0} : Draw{};
-    u64 threshold;
-    const Crossing part = filter_and_draw_part(p, row, mass, threshold);
-    if (!searches())
-        return {};
-    const u32 token = search_part(row, part.index, part.remaining, mass, threshold);
-    if (token == Crossing::NEVER)
-        return {};
-    return {true, token, widen<IN_DTYPE>(row.data[token]), radix_memory(p.select).parts.total};
+    if (!has_softmax(shared_total())) {
+        if (writes)
+            write_argmax(p, row);
+        return;
+    }
+    const u64 threshold = filter_row(p, row, mass);
+    release_next_kernel();
+    Histogram &parts = radix_memory(p.select).parts;
+    const Crossing drawn = parts.find(p.select.warps, [&](u64 total) { return draw_target(p, total); });
+    if (writes)
+        search_part(
+            row, drawn.index, drawn.remaining,
+            [&](float x, u32 column) { return kept_mass(mass, x, column, threshold); },
+            [&](u32 column) { write_token(p, row, column, widen<IN_DTYPE>(row.data[column]), parts.total); });
 }
