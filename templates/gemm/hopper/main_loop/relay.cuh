@@ -8,11 +8,11 @@ static_assert(MMAS == 1 && STAGES % CONSUMERS == 0 && !SUBTILE_Q);
 
 // Each consumer has a named barrier, after those of sync_warpgroup, at which it waits for its turn.
 KM_DEVICE void wait_for_turn(Place place) {
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + CONSUMERS + place.consumer) : "memory");
+    wait_for_signal(1 + CONSUMERS + place.consumer);
 }
 
 KM_DEVICE void pass_turn(Place place) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(1 + CONSUMERS + (place.consumer + 1) % CONSUMERS) : "memory");
+    signal_warpgroup(1 + CONSUMERS + (place.consumer + 1) % CONSUMERS);
 }
 
 KM_DEVICE float4 &handed_sums(int octet) {
