@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._rotary import rotary
-from ..._rotary_table import rotary_table
+from ..rotary import scaling_of, table_for
 from ..startup import Survey, is_a
 from .engine import SGLANG
 
@@ -53,38 +53,10 @@ def _gemma3(
     return self.forward_cpu(positions, hidden_states, position_embeddings, forward_batch, **kwargs)
 
 
-def _scaling_of(module: Any) -> dict[str, Any] | None:
-    """A config's `rope_parameters` for the module's table, or None if `rotary_table` cannot make it."""
-    kind = type(module).__name__
-    if module.rotary_dim % 2 or module.position_start:
-        return None
-    if kind == "RotaryEmbedding":
-        return {}
-    if kind == "Llama3RotaryEmbedding":
-        return {
-            "rope_type": "llama3",
-            "factor": module.scaling_factor,
-            "original_max_position_embeddings": module.orig_max_position,
-            "low_freq_factor": module.low_freq_factor,
-            "high_freq_factor": module.high_freq_factor,
-        }
-    if kind == "YaRNScalingRotaryEmbedding" and module.extrapolation_factor == 1:
-        return {
-            "rope_type": "yarn",
-            "factor": module.scaling_factor,
-            "original_max_position_embeddings": module.max_position_embeddings,
-            "attention_factor": module.mscale,
-            **{name: getattr(module, name) for name in ("beta_fast", "beta_slow", "truncate")},
-        }
-    return None
-
-
 def _replace_table(module: Any, scaling: dict[str, Any]) -> None:
     """Layers and drafts share a module, so it may have kmint's table already."""
-    theirs = module.cos_sin_cache
-    if vars(module).get("kmint_table") is not theirs:
-        table = rotary_table(module.rotary_dim, len(theirs), module.base, scaling, device=theirs.device)
-        module.cos_sin_cache = module.kmint_table = table
+    if vars(module).get("kmint_table") is not module.cos_sin_cache:
+        module.cos_sin_cache = module.kmint_table = table_for(module, scaling)
 
 
 def _adopt_gemma3(model: Any) -> None:
@@ -108,7 +80,7 @@ def adopt(survey: Survey, module: Any) -> None:
         _adopt_gemma3(module)
     if not is_a(module, "RotaryEmbedding"):
         return
-    scaling = None if "kmint_is_unused" in vars(module) else _scaling_of(module)
+    scaling = None if "kmint_is_unused" in vars(module) else scaling_of(module)
     if scaling is None:
         survey.leave("rotary", survey.choice.why_left("rotary") or "another table")
     elif survey.take("rotary", {"op": "rotary", "dtype": survey.dtype}):
