@@ -4,14 +4,15 @@ kmint packs them in place of the engine's own repacking, keeps the result as `km
 originals.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from .. import checkpoints
 from .._linear import linear
-from .._packed import PackedWeight
+from .._packed import PackedWeight, pack_weight
 from .layers import HALF
 from .startup import Entry, Survey
 
@@ -84,9 +85,26 @@ def from_compressed_int4(layer: Any, is_symmetric: bool) -> Packed:
     return converted(layer, checkpoints.from_compressed_tensors, "weight_packed", "weight_scale", *zeros)
 
 
-def for_each_row(scales: Tensor, widths: Sequence[int]) -> Tensor:
-    """NVFP4's global scales, from one for each part of a fused layer, `[..., parts]`, to `[..., N]`."""
-    return scales[..., [part for part, width in enumerate(widths) for _ in range(width)]]
+def from_mxfp4(layer: Any, codes: str, scales: str = "weight_scale") -> Packed:
+    """`codes` and `scales` are the tensors' names."""
+    return converted(layer, functools.partial(pack_weight, format="mxfp4"), codes, scales)
+
+
+def from_nvfp4(layer: Any, is_modelopt: bool) -> Packed:
+    """ModelOpt's or compressed-tensors'. Each part of a fused layer keeps its own global scale."""
+
+    def convert(codes: Tensor, scales: Tensor, factors: Tensor) -> PackedWeight:
+        if factors.dim() == codes.dim() - 1:
+            parts = factors.shape[-1]
+            widths = layer.logical_widths if codes.dim() == 2 else [codes.shape[1] // parts] * parts
+            factors = factors[..., [part for part, width in enumerate(widths) for _ in range(width)]]
+        if is_modelopt:
+            return pack_weight(codes, scales, format="nvfp4", global_scale=factors)
+        return checkpoints.from_compressed_tensors(codes, scales, weight_global_scale=factors)
+
+    if is_modelopt:
+        return converted(layer, convert, "weight", "weight_scale", "weight_scale_2")
+    return converted(layer, convert, "weight_packed", "weight_scale", "weight_global_scale")
 
 
 def _format_of(weights: Packed) -> Entry:

@@ -17,6 +17,11 @@ MLA_WIDTHS = (576, 512)  # of an absorbed key and its value
 ACTIVATIONS = ("silu", "gelu_tanh", "gpt_oss", "clamped_silu")
 
 
+def can_route(experts: int, choices: int, groups: int | None = None) -> bool:
+    """Whether these are within the limits of `route`."""
+    return experts <= 1024 and choices <= 32 and (groups or 1) <= 32
+
+
 def is_half(weight: Tensor) -> bool:
     """Whether a weight is plain BF16 or FP16. A quantised tensor subclass only reports such a dtype."""
     return weight.dtype in HALF and type(weight.data) is Tensor

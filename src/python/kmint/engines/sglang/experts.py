@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._route import route
-from ..layers import ACTIVATIONS, HALF, Experts, is_four_bit
+from ..layers import ACTIVATIONS, HALF, Experts, can_route, is_four_bit
 from ..startup import Survey, is_a
 from .engine import SGLANG
-
-# The limits of `route`.
-_MOST_EXPERTS, _MOST_GROUPS, _MOST_CHOICES = 1024, 32, 32
 
 
 def _groups_of(config: Any) -> int | None:
@@ -35,7 +32,7 @@ def _why_routing_left(config: Any, experts: int) -> str | None:
         return f"scoring by {scoring}"
     if shared and (shared > 1 or not config.use_grouped_topk or has_per_rank_fused_shared_slots(shared)):
         return "its slots for shared experts"
-    if experts > _MOST_EXPERTS or config.top_k > _MOST_CHOICES or (_groups_of(config) or 1) > _MOST_GROUPS:
+    if not can_route(experts, config.top_k, _groups_of(config)):
         return "too many experts"
     return None
 
