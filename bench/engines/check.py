@@ -1,6 +1,6 @@
 """Checks bits through the whole of SGLang's deterministic mode, over HTTP, with small random models.
 
-    KMINT_OPS=all,linear_4bit,moe_4bit python check.py [CASE...] [--pack]
+    KMINT_OPS=all,linear_4bit,moe_4bit python check.py [CASE...] [--pack] [--checkpoint FOLDER]
 
 Each case has a server of its own, with the prefix cache, chunked prefill and graphs on. Seeded requests run
 alone, then together, and then a prefill scores their tokens again. The exit status is 1 if a case fails.
@@ -39,6 +39,8 @@ OPTIONS = {
     "cuda-graph-config": {"decode": {"bs": [1, 4, 24]}, "prefill": {"bs": [64, 1024]}},
 }
 NO_GRAPHS = {"cuda-graph-config": {"decode": {"backend": "disabled"}, "prefill": {"backend": "disabled"}}}
+# SGLang wakes cuBLAS up with this product, which no config implies.
+START_UP_PRODUCT = '{"op": "gemm", "n": 16, "k": 16, "dtype": "f16", "b_layout": "row", "m": 16}'
 
 # A token's id and its log-probability.
 Step = tuple[int, float]
@@ -46,7 +48,7 @@ Step = tuple[int, float]
 
 @dataclass
 class Case:
-    model: str
+    model: str | Path  # one of models.py, or the folder of a real checkpoint
     options: dict[str, object] = field(default_factory=dict)
     draft: str | None = None
     equal: tuple[str, ...] = ("together", "rescored")  # the comparisons in which nothing may differ
@@ -160,7 +162,10 @@ def bake(options: dict[str, Any], pack: Path) -> dict[str, str]:
         ("kv-cache-dtype", "kv-cache-dtype"),
     ):
         command += [f"--{ours}", str(options[theirs])] if theirs in options else []
-    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}, check=True, capture_output=True)
+    without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+    baked = subprocess.run(command, env=without_gpu, check=False, capture_output=True, text=True)
+    if baked.returncode:
+        raise RuntimeError(baked.stderr)
     return {
         "KMINT_PACKS": str(pack),
         "KMINT_COMPILE": "never",
@@ -170,14 +175,18 @@ def bake(options: dict[str, Any], pack: Path) -> dict[str, str]:
 
 def run(name: str, folder: Path, from_pack: bool) -> dict[str, Any]:
     case, own = CASES[name], tempfile.mkdtemp(prefix="kmint-check-")
-    options = OPTIONS | case.options | {"model-path": write_config(case.model, own)}
+    model = case.model if isinstance(case.model, Path) else write_config(case.model, own)
+    options = OPTIONS | case.options | {"model-path": model}
     if case.draft:
         options["speculative-draft-model-path"] = write_config(case.draft, own)
     if "enable-lora" in options:
         options["lora-paths"] = f"adapter={write_adapter(Path(own, 'adapter'))}"
-    variables = {"COMPARE_ATTENTION": "1"} | (bake(options, Path(own, "model.pack")) if from_pack else {})
+    variables = bake(options, Path(own, "model.pack")) if from_pack else {}
+    if os.getenv("KMINT_OPS"):
+        variables["COMPARE_ATTENTION"] = "1"
     with started(options, variables, folder / f"{name}.log") as server:
-        return run_requests(server, requests_of(case)) | {"log": server.log.read_text(errors="replace")}
+        runs = run_requests(server, requests_of(case))
+        return runs | {"log": server.log.read_text(errors="replace"), "from_pack": from_pack}
 
 
 def judge(case: Case, runs: dict[str, Any]) -> tuple[list[str], list[str]]:
@@ -188,7 +197,9 @@ def judge(case: Case, runs: dict[str, Any]) -> tuple[list[str], list[str]]:
         if name in runs:
             other = [step for steps in runs[name] for step in steps]
             count = sum(ours != theirs for ours, theirs in zip(alone, other, strict=True))
-            findings[f"{name}: {count} of {len(alone)} differ"] = count == 0 or name not in case.equal
+            equal = sum(ours == theirs for ours, theirs in zip(runs["alone"], runs[name], strict=True))
+            counts = f"{count} of {len(alone)} tokens differ, and {equal} of {len(runs[name])} requests are equal"
+            findings[f"{name}: {counts}"] = count == 0 or name not in case.equal
     # Equal results would prove nothing if the model gave the same few, or if no draft were ever accepted.
     distinct = len({log_probability for _, log_probability in alone})
     findings[f"{distinct} distinct log-probabilities"] = distinct > len(alone) // 2
@@ -204,6 +215,9 @@ def judge(case: Case, runs: dict[str, Any]) -> tuple[list[str], list[str]]:
         findings["the plug-in did not start"] = False
     if missing := runs["log"].count("could not load every kernel"):
         findings[f"{missing} entries did not load"] = False
+    if runs["from_pack"]:
+        missed = set(re.findall(r"falling back to .* because (\{.*?\})", runs["log"])) - {START_UP_PRODUCT}
+        findings[f"from a pack, with {len(missed)} fallbacks {' '.join(sorted(missed))}".strip()] = not missed
     return list(findings), [finding for finding, is_right in findings.items() if not is_right]
 
 
@@ -211,9 +225,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all, or some of {', '.join(CASES)}")
     parser.add_argument("--pack", action="store_true", help="start from packs, under KMINT_COMPILE=never")
-    parser.add_argument("--jobs", type=int, default=len(CASES), help="the most servers at a time")
+    parser.add_argument("--checkpoint", type=Path, help="a real model's folder, for the case `checkpoint`")
+    parser.add_argument("--jobs", type=int, default=6, help="the most servers at a time; each takes 5 GB")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     arguments = parser.parse_args()
+    if arguments.checkpoint:
+        CASES["checkpoint"] = Case(arguments.checkpoint, {"load-format": "auto"})
     names = arguments.cases or list(CASES)
     if unknown := set(names) - CASES.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}")

@@ -86,6 +86,27 @@ _DEEPSEEK = _COMMON | {
     "max_position_embeddings": 163840,
     "quantization_config": _BLOCK_FP8,
 }
+_INT4 = {"bits": 4, "group_size": 128}
+_AWQ = {"quantization_config": _INT4 | {"quant_method": "awq", "zero_point": True}}
+_GPTQ = {"quantization_config": _INT4 | {"quant_method": "gptq", "sym": True, "desc_act": False}}
+_UNCONVERTED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": _UNCONVERTED}}
+_GPT_OSS = _COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 4,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7.0,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size": 201088,
+}
 
 MODELS = {
     "llama": _LLAMA,  # Llama-3.1-8B
@@ -93,6 +114,9 @@ MODELS = {
     "qwen-fp8": _QWEN
     | {"quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": ["lm_head", *_ROUTERS]}},
     "deepseek": _DEEPSEEK,  # DeepSeek-V3
+    "llama-awq": _LLAMA | _AWQ,
+    "qwen-gptq": _QWEN | _GPTQ,
+    "gpt-oss": _GPT_OSS | _MXFP4,  # gpt-oss-20b
 }
 
 # The checks start many servers at once, so their models are small. Most share their layers' shapes.
@@ -110,13 +134,7 @@ _SMALL = _COMMON | {
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 _WINDOWS = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _DRAFT = _LLAMA | _SMALL | {"num_hidden_layers": 1}
-_GPT_OSS = (
-    _SMALL | _WINDOWS | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64}
-)
-_GPT_OSS |= {"intermediate_size": 512, "num_local_experts": 8, "num_experts_per_tok": 4, "swiglu_limit": 7.0}
-_INT4 = {"bits": 4, "group_size": 128}
-_UNCONVERTED = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-_MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": _UNCONVERTED}
+_SMALL_GPT_OSS = _GPT_OSS | _SMALL | _WINDOWS | {"head_dim": 64, "intermediate_size": 512, "num_local_experts": 8}
 
 SMALL_MODELS = {
     "small-llama": _LLAMA | _SMALL,
@@ -135,15 +153,10 @@ SMALL_MODELS = {
     | _WINDOWS
     | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "tie_word_embeddings": True}
     | {"hidden_act": "gelu_pytorch_tanh", "query_pre_attn_scalar": 168},
-    "small-gpt-oss": _GPT_OSS,
-    "small-awq": _LLAMA
-    | _SMALL
-    | {"quantization_config": _INT4 | {"quant_method": "awq", "zero_point": True}},
-    "small-gptq": _QWEN
-    | _SMALL
-    | _EXPERTS
-    | {"quantization_config": _INT4 | {"quant_method": "gptq", "sym": True, "desc_act": False}},
-    "small-mxfp4": _GPT_OSS | {"hidden_size": 960, "intermediate_size": 480, "quantization_config": _MXFP4},
+    "small-gpt-oss": _SMALL_GPT_OSS,
+    "small-awq": _LLAMA | _SMALL | _AWQ,
+    "small-gptq": _QWEN | _SMALL | _EXPERTS | _GPTQ,
+    "small-mxfp4": _SMALL_GPT_OSS | _MXFP4 | {"hidden_size": 960, "intermediate_size": 480},
     "small-hybrid": _SMALL
     | _EXPERTS
     | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
@@ -160,6 +173,8 @@ def write_config(model: str, parent: str | None = None, layers: int | None = Non
     folder = Path(parent or tempfile.mkdtemp(), model)
     folder.mkdir(parents=True, exist_ok=True)
     config = (MODELS | SMALL_MODELS)[model] | ({"num_hidden_layers": layers} if layers else {})
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][: config["num_hidden_layers"]]
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     return str(folder)
 

@@ -3,15 +3,14 @@
 import contextlib
 import http.client
 import json
-import os
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import forking
 
 HOST = "127.0.0.1"
 OPTIONS = {
@@ -61,7 +60,7 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
-def _words(options: Mapping[str, object]) -> Iterator[str]:
+def words(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         if value is True:
             yield f"--{name}"
@@ -73,16 +72,10 @@ def _words(options: Mapping[str, object]) -> Iterator[str]:
 def started(options: Mapping[str, object], variables: Mapping[str, str], log: Path) -> Iterator[Server]:
     """`options` are SGLang's, without their dashes, and `variables` are added to the environment."""
     server = Server(_free_port(), log)
-    program = Path(__file__).with_name("sglang_server.py")
-    command = [sys.executable, program, *_words({**OPTIONS, "host": HOST, "port": server.port, **options})]
-    with log.open("w") as file:
-        process = subprocess.Popen(command, env=os.environ | variables, stdout=file, stderr=file)
-    try:
+    arguments = words({**OPTIONS, "host": HOST, "port": server.port, **options})
+    with forking.running("sglang_server", arguments, variables, log) as process:
         while not server.is_ready():
-            if process.poll() is not None:
+            if not process.is_alive():
                 raise RuntimeError(f"the server did not start; see {log}")
-            time.sleep(0.5)
+            time.sleep(0.1)
         yield server
-    finally:
-        process.kill()  # its other processes end with it
-        process.wait()

@@ -48,7 +48,7 @@ def emit(**results: Any) -> None:
         "mode": options.mode,
         "kmint": os.getenv("KMINT_OPS", ""),
     }
-    print(json.dumps(run | results), flush=True)
+    os.write(1, f"{json.dumps(run | results)}\n".encode())  # in one piece, as other runs share the file
 
 
 class Model:
@@ -131,7 +131,8 @@ def compare(model: Model) -> None:
 @torch.no_grad()
 def measure(server_args: Any, port_args: Any, *_: Any) -> None:
     model = Model(model_batch._load_rank_model(server_args, port_args, 0, 0, False)[0])
-    for sizes in PREFILLS.values():  # the engine compiles some kernels at their first call
+    prefills = {} if options.decodes else PREFILLS
+    for sizes in prefills.values() or [(0, 256)]:  # the engine compiles some kernels at their first call
         logits = model.prefill(*sizes)()[1]
         assert logits.isfinite().all(), "the logits are not finite"
         assert logits.std() > 0.1, "the logits hardly vary"
@@ -145,9 +146,11 @@ def measure(server_args: Any, port_args: Any, *_: Any) -> None:
     with turns.alone():
         for name, contexts in DECODES.items():
             emit(**{f"decode {name}": timing.replay_microseconds(model.decode_graph(contexts))})
+    if not prefills and not options.kernels:
+        return
     timing.kernel_microseconds(lambda: None)  # the profiler starts slowly, and must not be on for the above
     with turns.alone():
-        for name, sizes in PREFILLS.items():
+        for name, sizes in prefills.items():
             runs = [timing.kernel_microseconds(model.prefill(*sizes)) for _ in range(3)]
             _, median, _ = sorted(runs, key=lambda kernels: sum(kernels.values()))
             emit(**{f"prefill {name}": sum(median.values())})
@@ -167,6 +170,7 @@ def settings() -> dict[str, Any]:
         "sampling_backend": "pytorch",
         "grammar_backend": "none",
         "disable_radix_cache": True,
+        "disable_hybrid_swa_memory": True,  # `decode_graph` fills one pool
         "cuda_graph_config": {"decode": {"bs": BATCHES}, "prefill": {"backend": "disabled"}},
         "max_running_requests": max(BATCHES),
         "context_length": 40960,
@@ -187,6 +191,7 @@ if __name__ == "__main__":
         "--compare", action="store_true", help="also compare each hook with SGLang's function"
     )
     parser.add_argument("--kernels", action="store_true", help="also list the kernels of each figure")
+    parser.add_argument("--decodes", action="store_true", help="time no prefill")
     parser.add_argument("--warm", action="store_true", help="time nothing: fill the caches, with two layers")
     options = parser.parse_args()
     turns = timing.Turns()

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from typing import Any
 
+import sglang_forkable  # noqa: F401
 import torch
 from models import randomize
 from sglang.launch_server import run_server
@@ -49,12 +50,10 @@ def compare_attention() -> None:
     _attend.replacement = both
 
 
-# SGLang's other processes import this file too.
-loader.initialize_dummy_weights = randomize
-lora.DefaultModelLoader = AdapterLoader
-if os.getenv("COMPARE_ATTENTION"):
-    compare_attention()
-
-if __name__ == "__main__":
+if __name__ == "__main__":  # SGLang's other processes are forks of this one, so they keep these changes
+    loader.initialize_dummy_weights = randomize
+    lora.DefaultModelLoader = AdapterLoader
+    if os.getenv("COMPARE_ATTENTION"):
+        compare_attention()
     load_plugins()
     run_server(prepare_server_args(sys.argv[1:]))
