@@ -198,7 +198,9 @@ def judge(case: Case, runs: dict[str, Any]) -> tuple[list[str], list[str]]:
             other = [step for steps in runs[name] for step in steps]
             count = sum(ours != theirs for ours, theirs in zip(alone, other, strict=True))
             equal = sum(ours == theirs for ours, theirs in zip(runs["alone"], runs[name], strict=True))
-            counts = f"{count} of {len(alone)} tokens differ, and {equal} of {len(runs[name])} requests are equal"
+            counts = (
+                f"{count} of {len(alone)} tokens differ, and {equal} of {len(runs[name])} requests are equal"
+            )
             findings[f"{name}: {counts}"] = count == 0 or name not in case.equal
     # Equal results would prove nothing if the model gave the same few, or if no draft were ever accepted.
     distinct = len({log_probability for _, log_probability in alone})

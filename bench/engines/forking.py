@@ -1,4 +1,4 @@
-"""Runs programs in forks of one process that has imported SGLang, which takes longer than the rest of a start."""
+"""Runs programs in forks of one process that has imported SGLang, since that import is most of a start."""
 
 import contextlib
 import multiprocessing
@@ -41,7 +41,9 @@ def running(
         process.join()
 
 
-def run(module: str, arguments: Iterable[object], variables: Mapping[str, str], log: Path | None = None) -> bool:
+def run(
+    module: str, arguments: Iterable[object], variables: Mapping[str, str], log: Path | None = None
+) -> bool:
     """Waits for the program, and returns whether it succeeded."""
     with running(module, arguments, variables, log) as process:
         process.join()

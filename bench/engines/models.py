@@ -134,7 +134,9 @@ _SMALL = _COMMON | {
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 _WINDOWS = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _DRAFT = _LLAMA | _SMALL | {"num_hidden_layers": 1}
-_SMALL_GPT_OSS = _GPT_OSS | _SMALL | _WINDOWS | {"head_dim": 64, "intermediate_size": 512, "num_local_experts": 8}
+_SMALL_GPT_OSS = (
+    _GPT_OSS | _SMALL | _WINDOWS | {"head_dim": 64, "intermediate_size": 512, "num_local_experts": 8}
+)
 
 SMALL_MODELS = {
     "small-llama": _LLAMA | _SMALL,

@@ -58,7 +58,9 @@ def tokens_a_second(server: Server, concurrency: int, options: argparse.Namespac
 def warm_up(server: Server, options: argparse.Namespace) -> None:
     """The engine loads some kernels at their first call, and the benchmark warms up with only one request."""
     prompts = [[token] * options.prompt for token in range(10, 15)]
-    server.call("/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 4, "temperature": 0}})
+    server.call(
+        "/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
+    )
 
 
 def measure(run: str, model: str, options: argparse.Namespace) -> list[float]:
@@ -67,6 +69,7 @@ def measure(run: str, model: str, options: argparse.Namespace) -> list[float]:
     settings = {
         "model-path": model,
         "skip-tokenizer-init": False,
+        "skip-server-warmup": False,
         "enable-deterministic-inference": mode == "deterministic",
         "max-running-requests": most,
         "max-total-tokens": most * context + 8192,
@@ -83,7 +86,9 @@ def measure(run: str, model: str, options: argparse.Namespace) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", default=RUNS, help="the others are set against the first")
+    parser.add_argument(
+        "runs", nargs="*", metavar="RUN", default=RUNS, help="the others are set against the first"
+    )
     parser.add_argument("--waves", type=int, default=1, help="the requests, as a multiple of the concurrency")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--prompt", type=int, default=2000, help="tokens in")

@@ -17,7 +17,8 @@ pytestmark = needs_sources
 HERE = Path(__file__).parent
 BENCHMARKS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))
 PLANNED = BENCHMARKS["MODELS"] | BENCHMARKS["SMALL_MODELS"]
-for name in "small-awq", "small-gptq", "small-mxfp4":  # packing their weights needs a GPU
+# Packing 4-bit weights needs a GPU.
+for name in "llama-awq", "qwen-gptq", "gpt-oss", "small-awq", "small-gptq", "small-mxfp4":
     del PLANNED[name]
 PLANNED["eagle3"] = PLANNED["llama"] | {
     "architectures": ["LlamaForCausalLMEagle3"],
