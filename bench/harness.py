@@ -44,10 +44,15 @@ def _span(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def count_of_copies(operand: torch.Tensor) -> int:
+    """Enough to exceed twice the L2 cache."""
+    l2_bytes: int = torch.cuda.get_device_properties(operand.device).L2_cache_size
+    return min(2 * l2_bytes // operand.nbytes + 1, MOST_COPIES)
+
+
 def copies_of(operand: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Enough copies to exceed twice the L2 cache, each with the operand's strides and alignment."""
-    l2_bytes = torch.cuda.get_device_properties(operand.device).L2_cache_size
-    count = min(2 * l2_bytes // operand.nbytes + 1, MOST_COPIES)
+    """That many copies, each with the operand's strides and alignment."""
+    count = count_of_copies(operand)
     step = 256 // operand.element_size()
     offset = int(operand.storage_offset()) % step
     span = _span(operand)
