@@ -53,10 +53,6 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
     Stage stage;
     Sums sums;
     Store store;
-#if RELAY
-    if (place.consumer == CONSUMERS - 1)
-        pass_turn(place);
-#endif
     for_each_tile<true>(p, [&](const Tile &tile) {
         if (is_idle(p, tile, place, 0)) {
             skip_stages(p, place, stage);

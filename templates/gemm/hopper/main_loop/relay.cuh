@@ -6,13 +6,10 @@
 
 static_assert(MMAS == 1 && STAGES % CONSUMERS == 0 && !SUBTILE_Q);
 
-// Each consumer has a named barrier, after those of sync_warpgroup, at which it waits for its turn.
-KM_DEVICE void wait_for_turn(Place place) {
-    wait_for_signal(1 + CONSUMERS + place.consumer);
-}
-
-KM_DEVICE void pass_turn(Place place) {
-    signal_warpgroup(1 + CONSUMERS + (place.consumer + 1) % CONSUMERS);
+// A stage's turn comes once the stage before it has been released. The very first has its turn at once.
+KM_DEVICE void wait_for_turn(Stage stage) {
+    const Stage before = {stage.index ? stage.index - 1 : STAGES - 1, stage.parity ^ (stage.index > 0)};
+    before.wait_until_empty();
 }
 
 KM_DEVICE float4 &handed_sums(int octet) {
@@ -53,7 +50,7 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stag
                 asm volatile("" : "+r"(expanded[i / 4][i % 4])::"memory");
         } while (++pass < -p.m);
 
-        wait_for_turn(place);
+        wait_for_turn(stage);
 #pragma unroll
         for (int octet = 0; octet < TILE_Q / 8; octet++)
             reinterpret_cast<float4 *>(sums[0])[octet] = step ? handed_sums(octet) : float4{};
@@ -68,7 +65,6 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &, Place place, Stag
 #pragma unroll
         for (int octet = 0; octet < TILE_Q / 8; octet++)
             handed_sums(octet) = reinterpret_cast<const float4 *>(sums[0])[octet];
-        pass_turn(place);
         release(stage, place);
     }
 }
