@@ -40,6 +40,11 @@ def is_timed(name: str, tokens: int) -> bool:
     return name != "humming_invariant" or tokens <= MOST_INVARIANT_TOKENS
 
 
+def check_agreement(layer: Layer, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    if not (ours - theirs).float().norm() < 0.02 * ours.float().norm():
+        raise SystemExit(f"kmint and Humming disagree on {layer}")
+
+
 def linear_cases(layer: Layer, names: Sequence[str], counts: Sequence[int]) -> Cases:
     weight = Weight.random(layer, *layer.sizes)
     copies = range(harness.count_of_copies(weight.codes))
@@ -57,8 +62,7 @@ def linear_cases(layer: Layer, names: Sequence[str], counts: Sequence[int]) -> C
     for tokens in counts:
         x = random_floats(layer, tokens, layer.sizes[1])
         if "humming" in calls:  # it has the same weight
-            ours, theirs = calls["kmint"][0](x).float(), calls["humming"][0](x).float()
-            assert (ours - theirs).norm() < 0.02 * ours.norm(), f"kmint and Humming disagree on {layer}"
+            check_agreement(layer, calls["kmint"][0](x), calls["humming"][0](x))
         timed = [name for name in calls if is_timed(name, tokens)]
         yield tokens, {name: [functools.partial(call, x) for call in calls[name]] for name in timed}
 
