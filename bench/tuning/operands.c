@@ -123,6 +123,7 @@ void sweep_describe(const sweep_operands *operands, int copy, km_call *call) {
                           .gemm = sweep_dense_args(operands, shape->grouped ? 0 : copy),
                           .packing = shape->packing,
                           .grouped = shape->grouped,
+                          .gather = shape->gather,
                           .a_index = operands->a_index};
     if (shape->grouped) {
         product.gemm.a = only_matrix(product.gemm.a);

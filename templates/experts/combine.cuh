@@ -16,11 +16,13 @@ struct Choices {
 
     // Volatile, so that the values come from L2 even where this runs ahead of wait_for_previous_kernel.
     KM_METHOD Choices(const km_combine_params &p, u32 token, int first) {
-        const volatile int *rows = p.row_of_choice + token * p.k;
+        const volatile int *rows = p.row_of_choice;
         const volatile float *weights = p.weights + token * p.weights_token_stride;
         const int lane = threadIdx.x % KM_WARP, slot = first + lane;
         if (lane < AT_ONCE && slot < p.k) {
-            row = rows[slot];
+            row = !p.choices.experts                   ? rows[token * p.k + slot]
+                  : chosen_expert(p.choices, slot) < 0 ? -1
+                                                       : slot;
             weight = weights[slot * p.weights_choice_stride];
         }
     }

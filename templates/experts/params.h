@@ -3,6 +3,7 @@
  * gets a row. */
 #pragma once
 
+#include "gemm/schedule/choices.h"
 #include "rows/teams/params.h"
 
 enum { KM_SORT_EXPERTS_PER_BLOCK = 8, KM_SORT_MOST_THREADS = 1024, KM_SORT_SHARED_BYTES = 128 };
@@ -31,6 +32,7 @@ typedef struct km_combine_params {
     const void *rows;
     long long row_stride;
     const int *row_of_choice;
+    km_choices choices; /* if given, in place of row_of_choice: one token's, whose rows are in their order */
     const float *weights; /* [tokens, k] */
     long long weights_token_stride, weights_choice_stride;
     void *out; /* [tokens, columns] */

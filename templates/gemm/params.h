@@ -1,6 +1,7 @@
 /* The argument of every GEMM kernel. Both the host and the templates include this file. */
 #pragma once
 
+#include "gemm/schedule/choices.h"
 #include "primitives/divisor.h"
 
 /* FP8 products are added into FP32 after every so many of K. It is also the side of a scale's block. */
@@ -61,8 +62,9 @@ typedef struct km_gemm_params {
     long long group_rows_stride;
     long long bias_batch_stride;
     const int *a_index; /* [M], where a is gathered */
+    km_choices choices; /* if given, in place of group_rows and a_index: the group of each row of one token */
     int groups_have_offsets;
-    int groups_are_ready; /* group_rows may be read without waiting for the previous kernel */
+    int groups_are_ready; /* group_rows or choices may be read without waiting for the previous kernel */
     int even_tiles; /* a group's rows are shared evenly among its tiles, and do not fill the first ones */
 
     float limit; /* of a clamped gate */

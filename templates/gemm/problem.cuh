@@ -25,7 +25,7 @@ KM_DEVICE int size_k(const km_gemm_params &p) {
 
 // The row of a, and of its scales, behind row m of the product.
 KM_DEVICE int a_row(const km_gemm_params &p, int m) {
-    return GATHER ? p.a_index[m] : m;
+    return !GATHER ? m : p.choices.experts ? 0 : p.a_index[m];
 }
 
 KM_DEVICE int smaller(int x, int y) {

@@ -92,6 +92,17 @@ def test_other_ranks_experts_and_padding_add_nothing(device, kind):
     assert not layer(x, weights, torch.full_like(experts, -1)).any()
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("hidden", [384, 75])
+def test_a_lone_token_needs_no_order_among_its_choices(device, dtype, hidden):
+    layer = Layer.random(12, hidden, 256, torch.bfloat16, device, bias=True)
+    rows = [[11, 0, 5, 5, -1, 12], [-1, 12, -1, 2**31 - 1, -7, 40], [3, 3, 3, 3, 3, 3]]
+    experts = torch.tensor(rows, device=device, dtype=dtype).t().contiguous().t()
+    x, weights = layer.tokens(3), torch.rand(3, 6, device=device)
+    alone = [layer(x[i : i + 1], weights[i : i + 1], experts[i : i + 1]) for i in range(3)]
+    assert torch.equal(torch.cat(alone), layer(x, weights, experts))
+
+
 def test_no_tokens_leading_dimensions_a_scale_and_in_place(device):
     layer = Layer.random(12, 384, 256, torch.bfloat16, device)
     assert layer(layer.tokens(0), *choices(0, 12, 3, device)).shape == (0, 384)

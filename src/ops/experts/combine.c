@@ -30,6 +30,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
         .rows = args->rows.data,
         .row_stride = args->rows.strides[0],
         .row_of_choice = args->row_of_choice,
+        .choices = args->choices,
         .weights = args->weights.data,
         .weights_token_stride = args->weights.strides[0],
         .weights_choice_stride = args->weights.strides[1],

@@ -33,6 +33,7 @@ typedef struct km_combine_args {
     kmint_tensor weights;
     kmint_tensor out;
     const int32_t *row_of_choice;
+    km_choices choices;
     float scale;
 } km_combine_args;
 

@@ -5,7 +5,8 @@
  *   product    multiplies those rows by down
  *   combine    sums each token's rows, weighted
  *
- * With FP8 weights, a quantiser precedes each product. */
+ * With FP8 weights, a quantiser precedes each product. With other weights a lone token needs no sort: its
+ * rows stay in the order of its choices, which the other three kernels read for themselves. */
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/util.h"
@@ -25,6 +26,7 @@ typedef struct layer {
     bool fp8, block_scales, static_scales;
     bool sorts_with_quantizer; /* the sort and the first quantiser are one launch */
     km_sort_params sort;
+    km_choices unsorted; /* given where there is no sort */
 } layer;
 
 static bool same_shape(const kmint_tensor *x, const kmint_tensor *y) {
@@ -115,6 +117,11 @@ static kmint_tensor scratch(const layer *l, kmint_dtype dtype, int64_t rows, int
 
 static kmint_status add_sort(layer *l) {
     const kmint_tensor *experts = &l->args->experts;
+    if (!l->fp8 && experts->shape[0] == 1 && l->rows <= km_min(l->experts, KM_MOST_UNSORTED_CHOICES)) {
+        l->unsorted =
+            (km_choices){experts->data, experts->strides[1], experts->dtype == KMINT_I64, (int)l->experts};
+        return KMINT_OK;
+    }
     int *offsets = km_sequence_take(l->sequence, (l->experts + 2 * l->rows) * (int64_t)sizeof(int));
     l->sort = (km_sort_params){
         .experts = experts->data,
@@ -173,6 +180,8 @@ static kmint_status add_product(const layer *l, bool first, kmint_tensor *rows) 
         .grouped = true,
         .offsets = kmint_vector(l->sort.offsets, KMINT_I32, l->experts),
         .expected_rows = km_ceil_div(l->rows * l->experts, km_max(args->all_experts, l->experts)),
+        .gather = first,
+        .choices = l->unsorted,
         .a_index = first ? l->sort.token_of_row : NULL,
         .k_major_only = true,
         .offsets_are_ready = !first,
@@ -218,5 +227,6 @@ kmint_status km_moe_compose(const kmint_moe_args *args, km_sequence *sequence) {
     KM_TRY(add_product(&l, true, &combine.rows));
     KM_TRY(add_product(&l, false, &combine.rows));
     combine.row_of_choice = l.sort.row_of_choice;
+    combine.choices = l.unsorted;
     return km_sequence_add(sequence, &km_op_moe_combine, &combine);
 }

@@ -15,7 +15,7 @@ typedef struct operands {
 static kmint_status describe_groups(const km_product *product, km_gemm_params *params) {
     const char *op = product->op;
     const kmint_tensor *a = &product->gemm.a, *b = &product->gemm.b;
-    const bool offsets = km_tensor_given(&product->offsets);
+    const bool offsets = km_tensor_given(&product->offsets) || product->choices.experts;
     if (offsets == km_tensor_given(&product->counts))
         return km_fail(KMINT_ERROR_INVALID, "%s: offsets and counts are both %s; give one of them", op,
                        offsets ? "given" : "missing");
@@ -25,7 +25,7 @@ static kmint_status describe_groups(const km_product *product, km_gemm_params *p
     if (groups > KM_GEMM_MAX_GROUPS)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "%s: there are %" PRId64 " experts; the most is %d", op,
                        groups, KM_GEMM_MAX_GROUPS);
-    if (rows->shape[0] != groups)
+    if (rows->shape[0] != groups && !product->choices.experts)
         return km_fail(KMINT_ERROR_INVALID, "%s: %s is %s but b is %s; it must be [%" PRId64 "]", op, name,
                        km_shape_text(rows).text, km_shape_text(b).text, groups);
     if (a->rank != (offsets ? 2 : 3) || (!offsets && a->shape[0] != groups))
@@ -39,6 +39,7 @@ static kmint_status describe_groups(const km_product *product, km_gemm_params *p
     params->groups_have_offsets = offsets;
     params->groups_are_ready = product->offsets_are_ready;
     params->a_index = product->a_index;
+    params->choices = product->choices;
     return KMINT_OK;
 }
 
@@ -52,7 +53,7 @@ static kmint_status check_sizes(const km_product *product, const operands *x) {
         return km_fail(KMINT_ERROR_INVALID, "%s: a is %s but b is %s; the batches must match, or one be 1",
                        op, km_shape_text(&args->a).text, km_shape_text(&args->b).text);
     const int64_t batch = x->a.batch == 1 && !product->grouped ? x->b.batch : x->a.batch;
-    const int64_t rows = product->a_index ? x->out.rows : x->a.rows;
+    const int64_t rows = product->gather ? x->out.rows : x->a.rows;
     const int64_t columns = args->activation ? x->b.rows / 2 : x->b.rows;
     if (x->out.batch != batch || x->out.rows != rows || x->out.columns != columns) {
         const kmint_tensor wanted = batch == 1 && args->out.rank == 2
@@ -107,7 +108,7 @@ static bool is_aligned(const km_product *product, const operands *x) {
     if ((product->grouped && !km_is_k_major(x->a)) || (product->k_major_only && !km_is_k_major(x->b)))
         return false;
     /* The gathering loader counts a's 16-byte packets in 32 bits. */
-    if (product->a_index &&
+    if (product->gather &&
         x->a.rows * x->a.view.row_stride * km_dtype_bytes(args->a.dtype) / 16 >= UINT32_MAX)
         return false;
     if (product->packing.format)
@@ -157,7 +158,7 @@ kmint_status km_gemm_describe(const km_product *product, km_call *call) {
         .unaligned = !is_aligned(product, &x),
         .activation = (int)args->activation,
         .grouped = product->grouped,
-        .gather = product->a_index != NULL,
+        .gather = product->gather,
         .packing = product->packing,
     };
     call->problem = km_gemm_problem(&shape);

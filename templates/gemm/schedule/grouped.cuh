@@ -3,6 +3,8 @@
 // A group is one index of the batch. With offsets, the groups' rows follow one another in the same a and out,
 // whose batch strides are 0. With counts, each group has the first rows of its own matrix. Every block works
 // out the same table from these, so the host never needs them.
+//
+// With choices, the rows need not be sorted: each is a row of tiles by itself, and names its own group.
 #pragma once
 
 #include "gemm/problem.cuh"
@@ -71,10 +73,23 @@ KM_DEVICE void fill_table(const km_gemm_params &p, GroupTable &table, u32 height
     }
 }
 
+// Run by the first warp, in place of fill_table. The table lists the rows that have a group, each with that
+// group in place of its row of tiles, and its last entry counts them.
+KM_DEVICE void list_choices(const km_gemm_params &p, GroupTable &table) {
+    const int group = threadIdx.x < p.m ? chosen_expert(p.choices, threadIdx.x) : -1;
+    const u32 place = over_lower_lanes<true>(group >= 0);
+    if (group >= 0)
+        table[place] = {threadIdx.x, u32(group)};
+    if (threadIdx.x == KM_WARP - 1)
+        table[MAX_GROUPS].tile_row = place + (group >= 0);
+}
+
 KM_DEVICE void prepare_schedule(const km_gemm_params &p, u8 *table, int height) {
     if (threadIdx.x < KM_WARP) {
         if (!p.groups_are_ready)
             wait_for_previous_kernel();
+        if (p.choices.experts)
+            return list_choices(p, *reinterpret_cast<GroupTable *>(table));
         fill_table(p, *reinterpret_cast<GroupTable *>(table), height);
     }
 }
@@ -88,6 +103,10 @@ KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int 
     constexpr u32 BAND = 16, ROW_UNIT = 16, ROUGH_WAVE = 128;
     const km_group_start *starts = reinterpret_cast<const km_group_start *>(table);
     const u32 tiles_n = p.tiles_n, tile_row = index / tiles_n;
+    const int first_n = int(index - tile_row * tiles_n) * width;
+    if (p.choices.experts)
+        return {int(starts[tile_row].tile_row), int(starts[tile_row].row), first_n, 1};
+
     int group = 0;
 #pragma unroll
     for (int step = MAX_GROUPS / 2; step > 0; step /= 2)
@@ -96,7 +115,7 @@ KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int 
     const u32 rows = end.row - start.row, tile_rows = end.tile_row - start.tile_row;
     const int first_row = p.groups_have_offsets ? start.row : 0;
     if (tile_rows == 1)
-        return {group, first_row, int(index - tile_row * tiles_n) * width, int(rows)};
+        return {group, first_row, first_n, int(rows)};
 
     const u32 above = (tile_row - start.tile_row) / BAND * BAND;
     const u32 band = smaller(tile_rows - above, BAND), in_band = index - (start.tile_row + above) * tiles_n;

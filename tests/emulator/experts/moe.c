@@ -97,6 +97,14 @@ Test(emulated_moe, bf16_on_mma_sync) {
                 (layer){7, 12, 11, 72, 24, KMINT_I32});
 }
 
+/* It has no sort. Some choices repeat, and some are of other ranks. */
+Test(emulated_moe, a_lone_token) {
+    check_layer(&(setting){"sm_80", KMINT_BF16, KMINT_BF16, NO_SCALES, KMINT_ACTIVATION_SILU},
+                (layer){1, 12, 13, 72, 24, KMINT_I32});
+    check_layer(&(setting){"gfx90a", KMINT_F16, KMINT_F16, NO_SCALES, KMINT_ACTIVATION_GELU_TANH},
+                (layer){1, 4, 4, 13, 5, KMINT_I64});
+}
+
 /* The sort's large blocks, and the unaligned kernels. */
 Test(emulated_moe, f16_with_odd_sizes_and_many_choices_on_mfma) {
     check_layer(&(setting){"gfx90a", KMINT_F16, KMINT_F16, NO_SCALES, KMINT_ACTIVATION_GELU_TANH},

@@ -36,8 +36,8 @@ static void pack_grouped(const km_tiling *tiling, const km_gemm_shape *shape, km
     km_gemm_schedule_grouped(params, height, km_tile_n(tiling));
     params->even_tiles = tiling->swap;
     params->stream_b = shape->m <= shape->batch * KM_STREAMING_GROUP_ROWS;
-    params->a_box_rows =
-        (int)km_min(tiling->k_blocks > 1 ? height : common_power(height, KM_GROUP_BOX_ROWS), params->m);
+    params->a_box_rows = (int)km_min(tiling->k_blocks > 1 ? height : common_power(height, KM_GROUP_BOX_ROWS),
+                                     params->choices.experts ? 1 : params->m);
 }
 
 void km_hopper_pack(const km_recipe *recipe, int sms, km_call *call) {
