@@ -1,21 +1,28 @@
 """The forward and backward passes of a patched model on packed sequences, beside the stock model's.
 
-    PYTHONPATH=bench python bench/on_policy/training_step.py [results.csv]
+    PYTHONPATH=bench python bench/on_policy/training_step.py [results.csv] [--profile]
 
 The models have 4 layers of Llama-3.1-8B and of Qwen3-30B-A3B, with random BF16 weights. All sequences have
-2048 tokens, so the stock model can take them as a batch with no mask, which is its fastest form. Each time is
-the median of 3 runs by the wall clock.
+2048 tokens, so the stock model can take them as a batch with no mask, which is its fastest form. It runs
+eagerly, with cuDNN's attention and grouped products for its experts. Each time is the median of 5 steps by the
+wall clock, and the contenders take turns. The exit status is 1 if a goal is missed.
 """
 
+import argparse
+import copy
+import functools
+import gc
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import harness
 import torch
 from model import CONFIG as LLAMA
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import kmint
@@ -32,48 +39,109 @@ QWEN = Qwen3MoeConfig(
     head_dim=128,
     vocab_size=151936,
 )
-SEQUENCE, TOKENS, RUNS = 2048, (4096, 16384), 3
+SEQUENCE, TOKENS, RUNS = 2048, (4096, 16384), 5
+
+# For each `tp`, the most time that a step may take in geometric mean, as a multiple of the stock model's.
+GOALS = {1: 1.0, 8: 1.1}
+STOCK = 0  # in place of a `tp`
+PROFILED_KERNELS = 25
+
+Models = dict[int, Any]  # by `tp`
 
 
-def measure(model: torch.nn.Module, tokens: int, patched: bool) -> tuple[float, float]:
+def build(config: Any) -> Models:
+    """The stock model and the patched ones, which share its parameters."""
+    with torch.device("cuda"):
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    shared = {id(parameter): parameter for parameter in stock.parameters()}
+    return {STOCK: stock} | {tp: kmint.patch_model(copy.deepcopy(stock, dict(shared)), tp=tp) for tp in GOALS}
+
+
+def step(model: Any, text: torch.Tensor, positions: torch.Tensor | None) -> None:
+    model(text, position_ids=positions, labels=text, use_cache=False).loss.backward()
+    model.zero_grad()
+    torch.cuda.synchronize()
+
+
+def measure(work: Callable[[], None], patched: bool) -> tuple[float, float]:
     """Milliseconds, and the peak in GB."""
-    torch.manual_seed(0)
-    text = torch.randint(1, model.config.vocab_size, (tokens // SEQUENCE, SEQUENCE), device="cuda")
-    positions = torch.arange(SEQUENCE, device="cuda").expand_as(text)
-    if patched:
-        text, positions = text.view(1, -1), positions.reshape(1, -1)
-    times = []
     torch.cuda.reset_peak_memory_stats()
-    with kmint.batch_invariant(patched):
-        for _ in range(1 + RUNS):  # the first run loads the kernels
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            model(text, position_ids=positions, labels=text, use_cache=False).loss.backward()
-            model.zero_grad()
-            torch.cuda.synchronize()
-            times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[1:]), torch.cuda.max_memory_allocated() / 1e9
+    with kmint.batch_invariant() if patched else sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        start = time.perf_counter()
+        work()
+        return 1e3 * (time.perf_counter() - start), torch.cuda.max_memory_allocated() / 1e9
 
 
-def rows() -> Iterator[dict[str, object]]:
+def steps(models: Models, tokens: int) -> dict[int, Callable[[], tuple[float, float]]]:
+    """For each model, a function that measures one step."""
+    torch.manual_seed(0)
+    text = torch.randint(1, models[STOCK].config.vocab_size, (tokens // SEQUENCE, SEQUENCE), device="cuda")
+    packed = text.view(1, -1), torch.arange(tokens, device="cuda").view(1, -1) % SEQUENCE
+    return {
+        tp: functools.partial(
+            measure, functools.partial(step, model, *((text, None) if tp == STOCK else packed)), tp != STOCK
+        )
+        for tp, model in models.items()
+    }
+
+
+def rows(models: Models) -> Iterator[dict[str, Any]]:
+    for tokens in TOKENS:
+        each = steps(models, tokens)
+        # The first round loads the kernels.
+        rounds = [{tp: run() for tp, run in each.items()} for _ in range(1 + RUNS)][1:]
+        times = {tp: statistics.median(found[tp][0] for found in rounds) for tp in each}
+        peaks = {tp: max(found[tp][1] for found in rounds) for tp in each}
+        for tp in GOALS:
+            yield {
+                "model": models[STOCK].config.model_type,
+                "tokens": tokens,
+                "tp": tp,
+                "stock_ms": round(times[STOCK], 1),
+                "patched_ms": round(times[tp], 1),
+                "time_ratio": round(times[tp] / times[STOCK], 3),
+                "stock_gb": round(peaks[STOCK], 2),
+                "patched_gb": round(peaks[tp], 2),
+            }
+
+
+def print_profiles(models: Models, tokens: int) -> None:
+    for tp, run in steps(models, tokens).items():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run()
+        kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+        total = sum(kernel.device_time_total for kernel in kernels) / 1e3
+        name = "stock" if tp == STOCK else f"tp={tp}"
+        print(f"{models[STOCK].config.model_type}, {tokens} tokens, {name}: {total:.1f} ms in kernels")
+        for kernel in kernels[:PROFILED_KERNELS]:
+            print(f"{kernel.device_time_total / 1e3:8.2f} ms {kernel.count:4} calls  {kernel.key[:200]}")
+
+
+def meets_goals(found: list[dict[str, Any]]) -> bool:
+    met = all(row["patched_gb"] <= row["stock_gb"] for row in found)
+    for tp, goal in GOALS.items():
+        ratio = statistics.geometric_mean(row["time_ratio"] for row in found if row["tp"] == tp)
+        print(f"tp={tp}: {ratio:.3f} times the stock model's time in geometric mean; the goal is {goal}")
+        met &= ratio <= goal
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default="training_step.csv")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
+    options = parser.parse_args()
+    found: list[dict[str, Any]] = []
     for config in LLAMA, QWEN:
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        stock = {tokens: measure(model, tokens, patched=False) for tokens in TOKENS}
-        for tp in 1, 8:
-            for tokens in TOKENS:
-                ours = measure(kmint.patch_model(model, tp=tp), tokens, patched=True)
-                yield {
-                    "model": config.model_type,
-                    "tokens": tokens,
-                    "tp": tp,
-                    "stock_ms": f"{stock[tokens][0]:.1f}",
-                    "patched_ms": f"{ours[0]:.1f}",
-                    "time_ratio": f"{ours[0] / stock[tokens][0]:.3f}",
-                    "stock_gb": f"{stock[tokens][1]:.2f}",
-                    "patched_gb": f"{ours[1]:.2f}",
-                }
+        models = build(config)
+        found += rows(models)
+        if options.profile:
+            print_profiles(models, TOKENS[-1])
+        del models  # the next model's peak must not count these weights
+        gc.collect()
+    harness.write_csv(options.results, found)
+    sys.exit(0 if meets_goals(found) else 1)
 
 
 if __name__ == "__main__":
-    harness.write_csv(Path(sys.argv[1] if len(sys.argv) > 1 else "training_step.csv"), rows())
+    main()
