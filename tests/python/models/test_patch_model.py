@@ -5,10 +5,11 @@ bench/on_policy/agreement.py compares it with an engine.
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
-from checks import randn, same_bits
+from checks import same_bits
 from mode import families
 
 import kmint
@@ -75,8 +76,20 @@ def test_no_bit_depends_on_padding_packing_or_a_cache(device, family):
 def logits_and_gradient(model, batch):
     logits = model.train()(**batch, use_cache=False).logits
     loss = logits.double().log_softmax(-1)[..., 5].mul(batch["attention_mask"]).mean()
-    gradient = torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradient = torch.cat([x.flatten() for x in torch.autograd.grad(loss, trained)])
     return logits.detach()[batch["attention_mask"].bool()], gradient
+
+
+def assert_as_near_to_fp64(stock, device, **layout):
+    batch, wide = families.padded(prompts_around(30, device), "right"), copy.deepcopy(stock).double()
+    wide.set_experts_implementation("eager")
+    patched = kmint.patch_model(copy.deepcopy(stock), **layout)
+    results = (logits_and_gradient(model, batch) for model in (patched, stock, wide))
+    for what, ours, theirs, exact in zip(("logits", "gradient"), *results, strict=True):
+        ratio = (ours - exact).norm() / (theirs - exact).norm()
+        print(f"{what}: {ratio:.2f} times the stock model's error")
+        assert ratio < 1.25
 
 
 @pytest.mark.parametrize(
@@ -84,13 +97,7 @@ def logits_and_gradient(model, batch):
     [*((family, 1, 1) for family in FAMILIES), ("qwen3_moe", 4, 2), ("gpt_oss", 4, 2), ("qwen2", 2, 1)],
 )
 def test_logits_and_gradients_are_as_near_to_fp64_as_the_stock_models(device, family, tp, ep):
-    stock, batch = build(family, device), families.padded(prompts_around(30, device), "right")
-    wide = copy.deepcopy(stock).double()
-    wide.set_experts_implementation("eager")
-    patched = kmint.patch_model(copy.deepcopy(stock), tp=tp, ep=ep)
-    results = (logits_and_gradient(model, batch) for model in (patched, stock, wide))
-    for ours, theirs, exact in zip(*results, strict=True):
-        assert (ours - exact).norm() < 1.25 * (theirs - exact).norm()
+    assert_as_near_to_fp64(build(family, device), device, tp=tp, ep=ep)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "gpt_oss"])
@@ -121,13 +128,15 @@ def test_training_follows_the_stock_models_loss(device):
             yield loss.item()
 
     ours, theirs = list(losses(kmint.patch_model(copy.deepcopy(stock)))), list(losses(stock))
+    print("losses:", *(f"{x:.3f} ({y:.3f})" for x, y in zip(ours, theirs, strict=True)))
     assert ours == pytest.approx(theirs, abs=0.05)
     assert ours[-1] < ours[0] - 2
 
 
 @pytest.mark.gpu
-def test_deterministic_algorithms_make_gradients_repeatable():
-    model = kmint.patch_model(build("qwen3_moe", "cuda"))
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+def test_deterministic_algorithms_make_gradients_repeatable(family):
+    model = kmint.patch_model(build(family, "cuda"))
     batch = families.padded(prompts_around(1500, "cuda"), "left")
     torch.use_deterministic_algorithms(True)
     try:
@@ -155,62 +164,70 @@ def test_parameters_and_checkpoints_stay_as_they_are(device, tmp_path):
     assert same_bits(families.alone(model, prompt), logits * 2)
 
 
-class Adapter(torch.nn.Module):
-    """A low-rank adapter, which wraps its layer as PEFT's do."""
-
-    def __init__(self, layer):
-        super().__init__()
-        self.base_layer, self.in_features = layer, layer.in_features
-        self.down = torch.nn.Parameter(randn(layer.weight.device, layer.in_features, 8))
-        self.up = torch.nn.Parameter(layer.weight.new_zeros(8, layer.out_features))
-
-    def forward(self, x):
-        return self.base_layer(x) + x @ self.down @ self.up
+def with_lora(model, targets, **options):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
 
 
-def test_an_adapter_trains_on_a_frozen_model(device):
-    model, (prompt, *_) = build("llama", device).requires_grad_(False), prompts_around(5, device)
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_a_new_lora_adapter_changes_no_bit(device, patched_first):
+    model, (prompt, *_) = build("llama", device), prompts_around(5, device)
     wanted = families.alone(kmint.patch_model(copy.deepcopy(model), tp=2), prompt)
-    mlp = model.model.layers[0].mlp
-    mlp.gate_proj, mlp.down_proj = Adapter(mlp.gate_proj), Adapter(mlp.down_proj)
-    logits = kmint.patch_model(model, tp=2)(prompt[None]).logits[0]
-    assert same_bits(logits, wanted)
-    logits[:, 5].sum().backward()
-    assert mlp.gate_proj.up.grad.any()
-    assert mlp.down_proj.up.grad.any()
+    if patched_first:
+        model = with_lora(kmint.patch_model(model, tp=2), "all-linear")
+    else:
+        model = kmint.patch_model(with_lora(model, "all-linear"), tp=2)
+    assert same_bits(families.alone(model, prompt), wanted)
 
 
-@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
-def test_data_parallel_wrappers(device, tmp_path, monkeypatch, wrapper):
-    from torch.distributed.device_mesh import init_device_mesh
+@pytest.mark.parametrize(
+    ("family", "targets", "parameters"),
+    [("llama", "all-linear", None), ("qwen3_moe", ["q_proj"], ["experts.gate_up_proj", "experts.down_proj"])],
+)
+def test_loras_gradients_are_as_near_to_fp64_as_the_stock_models(device, family, targets, parameters):
+    stock = with_lora(build(family, device), targets, target_parameters=parameters, init_lora_weights=False)
+    assert_as_near_to_fp64(stock, device)
+
+
+def train_as_one_of_two_ranks(rank, device, folder):
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = kmint.patch_model(build("qwen3_moe", device, torch.float32)).train()
-    served, tokens = copy.deepcopy(model).bfloat16(), prompts_around(30, device)[0][None]
-    wanted = served(tokens, labels=tokens)
-    wanted.loss.backward()
-    for library in "GLOO", "NCCL":
-        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group(
-        "nccl" if device == "cuda" else "gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1
-    )
-    try:
+    torch.manual_seed(0)
+    master = kmint.patch_model(build("qwen3_moe", device, torch.float32)).train()
+    served, texts = copy.deepcopy(master).bfloat16(), [x[None] for x in prompts_around(30, device)[:2]]
+    wanted = [served(text, labels=text, use_cache=False) for text in texts]
+    (sum(result.loss for result in wanted) / 2).backward()
+
+    # NCCL refuses ranks that share a GPU.
+    torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device)
+    for wrapper in "DDP", "FSDP2":
+        model = copy.deepcopy(master)
+        model.gradient_checkpointing_enable()
         wrapped = torch.nn.parallel.DistributedDataParallel(model) if wrapper == "DDP" else model
         for module in [*model.model.layers, model] if wrapper == "FSDP2" else []:
-            fully_shard(
-                module,
-                mesh=init_device_mesh(device, (1,)),
-                mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32),
-            )
-        with torch.autocast(device, torch.bfloat16, enabled=wrapper == "DDP"):
-            found = wrapped(tokens, labels=tokens)
-        found.loss.backward()
-        assert same_bits(found.logits, wanted.logits)
-        for ours, theirs in zip(model.parameters(), served.parameters(), strict=True):
-            grad = ours.grad.full_tensor() if wrapper == "FSDP2" else ours.grad
-            assert (grad - theirs.grad).norm() < 0.02 * grad.norm()
-    finally:
-        torch.distributed.destroy_process_group()
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        with kmint.batch_invariant():
+            with torch.autocast(device, torch.bfloat16, enabled=wrapper == "DDP"):
+                found = wrapped(texts[rank], labels=texts[rank], use_cache=False)
+            found.loss.backward()
+        assert same_bits(found.logits, wanted[rank].logits), wrapper
+        for (name, ours), theirs in zip(model.named_parameters(), served.parameters(), strict=True):
+            grad, exact = ours.grad, theirs.grad
+            if wrapper == "FSDP2":
+                grad, exact = grad.to_local(), exact.chunk(2)[rank]
+            assert (grad - exact).norm() < 0.02 * grad.norm(), f"{wrapper}: {name}"
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp_and_fsdp2_on_two_ranks(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # CUDA does not survive a fork, and the stand-ins for the kernels survive nothing else.
+    method = "spawn" if device == "cuda" else "fork"
+    torch.multiprocessing.start_processes(
+        train_as_one_of_two_ranks, (device, tmp_path), nprocs=2, start_method=method
+    )
 
 
 def test_ranks_round_their_parts_and_add_them_in_order(device):
