@@ -4,9 +4,12 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from ._bridge import apart_from, needs_grad, output, refuse_out
+from ._bridge import apart_from, call, needs_grad, output, refuse_out
 from ._quantize import Results, Scale, result_keywords, run_on_rows
+
+_HAS_FUSED_BACKWARD = hasattr(torch.ops.aten, "_fused_rms_norm_backward")  # from PyTorch 2.9 on
 
 
 @overload
@@ -104,14 +107,38 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        wide, upstream = x.float(), grad.float()
-        factor = (wide.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
-        unit = wide * factor
-        grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = (upstream * unit).sum_to_size(weight.shape).to(weight.dtype)
-        if weight is not None:
-            upstream = upstream * (weight.float() + ctx.offset)
-        grad_x = factor * (upstream - unit * (upstream * unit).mean(-1, keepdim=True))
+        wants_weight = ctx.needs_input_grad[1]
+        # The fused kernels have no second derivative, and a compiler fuses the composed form itself.
+        composed = torch.is_grad_enabled() or is_compiling() or not (x.is_cuda and x.numel())
+        backward = _fused_backward if _HAS_FUSED_BACKWARD and not composed else _composed_backward
+        grad_x, grad_weight = backward(x, weight, grad, ctx.eps, ctx.offset, wants_weight)
         grad_x = (grad_x if grad_sum is None else grad_x + grad_sum).to(x.dtype)
+        grad_weight = grad_weight.to(weight.dtype) if wants_weight else None
         return grad_x, grad_weight, grad_x if ctx.needs_input_grad[2] else None, None, None
+
+
+def _fused_backward(
+    x: Tensor, weight: Tensor | None, grad: Tensor, eps: float, offset: float, wants_weight: bool
+) -> Any:
+    """PyTorch's kernels, which take one dtype for all operands, and no offset."""
+    if weight is not None and (offset or weight.dtype != x.dtype):
+        x, weight, grad = x.float(), weight.float() + offset, grad.float()
+    x, columns = x.contiguous(), x.shape[-1]
+    out = (x.numel() // columns, 1), torch.float32, x.device
+    (squares,) = call("row_sum", input=x.view(-1, columns), out=out, squares=True)
+    factors = (squares / columns + eps).rsqrt().view(*x.shape[:-1], 1)
+    return torch.ops.aten._fused_rms_norm_backward(
+        grad.contiguous(), x, [columns], factors, weight, [True, wants_weight]
+    )
+
+
+def _composed_backward(
+    x: Tensor, weight: Tensor | None, grad: Tensor, eps: float, offset: float, wants_weight: bool
+) -> Any:
+    wide, upstream = x.float(), grad.float()
+    factor = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit, grad_weight = wide * factor, None
+    if weight is not None:
+        grad_weight = (upstream * unit).sum_to_size(weight.shape) if wants_weight else None
+        upstream = upstream * (weight.float() + offset)
+    return factor * (upstream - unit * (upstream * unit).mean(-1, keepdim=True)), grad_weight
