@@ -338,6 +338,20 @@ typedef struct kmint_act_and_mul_args {
 KMINT_API kmint_status kmint_act_and_mul(kmint_context *context, const kmint_act_and_mul_args *args,
                                          void *stream);
 
+/* The gradient of kmint_act_and_mul's input, given that of its result. It is computed in FP32 and rounded
+ * once. A value that the limit clamped gets zero. */
+typedef struct kmint_act_and_mul_backward_args {
+    size_t size;
+    kmint_tensor input;    /* as in kmint_act_and_mul_args, like `activation` and `limit` */
+    kmint_tensor gradient; /* the input's rows and dtype, and I columns */
+    kmint_tensor out;      /* the input's shape and dtype */
+    kmint_activation activation;
+    float limit;
+} kmint_act_and_mul_backward_args;
+
+KMINT_API kmint_status kmint_act_and_mul_backward(kmint_context *context,
+                                                  const kmint_act_and_mul_backward_args *args, void *stream);
+
 /* out = input @ weight.T + bias for an FP8 weight, as kmint_quantize_fp8 and then kmint_gemm. The input is
  * quantised by `input_scale` if there is one, per 128 columns for block scales, and otherwise per row. For
  * a 16-bit weight, or an input that is FP8 already, call kmint_gemm.

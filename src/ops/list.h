@@ -26,6 +26,7 @@
     SEQUENCE(LINEAR, linear, kmint_linear_args)                                                              \
     SINGLE(RMS_NORM, rms_norm, kmint_rms_norm_args)                                                          \
     SINGLE(ACT_AND_MUL, act_and_mul, kmint_act_and_mul_args)                                                 \
+    SINGLE(ACT_AND_MUL_BACKWARD, act_and_mul_backward, kmint_act_and_mul_backward_args)                      \
     SINGLE(ROTARY, rotary, kmint_rotary_args)                                                                \
     SINGLE(SAMPLE, sample, kmint_sample_args)                                                                \
     SINGLE(ROUTE, route, kmint_route_args)                                                                   \

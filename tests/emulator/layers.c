@@ -178,6 +178,20 @@ Test(emulated_layers, norm_to_fp8) {
     }
 }
 
+static double exact_gate(kmint_activation activation, double gate, double up, double limit) {
+    if (activation >= KMINT_ACTIVATION_CLAMPED_SILU) {
+        gate = fmin(gate, limit);
+        up = fmax(fmin(up, limit), -limit);
+    }
+    switch (activation) {
+    case KMINT_ACTIVATION_GELU: return gate * erfc(-gate / sqrt(2)) / 2 * up;
+    case KMINT_ACTIVATION_GELU_TANH:
+        return gate * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * pow(gate, 3)))) / 2 * up;
+    case KMINT_ACTIVATION_GPT_OSS: return gate / (1 + exp(-1.702 * gate)) * (up + 1);
+    default: return gate / (1 + exp(-gate)) * up;
+    }
+}
+
 static void check_gate(const char *target, kmint_dtype dtype, kmint_activation activation, int64_t columns,
                        int64_t groups) {
     const kmint_act_and_mul_args args = {.size = sizeof args,
@@ -190,12 +204,9 @@ static void check_gate(const char *target, kmint_dtype dtype, kmint_activation a
     km_emulate(KM_OP_ACT_AND_MUL, &args, (km_emulation){.target = target});
     int wrong = 0;
     for (int64_t i = 0; i < ROWS * columns; i++) {
-        const double x = at(args.input, i / columns, i % columns);
-        const double activated = activation == KMINT_ACTIVATION_SILU
-                                     ? x / (1 + exp(-x))
-                                     : x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
-        wrong += !is_near(dtype, at(args.out, i / columns, i % columns),
-                          activated * at(args.input, i / columns, columns + i % columns));
+        const double gate = at(args.input, i / columns, i % columns);
+        const double up = at(args.input, i / columns, columns + i % columns);
+        wrong += !is_near(dtype, at(args.out, i / columns, i % columns), exact_gate(activation, gate, up, 0));
     }
     cr_expect_eq(wrong, 0, "%s, %ld columns", target, columns);
     expect_quantized(target, args.out, args.codes, args.scales, true);
@@ -208,4 +219,49 @@ Test(emulated_layers, gate) {
         check_gate("sm_80", KMINT_BF16, KMINT_ACTIVATION_SILU, widths[i], 1);
         check_gate("gfx942", KMINT_F16, KMINT_ACTIVATION_GELU_TANH, widths[i], km_ceil_div(widths[i], 128));
     }
+}
+
+/* Against differences towards zero, since a value that equals the limit is not clamped. */
+static int count_wrong_gradients(const kmint_act_and_mul_backward_args *args, int64_t row, int64_t column) {
+    const bool alternating = args->activation == KMINT_ACTIVATION_GPT_OSS;
+    const int64_t places[] = {alternating ? 2 * column : column,
+                              alternating ? 2 * column + 1 : args->gradient.shape[1] + column};
+    int wrong = 0;
+    for (int branch = 0; branch < 2; branch++) {
+        double x[] = {at(args->input, row, places[0]), at(args->input, row, places[1])};
+        const double step = copysign(1e-7, x[branch]), gradient = at(args->gradient, row, column);
+        const double outer = exact_gate(args->activation, x[0], x[1], args->limit);
+        x[branch] -= step;
+        const double exact =
+            (outer - exact_gate(args->activation, x[0], x[1], args->limit)) / step * gradient;
+        const double found = at(args->out, row, places[branch]);
+        /* A slope is a sum of two terms, which cancel near the activation's minimum. */
+        const bool is_near_zero = fabs(found - exact) < 1e-5 * fabs(gradient) * (1 + fabs(x[1]));
+        wrong += !is_near(args->out.dtype, found, exact) && !is_near_zero;
+    }
+    return wrong;
+}
+
+static void check_gate_backward(const char *target, kmint_dtype dtype, kmint_activation activation,
+                                int64_t columns) {
+    const kmint_act_and_mul_backward_args args = {.size = sizeof args,
+                                                  .input = random_matrix(dtype, ROWS, 2 * columns, 7),
+                                                  .gradient = random_matrix(dtype, ROWS, columns, 8),
+                                                  .out = poisoned(dtype, ROWS, 2 * columns),
+                                                  .activation = activation,
+                                                  .limit =
+                                                      activation >= KMINT_ACTIVATION_CLAMPED_SILU ? 2.5F : 0};
+    km_emulate(KM_OP_ACT_AND_MUL_BACKWARD, &args, (km_emulation){.target = target});
+    int wrong = 0;
+    for (int64_t i = 0; i < ROWS * columns; i++)
+        wrong += count_wrong_gradients(&args, i / columns, i % columns);
+    cr_expect_eq(wrong, 0, "%s, activation %d, %ld columns: %d wrong", target, activation, columns, wrong);
+    free_all((kmint_tensor[]){args.input, args.gradient, args.out}, 3);
+}
+
+Test(emulated_layers, gate_backward) {
+    for (kmint_activation kind = KMINT_ACTIVATION_SILU; kind <= KMINT_ACTIVATION_GPT_OSS; kind++)
+        for (int64_t columns = 301; columns <= 304; columns += 3)
+            check_gate_backward(kind % 2 ? "sm_80" : "gfx942", kind % 2 ? KMINT_BF16 : KMINT_F32, kind,
+                                columns);
 }

@@ -324,6 +324,12 @@ GOLDEN(exact_gelu_and_clamped_gates, 0xedefc9122f01f15c) {
             .activation = kind);
 }
 
+GOLDEN(act_and_mul_backward, 0) {
+    for (kmint_activation kind = KMINT_ACTIVATION_SILU; kind <= KMINT_ACTIVATION_GPT_OSS; kind++)
+        RUN(act_and_mul_backward, randomized(empty(KMINT_F32, 9, 2048), 0, 6), normal(KMINT_F32, 9, 1024),
+            result(KMINT_F32, 9, 2048), kind);
+}
+
 GOLDEN(rotary, 0xb5eab8fd70a3f9d3) {
     const kmint_tensor positions = integers(0, 99, 9);
     RUN(rotary, normal(KMINT_BF16, 9, 8, 128), normal(KMINT_BF16, 9, 2, 128), positions,

@@ -154,6 +154,21 @@ def test_gradients(device, dtype):
     assert_gradients(lambda x: [kmint.rms_norm(x, None, EPS)], lambda x: [exact_norm(x, None)], [x])
 
 
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(7,), (5, 1001), (70000, 16), (3, 40, 4096)], ids=str)
+def test_the_norms_gradient_at_any_shape(device, shape, weight_dtype):
+    x, weight = (
+        randn(device, *shape[:-1], shape[-1] + 1)[..., 1:],
+        randn(device, shape[-1], dtype=weight_dtype),
+    )
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    grad = torch.randn_like(x)
+    found = torch.autograd.grad(kmint.rms_norm(x, weight, EPS), inputs, grad)
+    wanted = torch.autograd.grad(exact_norm(x.double(), weight.double()), inputs, grad.double())
+    for ours, exact in zip(found, wanted, strict=True):
+        assert (ours - exact).norm() < 2**-8 * exact.norm()
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize(
     ("activation", "limit"),
@@ -165,3 +180,24 @@ def test_the_gates_gradient(device, dtype, activation, limit):
         lambda x: [exact_gate(x, activation, limit)],
         [randn(device, 2, 3, 256, dtype=dtype)],
     )
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "gelu_tanh", "gpt_oss"])
+def test_a_second_derivative(device, op):
+    def slope(function):
+        return lambda x: torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+
+    if op == "rms_norm":
+        ours, exact = lambda x: kmint.rms_norm(x, None, EPS), lambda x: exact_norm(x, None)
+    else:
+        ours, exact = lambda x: kmint.act_and_mul(x, op), lambda x: exact_gate(x, op)
+    x = randn(device, 3, 64, dtype=torch.float32).requires_grad_()
+    found, wanted = (torch.autograd.grad(slope(f)(x)[0].square().sum(), x)[0] for f in (ours, exact))
+    assert (found - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_the_gates_gradient_in_any_layout(device):
+    x = randn(device, 3, 2, 4, 42)
+    (wanted,) = torch.autograd.grad(kmint.act_and_mul(x.requires_grad_()), x, x.new_ones(3, 2, 4, 21))
+    strided = misaligned(x).transpose(0, 2)
+    assert same_bits(torch.autograd.grad(kmint.act_and_mul(strided).sum(), x)[0], wanted)

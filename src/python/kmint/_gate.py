@@ -5,7 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ._bridge import choice, needs_grad, refuse_out
+from ._bridge import as_rows, call, choice, needs_grad, refuse_out
 from ._quantize import Results, Scale, result_keywords, run_on_rows
 
 # The values of kmint_activation, also under the names that Hugging Face configs give them.
@@ -84,23 +84,26 @@ class _Gate(torch.autograd.Function):
 
 
 def gate_backward(x: Tensor, grad: Tensor, activation: str, limit: float | None) -> Tensor:
-    """The gradient of `x`, rounded as PyTorch's own operators would round it."""
-    alternating = activation == "gpt_oss"
-    given_gate, given_up = gate, up = (x[..., ::2], x[..., 1::2]) if alternating else x.tensor_split(2, -1)
-    limit = limit or _DEFAULT_LIMITS.get(activation)
-    if limit:
+    """The gradient of `x`, given that of `act_and_mul`'s result."""
+    if torch.is_grad_enabled():  # a second derivative, which the kernel lacks
+        return torch.autograd.grad(_composed(x, activation, limit), x, grad, create_graph=True)[0]
+    return call(
+        "act_and_mul_backward",
+        input=as_rows(x),
+        gradient=as_rows(grad),
+        out=(x.shape, x.dtype, x.device),
+        fold=True,
+        **gate_keywords("act_and_mul", "activation", activation, limit),
+    )[0]
+
+
+def _composed(x: Tensor, activation: str, limit: float | None) -> Tensor:
+    """`act_and_mul` in PyTorch's operators."""
+    gate, up = (x[..., ::2], x[..., 1::2]) if activation == "gpt_oss" else x.tensor_split(2, -1)
+    if limit := limit or _DEFAULT_LIMITS.get(activation):
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if alternating:
-        activated = gate * torch.sigmoid(_GPT_OSS_SLOPE * gate)
-        grad_gate = torch.ops.aten.silu_backward(grad * (up + 1), _GPT_OSS_SLOPE * gate)
-    elif activation.startswith("gelu"):
-        form = "none" if activation == "gelu" else "tanh"
-        activated = torch.nn.functional.gelu(gate, approximate=form)
-        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=form)
-    else:
-        activated = torch.nn.functional.silu(gate)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-    grad_up = grad * activated
-    if limit:
-        grad_gate, grad_up = grad_gate.where(gate == given_gate, 0), grad_up.where(up == given_up, 0)
-    return torch.stack([grad_gate, grad_up], -1 if alternating else -2).flatten(-2)
+    if activation == "gpt_oss":
+        return gate * torch.sigmoid(_GPT_OSS_SLOPE * gate) * (up + 1)
+    if activation.startswith("gelu"):
+        return torch.nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
+    return torch.nn.functional.silu(gate) * up

@@ -44,8 +44,17 @@ template <int KIND> KM_DEVICE float sigmoid_of_gate(float gate) {
     return reciprocal_unit(add_rn(1.0f, exp2_unit(mul_rn(gate, slope))));
 }
 
-// activation(gate) * up in FP32, after any clamping. gpt-oss adds 1 to up.
+// Every activation is the gate times this.
+template <int KIND> KM_DEVICE float share_of_gate(float gate) {
+    return KIND == ACTIVATION_GELU ? normal_cdf(gate) : sigmoid_of_gate<KIND>(gate);
+}
+
+// gpt-oss adds 1 to up.
+template <int KIND> KM_DEVICE float up_factor(float up) {
+    return KIND == ACTIVATION_GPT_OSS ? add_rn(up, 1.0f) : up;
+}
+
+// activation(gate) * up in FP32, after any clamping.
 template <int KIND> KM_DEVICE float act_and_mul(float gate, float up) {
-    const float share = KIND == ACTIVATION_GELU ? normal_cdf(gate) : sigmoid_of_gate<KIND>(gate);
-    return mul_rn(mul_rn(gate, share), KIND == ACTIVATION_GPT_OSS ? add_rn(up, 1.0f) : up);
+    return mul_rn(mul_rn(gate, share_of_gate<KIND>(gate)), up_factor<KIND>(up));
 }

@@ -58,6 +58,13 @@ typedef struct km_layer_params {
     km_team_view weight, key_weight, sum_out;
 } km_layer_params;
 
+/* The gate's backward pass. `layer.team.out` takes the gradients as `layer.team.input` holds the branches. */
+typedef struct km_gate_backward_params {
+    km_layer_params layer;
+    km_team_view gradient; /* of the gate's result */
+    km_team_view up_out;   /* the second half of `out` */
+} km_gate_backward_params;
+
 /* row_sum and cumsum. */
 typedef struct km_sum_params {
     km_team_params team;

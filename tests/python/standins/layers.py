@@ -41,6 +41,19 @@ def act_and_mul(input, activation=0, limit=0, **results):
 
 
 @stands_in
+def act_and_mul_backward(input, gradient, out, activation=0, limit=0, **_):
+    """By central differences: a result depends on only one gate and one up."""
+    x, step = wide(input).reshape(out.shape), 1e-6
+    columns = np.arange(x.shape[-1])
+    is_up = columns % 2 == 1 if activation == 5 else columns >= len(columns) // 2
+    found = np.empty_like(x)
+    for branch in ~is_up, is_up:
+        higher, lower = (gated(x + sign * step * branch, activation, limit) for sign in (1, -1))
+        found[..., branch] = (higher - lower) / (2 * step) * wide(gradient).reshape(higher.shape)
+    store(out, found)
+
+
+@stands_in
 def rms_norm(input, epsilon, weight=None, weight_offset=0, residual=None, residual_out=None, **results):
     if key_heads := results.pop("key_heads", 0):
         rows = [weight] * (input.shape[-2] - key_heads) + [results.pop("key_weight")] * key_heads
