@@ -536,6 +536,9 @@ typedef struct kmint_attention_args {
     kmint_tensor workspace;
     int32_t causal; /* nonzero hides from query i the keys after key i, with or without a mask */
     float scale;    /* zero for 1 / sqrt(head_size) */
+    /* Optional, and only without a mask: FP32 [batch, heads, queries], for the natural logarithm of each
+     * softmax's denominator, which a backward pass needs. */
+    kmint_tensor log_sums;
 } kmint_attention_args;
 
 KMINT_API kmint_status kmint_attention_workspace(const kmint_attention_args *args, size_t *bytes);
@@ -594,6 +597,7 @@ typedef struct kmint_varlen_attention_args {
     int64_t window;
     float scale;
     float softcap;
+    kmint_tensor log_sums; /* optional: FP32 [heads, tokens], as in kmint_attention_args; a sink counts */
 } kmint_varlen_attention_args;
 
 KMINT_API kmint_status kmint_varlen_attention_workspace(const kmint_varlen_attention_args *args,

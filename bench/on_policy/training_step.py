@@ -4,8 +4,8 @@
 
 The models have 4 layers of Llama-3.1-8B and of Qwen3-30B-A3B, with random BF16 weights. All sequences have
 2048 tokens, so the stock model can take them as a batch with no mask, which is its fastest form. It runs
-eagerly, with cuDNN's attention and grouped products for its experts. Each time is the median of 5 steps by the
-wall clock, and the contenders take turns. The exit status is 1 if a goal is missed.
+eagerly, with cuDNN's attention and grouped products for its experts. Each time is the median of 5 steps by
+the wall clock, and the contenders take turns. The exit status is 1 if a goal is missed.
 """
 
 import argparse

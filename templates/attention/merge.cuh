@@ -101,6 +101,9 @@ KM_KERNEL(THREADS, 1) attention_merge(KM_PARAMS(km_attention_params) p) {
         fold_segments(p, first + row + start * step, step, lesser(segments - start, SEGMENTS_IN_FLIGHT),
                       column, softmax, sums);
 
+    if (p.log_sums.data && column == 0)
+        *row_in<float>(p.log_sums, request_index, head, request.first_token + query) =
+            softmax.log_sum(p, head);
     const float factor = softmax.output_factor(p, head);
     element<IN_DTYPE> *out =
         row_in<element<IN_DTYPE>>(p.out, request_index, head, request.first_token + query);

@@ -110,6 +110,14 @@ struct FoldedSoftmax {
         return all.total == 0.0f ? 0.0f : mul_rn(factor, reciprocal_unit(all.total));
     }
 
+    // The natural logarithm of the softmax's denominator, from which a backward pass recomputes the weights.
+    KM_METHOD float log_sum(const km_attention_params &p, int head) const {
+        FoldedSoftmax all = *this;
+        if (p.sinks)
+            all.add_segment(mul_rn(sink_of(p, head), LOG2_E), 1.0f);
+        return mul_rn(add_rn(all.reference, log2_unit(all.total)), LN_2);
+    }
+
     KM_DEVICE float sink_of(const km_attention_params &p, int head) {
         if (p.sink_dtype == F32)
             return static_cast<const float *>(p.sinks)[head * p.sink_stride];

@@ -106,4 +106,5 @@ typedef struct km_attention_params {
     float *folded_sums;    /* for each thread block, where a kernel has no room for them on the chip */
 
     km_attention_mask mask;
+    km_attention_view log_sums; /* one FP32 value for each row, or null. Always null with a mask. */
 } km_attention_params;

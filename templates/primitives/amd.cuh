@@ -102,6 +102,10 @@ KM_DEVICE float exp2_unit(float x) {
     return __builtin_amdgcn_exp2f(x);
 }
 
+KM_DEVICE float log2_unit(float x) {
+    return __builtin_amdgcn_logf(x);
+}
+
 KM_DEVICE float reciprocal_unit(float x) {
     return __builtin_amdgcn_rcpf(x);
 }

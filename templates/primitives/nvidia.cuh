@@ -117,6 +117,13 @@ KM_DEVICE float exp2_unit(float x) {
     return power;
 }
 
+// The hardware's log2(x), likewise: within 2^-22 for x from 0.5 to 2, and 2 ulp elsewhere.
+KM_DEVICE float log2_unit(float x) {
+    float exponent;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(x));
+    return exponent;
+}
+
 // The hardware's 1 / x, likewise: within 1 ulp, and 0 for results below 2^-126.
 KM_DEVICE float reciprocal_unit(float x) {
     float inverse;

@@ -26,6 +26,10 @@ static inline float __builtin_amdgcn_rcpf(float x) {
     return __builtin_fabsf(x) > 0x1p126f ? 0.0f * (1.0f / x) : 1.0f / x;
 }
 
+static inline float __builtin_amdgcn_logf(float x) {
+    return __builtin_log2f(x);
+}
+
 static inline float __builtin_amdgcn_exp2f(float x) {
     return x < -126.0f ? 0.0f : __builtin_exp2f(x);
 }

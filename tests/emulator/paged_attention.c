@@ -164,10 +164,28 @@ static kmint_tensor attend_paged(const rig *r, const phase *call) {
     return args.out;
 }
 
+static double weight_of(const rig *r, int token, int head, int key) {
+    const double *query = row_of(r->query, token, r->heads, head, r->head_size);
+    const double *row = row_of(r->key, key, r->key_heads, head / (r->heads / r->key_heads), r->head_size);
+    double logit = 0;
+    for (int i = 0; i < r->head_size; i++)
+        logit += query[i] * row[i];
+    logit *= (is_fp8(r) ? key_scale : 1) / sqrt(r->head_size);
+    return exp(r->softcap != 0 ? r->softcap * tanh(logit / r->softcap) : logit);
+}
+
+static double total_of(const rig *r, int token, int head) {
+    double total = r->has_sinks ? exp((double)sinks[head]) : 0;
+    for (int key = first_visible(r, token); key <= token; key++)
+        total += weight_of(r, token, head, key);
+    return total;
+}
+
 /* The whole sequence, after an empty one. */
 static kmint_tensor attend_packed(const rig *r) {
     const phase whole = {.queries = r->length, .page_size = r->length};
     int32_t starts[] = {0, 0, r->length};
+    float *log_sums = km_emulated_memory((size_t)(r->heads * r->length) * sizeof *log_sums);
     kmint_varlen_attention_args args = {.size = sizeof args,
                                         .query = queries_of(r, &whole, 0, r->head_size),
                                         .key = slots_of(r, &whole, false),
@@ -176,12 +194,17 @@ static kmint_tensor attend_packed(const rig *r) {
                                         .out = new_rows(r->dtype, r->length, r->heads, r->value_size, false),
                                         .sinks = sinks_of(r),
                                         .window = r->window,
-                                        .softcap = r->softcap};
+                                        .softcap = r->softcap,
+                                        .log_sums = kmint_matrix(log_sums, KMINT_F32, r->heads, r->length)};
     size_t bytes;
     KM_ASSERT_OK(kmint_varlen_attention_workspace(&args, &bytes));
     args.workspace = kmint_vector(km_emulated_memory(bytes), KMINT_U8, (int64_t)bytes);
     km_emulate(KM_OP_VARLEN_ATTENTION, &args, (km_emulation){.target = r->target});
-    void *allocations[] = {args.query.data, args.key.data, args.value.data, args.workspace.data};
+    int wrong = 0;
+    for (int i = 0; i < r->heads * r->length; i++)
+        wrong += !(fabs(log_sums[i] - log(total_of(r, i % r->length, i / r->length))) < 1e-5);
+    cr_expect_eq(wrong, 0, "%d of log_sums are far from FP64", wrong);
+    void *allocations[] = {args.query.data, args.key.data, args.value.data, args.workspace.data, log_sums};
     for (size_t i = 0; i < KM_COUNT(allocations); i++)
         free(allocations[i]);
     return args.out;
@@ -190,16 +213,10 @@ static kmint_tensor attend_packed(const rig *r) {
 /* The weights and the result are each rounded once to the dtype. */
 static int count_inaccurate(const rig *r, int token, int head) {
     const int key_head = head / (r->heads / r->key_heads);
-    const double *query = row_of(r->query, token, r->heads, head, r->head_size);
-    double sums[MLA_HEAD_SIZE] = {0}, sizes[MLA_HEAD_SIZE] = {0},
-           total = r->has_sinks ? exp((double)sinks[head]) : 0;
+    const double total = total_of(r, token, head);
+    double sums[MLA_HEAD_SIZE] = {0}, sizes[MLA_HEAD_SIZE] = {0};
     for (int key = first_visible(r, token); key <= token; key++) {
-        double logit = 0;
-        for (int i = 0; i < r->head_size; i++)
-            logit += query[i] * row_of(r->key, key, r->key_heads, key_head, r->head_size)[i];
-        logit *= (is_fp8(r) ? key_scale : 1) / sqrt(r->head_size);
-        const double weight = exp(r->softcap != 0 ? r->softcap * tanh(logit / r->softcap) : logit);
-        total += weight;
+        const double weight = weight_of(r, token, head, key);
         for (int i = 0; i < r->value_size; i++) {
             const double term = weight * value_of(r, key, key_head)[i] * (is_fp8(r) ? value_scale : 1);
             sums[i] += term;

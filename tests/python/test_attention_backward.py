@@ -10,7 +10,6 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kmint
 from kmint import _attention_backward
-from kmint._attention_backward import Attention, attention_backward
 
 
 def exact(query, key, value, mask=None, sinks=None, *, causal=False, scale=None, softcap=None):
@@ -115,6 +114,13 @@ def test_any_shape_and_mask(device, monkeypatch, dtype, heads, queries, keys, wi
         check(inputs + mask, causal=causal)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1500), (20, 1500), (1100, 1100)])
+def test_keys_of_several_segments(device, queries, keys):
+    """Few queries are split over the segments, and then the merge writes their log-sum-exps."""
+    inputs = [randn(device, 1, *shape, 64) for shape in ((2, queries), (1, keys), (1, keys))]
+    check(inputs, causal=queries == keys)
+
+
 def test_a_second_derivative(device):
     def slope(function):
         def of(*inputs):
@@ -149,9 +155,12 @@ def test_packed_sequences(device, monkeypatch, starts, window, softcap, has_sink
     sinks = [randn(device, 4, dtype=torch.float32)] * has_sinks
     stale = [x.where(inside.view(-1, 1, 1), torch.nan) for x in inputs]
     longest = int(bounds.diff().max())
-    call = Attention(*stale, None, *(sinks or [None]), bounds, True, None, longest, window, softcap)
-    with torch.no_grad():
-        found = [x for x in attention_backward(call, grad) if x is not None]
+
+    def ours(query, key, value, sinks=None):
+        options = {"max_length": longest, "window": window, "softcap": softcap, "sinks": sinks}
+        return kmint.varlen_attention(query, key, value, bounds, **options)
+
+    found = gradients(ours, stale + sinks, grad)
     assert_right(found, packed, inputs + sinks, grad)
 
 
@@ -162,6 +171,5 @@ def test_packed_memory_is_linear_in_the_length(softcap):
     starts = torch.tensor([0, 32768], dtype=torch.int32, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with torch.no_grad():
-        attention_backward(Attention(*inputs, None, None, starts, True, None, 32768, None, softcap), grad)
+    gradients(kmint.varlen_attention, inputs, grad, starts=starts, max_length=32768, softcap=softcap)
     assert torch.cuda.max_memory_allocated() - before < 40 * grad.nbytes  # FP32 scores would be 512

@@ -29,6 +29,8 @@ static const km_operand operands[] = {
     KM_OPERAND(kmint_attention_args, mask, 4, 4, KM_READ | KM_OPTIONAL),
     KM_OPERAND(kmint_attention_args, out, 4, 4, KM_WRITTEN),
     KM_WORKSPACE_OPERAND(kmint_attention_args),
+    KM_OPERAND(kmint_attention_args, log_sums, 3, 3, KM_WRITTEN | KM_OPTIONAL,
+               .dtypes = KM_DTYPE_SET(KMINT_F32)),
     {0},
 };
 
@@ -76,6 +78,10 @@ static kmint_status check_shapes(const kmint_attention_args *args) {
     if (memcmp(args->out.shape, shape, sizeof shape) != 0)
         return km_fail(KMINT_ERROR_INVALID, OP ": out is %s; it must be %s", km_shape_text(&args->out).text,
                        km_list_text(shape, RANK).text);
+    if (km_tensor_given(&args->log_sums) &&
+        (km_tensor_given(&args->mask) || memcmp(args->log_sums.shape, shape, sizeof(int64_t[COLUMNS])) != 0))
+        return km_fail(KMINT_ERROR_INVALID, OP ": log_sums is %s; it must be %s, and there must be no mask",
+                       km_shape_text(&args->log_sums).text, km_list_text(shape, COLUMNS).text);
     shape[COLUMNS] = key->shape[ROWS];
     for (int i = 0; i < RANK && km_tensor_given(&args->mask); i++)
         if (args->mask.shape[i] != 1 && args->mask.shape[i] != shape[i])
@@ -114,7 +120,7 @@ static int common_divisor(int a, int b) {
 
 /* All of the kernels' argument but the mask and the workspace. */
 static km_attention_params params_of(const kmint_attention_args *args) {
-    const int64_t *shape = args->query.shape;
+    const int64_t *shape = args->query.shape, *log_strides = args->log_sums.strides;
     const int heads = (int)shape[HEADS], keys = (int)args->key.shape[ROWS];
     const int key_group = heads / (int)args->key.shape[HEADS],
               value_group = heads / (int)args->value.shape[HEADS];
@@ -125,6 +131,7 @@ static km_attention_params params_of(const kmint_attention_args *args) {
         .key = view_of(&args->key),
         .value = view_of(&args->value),
         .out = view_of(&args->out),
+        .log_sums = {args->log_sums.data, log_strides[BATCH], log_strides[HEADS], log_strides[ROWS], 0},
         .query_columns = (int)shape[COLUMNS],
         .batch = (int)shape[BATCH],
         .heads = heads,

@@ -51,6 +51,8 @@ static const km_operand varlen_operands[] = {
     KM_OPERAND(kmint_varlen_attention_args, out, 3, 3, KM_WRITTEN),
     KM_WORKSPACE_OPERAND(kmint_varlen_attention_args),
     KM_OPERAND(kmint_varlen_attention_args, sinks, 1, 1, SINKS),
+    KM_OPERAND(kmint_varlen_attention_args, log_sums, 2, 2, KM_WRITTEN | KM_OPTIONAL,
+               .dtypes = KM_DTYPE_SET(KMINT_F32)),
     {0},
 };
 
@@ -234,7 +236,7 @@ static km_attention_params params_of(const kmint_paged_attention_args *args) {
 }
 
 static kmint_status compose(const naming *names, const kmint_paged_attention_args *args,
-                            km_sequence *sequence) {
+                            km_attention_view log_sums, km_sequence *sequence) {
     KM_TRY(check_dtypes(names, args));
     KM_TRY(check_shapes(names, args));
     KM_TRY(check_numbers(names, args));
@@ -252,6 +254,7 @@ static kmint_status compose(const naming *names, const kmint_paged_attention_arg
     KM_TRY(check_limits(names, args, sequence));
 
     km_attention_params p = params_of(args);
+    p.log_sums = log_sums;
     const int64_t max_queries = args->max_queries ? km_min(args->max_queries, shape[TOKENS]) : shape[TOKENS];
     const km_attention_load load = {shape[TOKENS], max_queries,
                                     names == &paged ? p.bounds.keys : max_queries};
@@ -279,7 +282,7 @@ static kmint_status compose_paged(const void *arguments, km_sequence *sequence) 
                        km_shape_text(&args->page_table).text);
     KM_TRY(check_scale("key_scale", &args->key_scale));
     KM_TRY(check_scale("value_scale", &args->value_scale));
-    return compose(&paged, args, sequence);
+    return compose(&paged, args, (km_attention_view){0}, sequence);
 }
 
 static kmint_status compose_varlen(const void *arguments, km_sequence *sequence) {
@@ -288,6 +291,13 @@ static kmint_status compose_varlen(const void *arguments, km_sequence *sequence)
     if (args->key.shape[TOKENS] != args->query.shape[TOKENS])
         return km_fail(KMINT_ERROR_INVALID, "%s: query is %s but key is %s; they must have the same tokens",
                        packed.op, km_shape_text(&args->query).text, km_shape_text(&args->key).text);
+    const kmint_tensor *sums = &args->log_sums;
+    if (km_tensor_given(sums) &&
+        (sums->shape[0] != args->query.shape[HEADS] || sums->shape[1] != args->query.shape[TOKENS]))
+        return km_fail(KMINT_ERROR_INVALID, "%s: query is %s but log_sums is %s; it must be [heads, tokens]",
+                       packed.op, km_shape_text(&args->query).text, km_shape_text(sums).text);
+    const km_attention_view log_sums = {sums->data, .head_stride = sums->strides[0],
+                                        .row_stride = sums->strides[1]};
     const kmint_paged_attention_args as_paged = {.query = args->query,
                                                  .key_cache = as_one_page(&args->key),
                                                  .value_cache = as_one_page(&args->value),
@@ -298,7 +308,7 @@ static kmint_status compose_varlen(const void *arguments, km_sequence *sequence)
                                                  .window = args->window,
                                                  .scale = args->scale,
                                                  .softcap = args->softcap};
-    return compose(&packed, &as_paged, sequence);
+    return compose(&packed, &as_paged, log_sums, sequence);
 }
 
 const km_op km_op_paged_attention = {.name = "paged_attention",

@@ -36,7 +36,7 @@ def attention(
     if mask is not None and mask.dim() < 4:
         mask = _with_rank(mask, 4)
     if not needs_grad(query, key, value, mask):
-        return _attend(query, key, value, mask, causal, scale)
+        return _attend(query, key, value, mask, causal, scale)[0]
     key, value = apart_from(query, key), apart_from(query, apart_from(key, value))
     result: Tensor = _Attention.apply(query, key, value, mask, causal, scale)  # type: ignore[no-untyped-call]
     return result
@@ -69,8 +69,14 @@ def _broadcast(
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Tensor:
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    log_sums: Output | None = None,
+) -> list[Tensor]:
     batch, heads, queries, _ = query.shape
     size = value.shape[3]
     shape = batch, heads, queries, size
@@ -81,8 +87,16 @@ def _attend(
     if scale is not None and abs(scale) < _LEAST_SCALE:
         scale = _LEAST_SCALE
     return call(
-        "attention", query=query, key=key, value=value, mask=mask, out=out, causal=causal, scale=scale
-    )[0]
+        "attention",
+        query=query,
+        key=key,
+        value=value,
+        mask=mask,
+        out=out,
+        causal=causal,
+        scale=scale,
+        log_sums=log_sums,
+    )
 
 
 class _Attention(torch.autograd.Function):
@@ -96,11 +110,17 @@ class _Attention(torch.autograd.Function):
         causal: bool,
         scale: float | None,
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value, mask)
+        for_flash = mask is None and query.dtype != torch.float32
+        log_sums = (query.shape[:3], torch.float32, query.device) if for_flash else None
+        results = _attend(query, key, value, mask, causal, scale, log_sums)
+        ctx.save_for_backward(query, key, value, mask, *(results if for_flash else (None, None)))
         ctx.causal, ctx.scale = causal, scale
-        return _attend(query, key, value, mask, causal, scale)
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = Attention(*ctx.saved_tensors)._replace(causal=ctx.causal, scale=ctx.scale)
+        query, key, value, mask, out, log_sums = ctx.saved_tensors
+        inputs = Attention(
+            query, key, value, mask, causal=ctx.causal, scale=ctx.scale, out=out, log_sums=log_sums
+        )
         return *attention_backward(inputs, grad, ctx.needs_input_grad[3])[:4], None, None

@@ -1,6 +1,6 @@
 """The backward pass of attention, for batches and for packed sequences, in memory linear in the length.
 
-It recomputes the probabilities from the inputs, in one of three ways: PyTorch's flash kernel, its
+It recomputes the probabilities, in one of three ways: PyTorch's flash kernel, its
 memory-efficient kernel, or matrix products on a block of queries at a time. The last takes every call, and
 the other two only those that they get right. They are called by name, because PyTorch would pick cuDNN, whose
 backward pass reuses a plan that was made for other strides, and gives NaN for a query that sees no key.
@@ -22,7 +22,7 @@ _LEAST_FUSED_BIAS = -8192  # a row's log-sum-exp below this is too coarse to rec
 
 
 class Attention(NamedTuple):
-    """A forward call's inputs.
+    """A forward call's inputs, and the results that the flash kernel needs.
 
     Without `starts`, operands are `[batch, heads, tokens, width]`, and `mask` has four dimensions. With it
     they are `[tokens, heads, width]`, sequence `i` is tokens `starts[i]` to `starts[i + 1]`, none is longer
@@ -40,6 +40,8 @@ class Attention(NamedTuple):
     max_length: int = 0
     window: int | None = None
     softcap: float | None = None
+    out: Tensor | None = None
+    log_sums: Tensor | None = None  # [batch, heads, tokens], or [heads, tokens] with `starts`
 
 
 # Of query, key, value, mask and sinks.
@@ -88,7 +90,9 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 
 def _fused_operand(x: Tensor, width: int) -> Tensor:
-    """An aligned, contiguous copy with zeros up to `width`. The fused kernels misread some other layouts."""
+    """`x`, aligned and contiguous, with zeros up to `width`. The fused kernels misread some other layouts."""
+    if x.shape[-1] == width and x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x.view(-1).view(x.shape)  # so that dimensions of size 1 have the usual strides too
     copy = x.new_empty((*x.shape[:-1], width))
     copy[..., : x.shape[-1]], copy[..., x.shape[-1] :] = x, 0
     return copy
@@ -109,11 +113,12 @@ def _fused(call: Attention, grad: Tensor, wants_mask: bool) -> Gradients | None:
     query, key, value, grad = (_fused_operand(x, width) for x in given)
     sample = query.new_empty((1, 1, 8, width)).requires_grad_()
     supported = SDPAParams(sample, sample, sample, None, 0.0, call.causal, False)
-    # The flash kernel counts a causal mask from the bottom right, and ROCm's is untested on packed sequences.
-    flash = not torch.version.hip if packed else not call.causal or query.shape[1] == key.shape[1]
-    if flash and call.mask is None and can_use_flash_attention(supported):
+    # The flash kernel counts a causal mask from the bottom right, and ROCm's has other logarithms.
+    flash = not torch.version.hip and (packed or not call.causal or query.shape[1] == key.shape[1])
+    if flash and call.out is not None and call.log_sums is not None and can_use_flash_attention(supported):
+        out = _fused_operand(call.out if packed else call.out.transpose(1, 2), width)
         heads = math.lcm(key.shape[-2], value.shape[-2])
-        found = _flash(call, query, _repeated(key, heads), _repeated(value, heads), grad)
+        found = _flash(call, query, _repeated(key, heads), _repeated(value, heads), out, call.log_sums, grad)
     elif not packed and call.sinks is None and can_use_efficient_attention(supported):
         heads = query.shape[-2]
         found = _efficient(call, query, _repeated(key, heads), _repeated(value, heads), grad, wants_mask)
@@ -137,32 +142,28 @@ def _is_fusable_mask(call: Attention) -> bool:
     return not ((largest < _LEAST_FUSED_BIAS) & (largest != -torch.inf)).any()
 
 
-def _flash(call: Attention, query: Tensor, key: Tensor, value: Tensor, grad: Tensor) -> list[Any]:
+def _flash(
+    call: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sums: Tensor, grad: Tensor
+) -> list[Any]:
+    """A sink is part of `out` and `log_sums`, so the kernel's own formulas give the right gradients."""
     starts, options = call.starts, {"scale": _scale(call)}
     if call.window:
         options |= {"window_size_left": call.window - 1, "window_size_right": 0}
-    # Told of a longest sequence of 1, the kernel would assume that none is empty.
-    lengths = (query.shape[1], key.shape[1]) if starts is None else (max(call.max_length, 2),) * 2
-    layout = starts, starts, *lengths, 0.0, call.causal
-    out, log_sums, *random, _ = torch.ops.aten._flash_attention_forward(
-        query, key, value, *layout, False, **options
-    )
-    in_sequence = None if starts is None else _sequence_starts(starts, len(query))[1].view(-1, 1, 1)
-    grad_sinks = None
-    if call.sinks is not None:
-        # With a sink in the log-sum-exp and the output, the kernel's own formulas give the right gradients.
-        sink_logits = call.sinks.float().unsqueeze(1)
-        sink_shares = (sink_logits - log_sums).sigmoid().mT.unsqueeze(-1)
-        out = (out * (log_sums - sink_logits).sigmoid().mT.unsqueeze(-1)).to(out.dtype).contiguous()
-        log_sums = torch.logaddexp(log_sums, sink_logits)
-        terms = -sink_shares * (out.float() * grad).sum(-1, keepdim=True)
-        grad_sinks = (terms if in_sequence is None else terms.where(in_sequence, 0)).flatten(0, -3).sum(0)
-        grad_sinks = grad_sinks.squeeze(1)
+    lengths = (query.shape[1], key.shape[1]) if starts is None else (call.max_length,) * 2
+    unused_seed = query.new_empty(2, dtype=torch.uint64)  # there is no dropout
+    layout = starts, starts, *lengths, 0.0, call.causal, unused_seed, unused_seed
     grads = torch.ops.aten._flash_attention_backward(
-        grad, query, key, value, out, log_sums, *layout, *random, **options
+        grad, query, key, value, out, log_sums.contiguous(), *layout, **options
     )
-    if in_sequence is not None:  # the kernel leaves the other tokens' gradients unwritten
-        grads = [x.where(in_sequence, 0) for x in grads]
+    if starts is None:
+        return [*grads, None, None]
+    outside, grad_sinks = ~_sequence_starts(starts, len(query))[1].view(-1, 1), None
+    if call.sinks is not None:
+        terms = (call.sinks.float() - log_sums.mT).exp() * (out.float() * grad).sum(-1)
+        grad_sinks = -terms.masked_fill_(outside, 0).sum(0)
+    # The kernel leaves unwritten the gradients of tokens that are in no sequence. Wide elements fill faster.
+    for x in grads:
+        x.view(torch.int64).masked_fill_(outside.unsqueeze(-1), 0)
     return [*grads, None, grad_sinks]
 
 
@@ -295,7 +296,7 @@ _LIBRARY = torch.library.Library("kmint", "FRAGMENT")
 _LIBRARY.define(
     "attention_backward(Tensor grad, bool wants_mask, Tensor query, Tensor key, Tensor value, Tensor? mask, "
     "Tensor? sinks, Tensor? starts, bool causal, float? scale, SymInt max_length, SymInt? window, "
-    "float? softcap) -> Tensor[]"
+    "float? softcap, Tensor? out, Tensor? log_sums) -> Tensor[]"
 )
 _LIBRARY.impl("attention_backward", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("kmint::attention_backward", _describe, lib=_LIBRARY)

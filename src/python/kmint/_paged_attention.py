@@ -87,7 +87,7 @@ def varlen_attention(
         )
     options = max_length, scale, window, softcap
     if not needs_grad(query, key, value, sinks):
-        return _attend(query, key, value, sinks, starts, *options, out)
+        return _attend(query, key, value, sinks, starts, *options, out)[0]
     refuse_out(op, out)
     key, value = apart_from(query, key), apart_from(query, apart_from(key, value))
     result: Tensor = _Varlen.apply(query, key, value, sinks, starts, *options)  # type: ignore[no-untyped-call]
@@ -117,7 +117,8 @@ def _attend(
     window: int | None,
     softcap: float | None,
     out: Tensor | None = None,
-) -> Tensor:
+    log_sums: Output | None = None,
+) -> list[Tensor]:
     op, shape = "varlen_attention", _shape_of_result(query, value)
     # NaN in a padding token's row would reach the next layer's weight gradient.
     result: Output = query.new_zeros(shape) if out is None else output(op, out, shape, query.dtype, query)
@@ -133,7 +134,8 @@ def _attend(
         window=window,
         scale=scale,
         softcap=softcap,
-    )[0]
+        log_sums=log_sums,
+    )
 
 
 class _Varlen(torch.autograd.Function):
@@ -150,13 +152,17 @@ class _Varlen(torch.autograd.Function):
         window: int | None,
         softcap: float | None,
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value, sinks, starts)
+        log_sums = query.shape[:2][::-1], torch.float32, query.device
+        results = _attend(
+            query, key, value, sinks, starts, max_length, scale, window, softcap, None, log_sums
+        )
+        ctx.save_for_backward(query, key, value, sinks, starts, *results)
         ctx.options = scale, max_length, window, softcap
-        return _attend(query, key, value, sinks, starts, max_length, scale, window, softcap)
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, starts = ctx.saved_tensors
-        inputs = Attention(query, key, value, None, sinks, starts, True, *ctx.options)
+        query, key, value, sinks, starts, *results = ctx.saved_tensors
+        inputs = Attention(query, key, value, None, sinks, starts, True, *ctx.options, *results)
         grad_query, grad_key, grad_value, _, grad_sinks = attention_backward(inputs, grad)
         return grad_query, grad_key, grad_value, grad_sinks, None, None, None, None, None

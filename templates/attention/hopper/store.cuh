@@ -70,6 +70,9 @@ KM_DEVICE void finish_item(const km_attention_params &p, const PlannedItem &item
                 first_column, exists);
         else if (exists)
             store_partial_row(p, sums, r, item.partial_row + own.query * p.heads + own.head, first_column);
+        if (p.log_sums.data && exists && item.partial_row == NOT_SPLIT && first_column + threadIdx.x % 4 == 0)
+            *row_in<float>(p.log_sums, item.request_index, own.head, item.request.first_token + own.query) =
+                sums.folded_rows[r].log_sum(p, own.head);
     }
     __syncwarp(); // or ptxas takes the whole main loop for divergent
 }

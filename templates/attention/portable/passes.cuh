@@ -29,6 +29,8 @@ KM_DEVICE void list_rows(const km_attention_params &p, const Item &item) {
         } else {
             const KeyRange keys = keys_of_item(p, item, query, query);
             row.span = {keys.first, keys.end, 0.0f, KM_SPAN_PLAIN};
+            row.log_sum =
+                row_in<float>(p.log_sums, item.request_index, head, item.request.first_token + query);
         }
         row.head = head;
         row.token = item.request.first_token + query;

@@ -12,7 +12,10 @@ enum { KM_ATTENTION_ITEM_BYTES = 64 };
 /* A row of a tile: one query of one head. */
 typedef struct km_attention_row {
     km_key_span span;
-    const void *mask;
+    union {
+        const void *mask; /* in a kernel that takes one */
+        float *log_sum;   /* in any other */
+    };
     void *out;
     int head, token;
     unsigned partial_row; /* where its results go instead of `out`, if its request is split */

@@ -40,6 +40,8 @@ KM_DEVICE void store_row(const km_attention_params &p, const km_attention_row &r
         store_partial_row<Math>(p, row.partial_row, softmax, sums);
         return;
     }
+    if (!HAS_MASK && p.log_sums.data && sharer_index() == 0 && place_in_quad() == 0)
+        *row.log_sum = softmax.log_sum(p, row.head);
     const float factor = softmax.output_factor(p, row.head);
     Element *out = static_cast<Element *>(row.out);
     if (IN_DTYPE != F32 && has_aligned_runs<IN_DTYPE, 2>(p.out, VALUE_SIZE)) {

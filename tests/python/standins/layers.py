@@ -42,14 +42,13 @@ def act_and_mul(input, activation=0, limit=0, **results):
 
 @stands_in
 def act_and_mul_backward(input, gradient, out, activation=0, limit=0, **_):
-    """By central differences: a result depends on only one gate and one up."""
-    x, step = wide(input).reshape(out.shape), 1e-6
-    columns = np.arange(x.shape[-1])
+    """By a step towards zero in each branch, since a value that equals the limit is not clamped."""
+    x = wide(input).reshape(out.shape)
+    step, columns, found = np.copysign(1e-7, x), np.arange(x.shape[-1]), np.empty_like(x)
     is_up = columns % 2 == 1 if activation == 5 else columns >= len(columns) // 2
-    found = np.empty_like(x)
     for branch in ~is_up, is_up:
-        higher, lower = (gated(x + sign * step * branch, activation, limit) for sign in (1, -1))
-        found[..., branch] = (higher - lower) / (2 * step) * wide(gradient).reshape(higher.shape)
+        change = gated(x, activation, limit) - gated(x - step * branch, activation, limit)
+        found[..., branch] = change / step[..., branch] * wide(gradient).reshape(change.shape)
     store(out, found)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from standin import stands_in, store, wide
 
 
-def _attend(q, k, v, window=None, scale=None, softcap=None, sinks=None, **_):
+def _attend(q, k, v, window=None, scale=None, softcap=None, sinks=None, log_sums=None, **_):
     """The queries, `[queries, heads, width]`, are the last tokens of the keys."""
     queries, heads, width = q.shape
     out = np.zeros((queries, k.shape[1], heads // k.shape[1], v.shape[2]))
@@ -17,7 +17,10 @@ def _attend(q, k, v, window=None, scale=None, softcap=None, sinks=None, **_):
         logits = softcap * np.tanh(logits / softcap) if softcap else logits
         largest = np.maximum(logits.max(-1, keepdims=True), sink)
         weights = np.exp(logits - largest)
-        out[i] = weights @ v[:, seen] / (weights.sum(-1, keepdims=True) + np.exp(sink - largest))
+        total = weights.sum(-1, keepdims=True) + np.exp(sink - largest)
+        out[i] = weights @ v[:, seen] / total
+        if log_sums is not None:
+            store(log_sums[:, i], largest + np.log(total))
     return out
 
 
@@ -44,6 +47,7 @@ def paged_attention(query, key_cache, value_cache, page_table, query_starts, len
 
 
 @stands_in
-def varlen_attention(query, key, value, starts, out, **options):
+def varlen_attention(query, key, value, starts, out, log_sums=None, **options):
     for _, rows in _requests(starts, len(query)):
+        options["log_sums"] = None if log_sums is None else log_sums[:, rows]
         store(out[rows], _attend(wide(query[rows]), wide(key[rows]), wide(value[rows]), **options))
