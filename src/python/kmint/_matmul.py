@@ -130,6 +130,13 @@ def _matrix(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def _has_aligned_rows(x: Tensor) -> bool:
+    """Whether the strides suit the fast kernels. Those of a part of `torch.cat`'s gradient usually do."""
+    if x.dim() < 2 or x.stride(-1) != 1 or x.stride(-2) < x.shape[-1]:
+        return False
+    return x.shape[-1] % 8 == 0 and x.stride(-2) % 8 == 0
+
+
 def bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
     columns = _matrix(grad).sum(0, dtype=torch.float32)
     return (columns.sum() if bias.numel() == 1 else columns).reshape(bias.shape).to(bias.dtype)
@@ -154,8 +161,9 @@ class ProductFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, bias = ctx.saved_tensors
         transposed = ctx.transpose
-        # The gradient of `.sum()` has strides of zero, which only the slow, unaligned kernel reads.
-        narrow = grad.to(a.dtype).contiguous()
+        narrow = grad.to(a.dtype)
+        if not _has_aligned_rows(narrow):  # such as the gradient of `.sum()`, whose strides are zero
+            narrow = narrow.contiguous()
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[0]:
             grad_a = matmul(narrow, b if transposed else b.mT, open_shape=ctx.open_shape).sum_to_size(a.shape)
