@@ -509,6 +509,12 @@ typedef struct kmint_rotary_args {
     kmint_tensor key_out;   /* likewise, if there is a key */
     int32_t interleaved; /* nonzero pairs adjacent columns; zero pairs column i with i + rotary_width / 2 */
     int32_t inverse;     /* nonzero turns by the opposite angles, which gives the gradient */
+    /* Optional, all four or none: the same launch also writes each token's turned key and its value to its
+     * slot of a KV cache. A slot outside the cache is skipped. One that several tokens share is undefined. */
+    kmint_tensor value;       /* like `key` */
+    kmint_tensor slots;       /* [tokens] in I64 or I32 */
+    kmint_tensor key_cache;   /* [slots, key_heads, width] in the key's dtype */
+    kmint_tensor value_cache; /* likewise */
 } kmint_rotary_args;
 
 KMINT_API kmint_status kmint_rotary(kmint_context *context, const kmint_rotary_args *args, void *stream);

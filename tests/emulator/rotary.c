@@ -7,11 +7,15 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { TOKENS = 5, QUERY_HEADS = 5, KEY_HEADS = 2, HEADS = QUERY_HEADS + KEY_HEADS + 1, LENGTH = 9 };
+enum { TOKENS = 5, QUERY_HEADS = 5, KEY_HEADS = 2, VALUES = QUERY_HEADS + KEY_HEADS };
+enum { HEADS = VALUES + KEY_HEADS, LENGTH = 9, SLOTS = 7, UNWRITTEN = 77 };
 
 /* The last two are outside the table. */
 static const int64_t wide_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
 static const int32_t narrow_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
+/* The second and the third are outside the cache. */
+static const int64_t wide_slots[TOKENS] = {SLOTS - 1, -1, SLOTS, 2, 0};
+static const int32_t narrow_slots[TOKENS] = {SLOTS - 1, -1, SLOTS, 2, 0};
 
 typedef struct shape {
     int64_t width, rotary_width;
@@ -32,13 +36,13 @@ static kmint_tensor heads_of(char *fused, kmint_dtype dtype, int64_t width, int6
                           {HEADS * width, width, 1}};
 }
 
-/* Element `i` of the fused tensor after the call. Its last head, the value, is no part of the call. */
+/* Element `i` of the fused tensor after the call. Its last heads, the values, stay as they are. */
 static double expected(const kmint_rotary_args *args, const void *before, int64_t i) {
     const kmint_dtype dtype = args->query.dtype;
     const int64_t width = args->query.shape[2], pairs = args->table.shape[1] / 2;
     const int64_t column = i % width, position = wide_positions[i / width / HEADS];
     const float own = (float)km_get(before, dtype, (size_t)i);
-    if (column >= 2 * pairs || i / width % HEADS == HEADS - 1)
+    if (column >= 2 * pairs || i / width % HEADS >= VALUES)
         return own;
     if (position < 0 || position >= LENGTH)
         return NAN;
@@ -52,44 +56,77 @@ static double expected(const kmint_rotary_args *args, const void *before, int64_
                      km_encode(dtype, fmaf(own, angle[0], is_second != args->inverse ? cross : -cross)));
 }
 
+static kmint_tensor new_cache(kmint_dtype dtype, int64_t width) {
+    const int64_t slot = KEY_HEADS * width;
+    void *data = km_emulated_memory((size_t)(SLOTS * slot * km_dtype_bytes(dtype)));
+    for (int64_t i = 0; i < SLOTS * slot; i++)
+        km_put(data, dtype, (size_t)i, UNWRITTEN);
+    return (kmint_tensor){data, dtype, 3, {SLOTS, KEY_HEADS, width}, {slot, width, 1}};
+}
+
+static bool differ(double found, double wanted) {
+    return isnan(wanted) ? !isnan(found) : found != wanted;
+}
+
+/* Counts the elements of a cache that are not those of `heads` in the tokens' slots, or unwritten elsewhere.
+ */
+static int count_miscached(const kmint_tensor *cache, const kmint_tensor *heads) {
+    int wrong = 0;
+    for (int64_t i = 0, slot = cache->strides[0]; cache->data && i < SLOTS * slot; i++) {
+        double wanted = UNWRITTEN;
+        for (int token = 0; token < TOKENS; token++)
+            if (wide_slots[token] == i / slot)
+                wanted = km_get(heads->data, heads->dtype, (size_t)(token * heads->strides[0] + i % slot));
+        wrong += differ(km_get(cache->data, cache->dtype, (size_t)i), wanted);
+    }
+    return wrong;
+}
+
 static void check(const char *target, kmint_dtype dtype, shape s, int variant) {
     const int64_t count = s.width * HEADS * TOKENS;
     const bool in_place = variant & 2;
     char *before = random_values(dtype, count, 1), *after = random_values(dtype, count, 1);
     for (int64_t i = 0; !in_place && i < count; i++)
-        if (i / s.width % HEADS != HEADS - 1)
-            km_put(after, dtype, (size_t)i, 77);
+        if (i / s.width % HEADS < VALUES)
+            km_put(after, dtype, (size_t)i, UNWRITTEN);
     char *input = in_place ? after : before;
-    const kmint_rotary_args args = {.size = sizeof args,
-                                    .query = heads_of(input, dtype, s.width, 0, QUERY_HEADS),
-                                    .key = heads_of(input, dtype, s.width, QUERY_HEADS, KEY_HEADS),
-                                    .positions = in_place ? kmint_vector(wide_positions, KMINT_I64, TOKENS)
-                                                          : kmint_vector(narrow_positions, KMINT_I32, TOKENS),
-                                    .table =
-                                        kmint_matrix(random_values(KMINT_F32, LENGTH * s.rotary_width, 2),
-                                                     KMINT_F32, LENGTH, s.rotary_width),
-                                    .query_out = heads_of(after, dtype, s.width, 0, QUERY_HEADS),
-                                    .key_out = heads_of(after, dtype, s.width, QUERY_HEADS, KEY_HEADS),
-                                    .interleaved = variant & 1,
-                                    .inverse = variant >> 2};
-    km_emulate(KM_OP_ROTARY, &args, (km_emulation){.target = target, .reversed = args.inverse});
-    int wrong = 0;
-    for (int64_t i = 0; i < count; i++) {
-        const double found = km_get(after, dtype, (size_t)i), wanted = expected(&args, before, i);
-        wrong += isnan(wanted) ? !isnan(found) : found != wanted;
+    kmint_rotary_args args = {.size = sizeof args,
+                              .query = heads_of(input, dtype, s.width, 0, QUERY_HEADS),
+                              .key = heads_of(input, dtype, s.width, QUERY_HEADS, KEY_HEADS),
+                              .positions = in_place ? kmint_vector(wide_positions, KMINT_I64, TOKENS)
+                                                    : kmint_vector(narrow_positions, KMINT_I32, TOKENS),
+                              .table = kmint_matrix(random_values(KMINT_F32, LENGTH * s.rotary_width, 2),
+                                                    KMINT_F32, LENGTH, s.rotary_width),
+                              .query_out = heads_of(after, dtype, s.width, 0, QUERY_HEADS),
+                              .key_out = heads_of(after, dtype, s.width, QUERY_HEADS, KEY_HEADS),
+                              .interleaved = variant & 1,
+                              .inverse = variant >> 2 & 1};
+    if (variant & 8) {
+        args.value = heads_of(input, dtype, s.width, VALUES, KEY_HEADS);
+        args.slots = args.inverse ? kmint_vector(wide_slots, KMINT_I64, TOKENS)
+                                  : kmint_vector(narrow_slots, KMINT_I32, TOKENS);
+        args.key_cache = new_cache(dtype, s.width);
+        args.value_cache = new_cache(dtype, s.width);
     }
+    km_emulate(KM_OP_ROTARY, &args, (km_emulation){.target = target, .reversed = args.inverse});
+    int wrong =
+        count_miscached(&args.key_cache, &args.key_out) + count_miscached(&args.value_cache, &args.value);
+    for (int64_t i = 0; i < count; i++)
+        wrong += differ(km_get(after, dtype, (size_t)i), expected(&args, before, i));
     cr_expect_eq(wrong, 0, "%s, %ld of %ld columns, variant %d: %d wrong", target, s.rotary_width, s.width,
                  variant, wrong);
     free(before);
     free(after);
     free(args.table.data);
+    free(args.key_cache.data);
+    free(args.value_cache.data);
 }
 
 static void check_shapes(const char *target, kmint_dtype dtype) {
     /* Whole runs; idle lanes and unturned columns; partial runs; a single pair; several steps. */
     static const shape shapes[] = {{128, 128}, {192, 48}, {80, 20}, {21, 18}, {2, 2}, {1056, 1040}};
     for (size_t i = 0; i < KM_COUNT(shapes); i++)
-        for (int variant = 0; variant < 8; variant++)
+        for (int variant = 0; variant < 16; variant++)
             check(target, dtype, shapes[i], variant);
 }
 

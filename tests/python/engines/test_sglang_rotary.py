@@ -1,7 +1,6 @@
 """The SGLang plug-in's rotary embeddings, whose tables must be those that a config gives a trainer."""
 
 import math
-import sys
 from types import SimpleNamespace as Object
 
 import pytest
@@ -46,12 +45,7 @@ def embedding(device, *kinds, **attributes):
     ],
     ids=["default", "llama3", "yarn"],
 )
-def test_queries_and_keys_turn_in_place_and_reach_the_cache(
-    device, kinds, attributes, scaling, survey, monkeypatch
-):
-    stored = []
-    kernels = Object(store_cache=lambda key, value, *_: stored.extend([key.clone(), value]))
-    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.kvcache.kvcache", kernels)
+def test_queries_and_keys_turn_in_place_and_reach_the_cache(device, kinds, attributes, scaling, survey):
     module, positions = embedding(device, *kinds, **attributes), torch.tensor([49, 0, 7], device=device)
     query, key, value = randn(device, 3, 6 * WIDTH).split([4 * WIDTH, WIDTH, WIDTH], -1)
     table = kmint.rotary_table(WIDTH, LENGTH, BASE, scaling, device=device)
@@ -62,10 +56,12 @@ def test_queries_and_keys_turn_in_place_and_reach_the_cache(
 
     assert rotary._rotate.replacement(module, positions, query, key) is NotImplemented
     rotary.adopt(survey, module)
-    cache = Object(value=value, k_buffer=None, v_buffer=None, cache_loc=None)
+    keys, values = cached = torch.zeros(2, 6, WIDTH, dtype=key.dtype, device=device)
+    slots = torch.tensor([5, 1, 2], device=device)
+    cache = Object(value=value, k_buffer=keys, v_buffer=values, cache_loc=slots)
     rotary._rotate.replacement(module, positions, query, key, fused_set_kv_buffer_arg=cache)
-    assert all(map(same_bits, [query, key, *stored], [*expected, expected[1], value]))
-    assert len(stored) == 2
+    assert all(map(same_bits, [query, key, keys[slots], values[slots]], [*expected, expected[1], value]))
+    assert not cached[:, [0, 3, 4]].any()
 
 
 @pytest.mark.parametrize("kind", ["linear", "dynamic"])

@@ -21,6 +21,11 @@ static const km_operand operands[] = {
     KM_OPERAND(kmint_rotary_args, table, 2, 2, KM_READ, .dtypes = KM_DTYPE_SET(KMINT_F32)),
     KM_OPERAND(kmint_rotary_args, query_out, 3, 3, KM_WRITTEN | KM_FOLDS, .may_be = {"query"}),
     KM_OPERAND(kmint_rotary_args, key_out, 3, 3, KM_WRITTEN | KM_OPTIONAL | KM_FOLDS, .may_be = {"key"}),
+    KM_OPERAND(kmint_rotary_args, value, 3, 3, KM_READ | KM_OPTIONAL),
+    KM_OPERAND(kmint_rotary_args, slots, 1, 1, KM_READ | KM_OPTIONAL,
+               .dtypes = KM_DTYPE_SET(KMINT_I64) | KM_DTYPE_SET(KMINT_I32)),
+    KM_OPERAND(kmint_rotary_args, key_cache, 3, 3, KM_WRITTEN | KM_OPTIONAL),
+    KM_OPERAND(kmint_rotary_args, value_cache, 3, 3, KM_WRITTEN | KM_OPTIONAL),
     {0},
 };
 
@@ -33,10 +38,10 @@ static kmint_status complete(km_problem *entry) {
     return km_rows_complete_dtypes("rotary", &entry->field[DTYPE], &(int32_t){0});
 }
 
-/* Checks that a tensor has the query's tokens, width and dtype, and the given heads. */
+/* Checks that a tensor has the query's width and dtype, and the given tokens and heads. */
 static kmint_status check_like_query(const kmint_tensor *query, const char *name, const kmint_tensor *tensor,
-                                     int64_t heads) {
-    const int64_t wanted[] = {query->shape[0], heads, query->shape[2]};
+                                     int64_t tokens, int64_t heads) {
+    const int64_t wanted[] = {tokens, heads, query->shape[2]};
     if (tensor->dtype != query->dtype)
         return km_fail(KMINT_ERROR_UNSUPPORTED, "rotary: %s is %s; it must be %s, as the query is", name,
                        km_dtype_name(tensor->dtype), km_dtype_name(query->dtype));
@@ -47,19 +52,41 @@ static kmint_status check_like_query(const kmint_tensor *query, const char *name
     return KMINT_OK;
 }
 
+static kmint_status check_one_for_each_token(const kmint_tensor *query, const char *name,
+                                             const kmint_tensor *vector) {
+    if (vector->shape[0] != query->shape[0])
+        return km_fail(KMINT_ERROR_INVALID, "rotary: query is %s but %s is %s; the token counts must match",
+                       km_shape_text(query).text, name, km_shape_text(vector).text);
+    return KMINT_OK;
+}
+
+static kmint_status check_cache(const kmint_rotary_args *args) {
+    const int given = km_tensor_given(&args->value) + km_tensor_given(&args->slots) +
+                      km_tensor_given(&args->key_cache) + km_tensor_given(&args->value_cache);
+    if (given == 0)
+        return KMINT_OK;
+    if (given < 4 || !km_tensor_given(&args->key))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "rotary: writing a cache needs all of key, value, slots, key_cache and value_cache");
+    const kmint_tensor *query = &args->query;
+    const int64_t slots = args->key_cache.shape[0], heads = args->key.shape[1];
+    KM_TRY(check_like_query(query, "value", &args->value, query->shape[0], heads));
+    KM_TRY(check_like_query(query, "key_cache", &args->key_cache, slots, heads));
+    KM_TRY(check_like_query(query, "value_cache", &args->value_cache, slots, heads));
+    return check_one_for_each_token(query, "slots", &args->slots);
+}
+
 static kmint_status check_shapes(const kmint_rotary_args *args) {
     const kmint_tensor *query = &args->query, *table = &args->table;
-    KM_TRY(check_like_query(query, "query_out", &args->query_out, query->shape[1]));
+    const int64_t tokens = query->shape[0];
+    KM_TRY(check_like_query(query, "query_out", &args->query_out, tokens, query->shape[1]));
     if (km_tensor_given(&args->key) != km_tensor_given(&args->key_out))
         return km_fail(KMINT_ERROR_INVALID, "rotary: only one of key and key_out is given; they go together");
     if (km_tensor_given(&args->key)) {
-        KM_TRY(check_like_query(query, "key", &args->key, args->key.shape[1]));
-        KM_TRY(check_like_query(query, "key_out", &args->key_out, args->key.shape[1]));
+        KM_TRY(check_like_query(query, "key", &args->key, tokens, args->key.shape[1]));
+        KM_TRY(check_like_query(query, "key_out", &args->key_out, tokens, args->key.shape[1]));
     }
-    if (args->positions.shape[0] != query->shape[0])
-        return km_fail(KMINT_ERROR_INVALID,
-                       "rotary: query is %s but positions is %s; the token counts must match",
-                       km_shape_text(query).text, km_shape_text(&args->positions).text);
+    KM_TRY(check_one_for_each_token(query, "positions", &args->positions));
     if (table->shape[0] < 1 || table->shape[1] < 2 || table->shape[1] % 2 ||
         table->shape[1] > query->shape[2])
         return km_fail(
@@ -73,6 +100,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
     const kmint_rotary_args *args = arguments;
     KM_TRY(km_check_operands("rotary", operands, args));
     KM_TRY(check_shapes(args));
+    KM_TRY(check_cache(args));
     const bool has_key = km_tensor_given(&args->key);
     const int64_t tokens = args->query.shape[0],
                   heads = args->query.shape[1] + (has_key ? args->key.shape[1] : 0);
@@ -100,6 +128,14 @@ static kmint_status describe(const void *arguments, km_call *call) {
     if (has_key) {
         params->key = km_team_view_of(team, &args->key);
         params->key_out = km_team_view_of(team, &args->key_out);
+    }
+    if (km_tensor_given(&args->slots)) {
+        params->value = km_team_view_of(team, &args->value);
+        params->key_cache = km_team_view_of(team, &args->key_cache);
+        params->value_cache = km_team_view_of(team, &args->value_cache);
+        params->slots = km_team_view_of(&(km_team_params){0}, &args->slots);
+        params->slots_are_i64 = args->slots.dtype == KMINT_I64;
+        params->cache_slots = (unsigned)args->key_cache.shape[0];
     }
     team->rows = (unsigned)heads;
     team->all_rows = (uint64_t)(tokens * heads);

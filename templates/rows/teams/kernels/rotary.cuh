@@ -1,6 +1,7 @@
 // The rotary embedding of queries and keys. A row is one head of one token, and a team of lanes takes it.
 // Each pair of columns (x, y) is turned by its angle at the token's position, in FP32, and rounded once:
 //     x' = fma(x, cos, -rn(y * sin))    y' = fma(y, cos, rn(x * sin))
+// With a KV cache, a key's team also writes the turned key, and that head's value, to the token's slot.
 #include "rows/teams/team.cuh"
 
 // The part of a row that starts at column `from` and ends before column `to`.
@@ -31,50 +32,76 @@ template <bool INTERLEAVED> KM_DEVICE Pairs turn(const Pairs &in, const Run<F32>
             rounded_run<IN_DTYPE>([&](int i) { return turned[RUN + i]; })};
 }
 
+// A token's position or slot. A negative one comes back larger than any table or cache.
+KM_DEVICE u64 index_of(u32 token, const km_team_view &vector, bool is_i64) {
+    const u8 *at = static_cast<const u8 *>(vector.data) + token * vector.column_stride;
+    return is_i64 ? *reinterpret_cast<const i64 *>(at) : *reinterpret_cast<const int *>(at);
+}
+
 template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> team) {
-    const bool is_key = team.row >= p.query_heads;
+    using Head = Row<IN_DTYPE, HELD>;
+    const bool is_key = team.row >= p.query_heads, is_cached = is_key && p.cache_slots;
     team.row -= is_key ? p.query_heads : 0;
-    const auto input = team.template row_of<IN_DTYPE>(is_key ? p.key : p.team.input);
-    const auto out = team.template row_of<IN_DTYPE>(is_key ? p.key_out : p.team.out);
-    const u8 *position_at =
-        static_cast<const u8 *>(p.positions.data) + team.batch * p.positions.column_stride;
+    const Head input = team.template row_of<IN_DTYPE>(is_key ? p.key : p.team.input);
+    const Head out = team.template row_of<IN_DTYPE>(is_key ? p.key_out : p.team.out);
+    const Head value = team.template row_of<IN_DTYPE>(p.value, is_cached);
     const u32 first_end = p.interleaved ? 2 * p.pairs : p.pairs, second_start = p.interleaved ? RUN : p.pairs;
     const auto first_column = [&](u32 pair) { return p.interleaved ? 2 * pair : pair; };
+    const auto load = [&](const Head &head, u32 pair) {
+        return Pairs{columns_of(head, 0, first_end).load(first_column(pair)),
+                     columns_of(head, second_start, 2 * p.pairs).load(first_column(pair))};
+    };
+    const auto store = [&](const Head &head, u32 pair, const Pairs &pairs) {
+        columns_of(head, 0, first_end).store(first_column(pair), pairs.first);
+        columns_of(head, second_start, 2 * p.pairs).store(first_column(pair), pairs.second);
+    };
+    const auto copy_unturned = [&](const Head &from, const Head &to) {
+        const Head unturned = columns_of(from, 2 * p.pairs, from.length);
+#pragma unroll 1
+        for (u32 step = 0; team.column(step) < unturned.length; step++)
+            columns_of(to, 2 * p.pairs, to.length).store(team.column(step), unturned.load(team.column(step)));
+    };
     begin_after_previous_kernel();
     if (!team.live)
         return;
 
     // These loads need not wait for the position.
-    const auto loaded = hold_runs(team, [&](u32 pair) {
-        return Pairs{columns_of(input, 0, first_end).load(first_column(pair)),
-                     columns_of(input, second_start, 2 * p.pairs).load(first_column(pair))};
-    });
-    const u64 position = p.positions_are_i64 ? *reinterpret_cast<const i64 *>(position_at)
-                                             : *reinterpret_cast<const int *>(position_at);
-    const bool in_table = position < p.table_rows;
+    const auto inputs = hold_runs(team, [&](u32 pair) { return load(input, pair); });
+    const auto values = hold_runs(team, [&](u32 pair) { return load(value, pair); });
+    const u64 slot = is_cached ? index_of(team.batch, p.slots, p.slots_are_i64) : p.cache_slots;
+    const u64 position = index_of(team.batch, p.positions, p.positions_are_i64);
+    const bool in_table = position < p.table_rows, in_cache = slot < p.cache_slots;
     const Row<F32, HELD> angles = {static_cast<u8 *>(p.table.data) +
                                        (in_table ? position : 0) * p.table.row_stride,
                                    p.table.column_stride, 2 * p.pairs, true};
     const float sin_factor = !in_table ? bits_float(0x7fffffffu) : p.inverse ? -1.0f : 1.0f;
+    const auto head_in = [&](const km_team_view &cache) {
+        Team<HELD> at_slot = team;
+        at_slot.batch = u32(slot);
+        return at_slot.template row_of<IN_DTYPE>(cache);
+    };
 
-    team.walk([&](int slot, u32 pair) {
+    team.walk([&](int held, u32 pair) {
         const Run<F32> cos = columns_of(angles, 0, p.pairs).load(pair);
         const Run<F32> stored_sin = columns_of(angles, p.pairs, 2 * p.pairs).load(pair);
         const Run<F32> sin = rounded_run<F32>([&](int i) { return mul_rn(stored_sin[i], sin_factor); });
-        const Pairs in = loaded(slot, pair);
+        const Pairs in = inputs(held, pair);
         const Pairs result = p.interleaved ? turn<true>(in, cos, sin) : turn<false>(in, cos, sin);
-        columns_of(out, 0, first_end).store(first_column(pair), result.first);
-        columns_of(out, second_start, 2 * p.pairs).store(first_column(pair), result.second);
+        store(out, pair, result);
+        if (in_cache) {
+            store(head_in(p.key_cache), pair, result);
+            store(head_in(p.value_cache), pair, values(held, pair));
+        }
     });
 
-    if (out.start == input.start)
-        return;
-    const auto unturned = columns_of(input, 2 * p.pairs, input.length);
-#pragma unroll 1
-    for (u32 step = 0; team.column(step) < unturned.length; step++)
-        columns_of(out, 2 * p.pairs, out.length).store(team.column(step), unturned.load(team.column(step)));
+    if (out.start != input.start)
+        copy_unturned(input, out);
+    if (in_cache) {
+        copy_unturned(input, head_in(p.key_cache));
+        copy_unturned(value, head_in(p.value_cache));
+    }
 }
 
-KM_KERNEL(KM_ROTARY_THREADS, 7) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
+KM_KERNEL(KM_ROTARY_THREADS, IN_DTYPE == F32 ? 6 : 7) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
     with_team(p.team, [&](const auto &team) { embed(p, team); });
 }

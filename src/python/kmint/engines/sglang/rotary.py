@@ -4,10 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._rotary import rotary
+from ..._bridge import call
 from ..rotary import scaling_of, table_for
 from ..startup import Survey, is_a
 from .engine import SGLANG
+
+
+def _cache_keywords(cache: Any, heads: tuple[int, ...]) -> dict[str, Tensor]:
+    """Those with which the launch also writes the KV cache, as SGLang's own does in some models."""
+    tensors = {"value": cache.value, "key_cache": cache.k_buffer, "value_cache": cache.v_buffer}
+    return {name: rows.view(len(rows), *heads) for name, rows in tensors.items()} | {"slots": cache.cache_loc}
 
 
 @SGLANG.hook("rotary", "srt.layers.rotary_embedding.base:RotaryEmbedding.forward_cuda")
@@ -23,13 +29,10 @@ def _rotate(
     if "kmint_table" not in vars(self) or query.numel() == 0:
         return NotImplemented
     tokens, cache = positions.numel(), fused_set_kv_buffer_arg
-    heads = query.view(tokens, -1, self.head_size), key.view(tokens, -1, self.head_size)
-    rotary(*heads, positions.view(-1), self.kmint_table, interleaved=not self.is_neox_style, out=heads)
-    if cache is not None:
-        from sglang.kernels.ops.kvcache.kvcache import store_cache
-
-        rows = key.view(tokens, -1), cache.value.view(tokens, -1)
-        store_cache(*rows, cache.k_buffer, cache.v_buffer, cache.cache_loc)
+    queries, keys = query.view(tokens, -1, self.head_size), key.view(tokens, -1, self.head_size)
+    turn = {"positions": positions.view(-1), "table": self.kmint_table, "interleaved": not self.is_neox_style}
+    store = {} if cache is None else _cache_keywords(cache, keys.shape[1:])
+    call("rotary", query=queries, key=keys, query_out=queries, key_out=keys, **turn, **store)
     return query, key
 
 
