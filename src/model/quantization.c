@@ -215,10 +215,13 @@ static void assign_listed(km_config *config, json_object *listed, const km_modul
         forms[layer] = forms[layer] ? forms[layer] : KM_FORM_UNQUANTIZED;
 }
 
-/* As DeepSeek-V4 does, whose other layers are FP8. */
+/* As DeepSeek-V4 does, whose other layers are FP8. Other models say so under other names. */
 static bool has_fp4_experts(const km_config *config, const km_quantization *quantization) {
-    return km_word_in(km_config_word(config, "expert_dtype"), "fp4") ||
-           km_word_in(km_member_word(quantization->settings, "expert_dtype"), "fp4");
+    static const char *const names[] = {"expert_dtype", "routed_experts_quant_method", "store_dtype"};
+    for (size_t i = 0; i < KM_COUNT(names); i++)
+        if (km_word_in(km_member_word(quantization->settings, names[i]), "fp4 mxfp4"))
+            return true;
+    return km_word_in(km_config_word(config, "expert_dtype"), "fp4");
 }
 
 unsigned km_module_forms(km_config *config, const km_quantization *quantization, const km_module *module) {

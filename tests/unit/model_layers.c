@@ -199,6 +199,8 @@ Test(model_layers, four_bit_checkpoints_get_their_format_and_group) {
     cr_expect(has(LAYER ", 'weight_format': 'mxfp4', 'activation': 'gpt_oss'"));
     plan(MODEL(EXPERTS "'expert_dtype': 'fp4', 'swiglu_limit': 10.0, " BLOCK_FP8("")), defaults);
     cr_expect(has(LAYER ", 'weight_format': 'mxfp4', 'activation': 'clamped_silu'"));
+    plan(MODEL(EXPERTS BLOCK_FP8("'routed_experts_quant_method': 'mxfp4'")), defaults);
+    cr_expect(has(LAYER ", 'weight_format': 'mxfp4'"));
     plan(MODEL("'intermediate_size': 1152, 'quantization_config': {'quant_method': 'awq', 'bits': 4, "
                "'group_size': 128}"),
          (km_model_options){.tp = 2});
