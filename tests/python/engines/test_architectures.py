@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -17,9 +18,9 @@ pytestmark = needs_sources
 HERE = Path(__file__).parent
 BENCHMARKS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))
 PLANNED = BENCHMARKS["MODELS"] | BENCHMARKS["SMALL_MODELS"]
-# Packing 4-bit weights needs a GPU.
-for name in "llama-awq", "qwen-gptq", "gpt-oss", "small-awq", "small-gptq", "small-mxfp4":
-    del PLANNED[name]
+for name in list(PLANNED):
+    if re.search("awq|gptq|fp4", json.dumps(PLANNED[name])):  # packing their weights needs a GPU
+        del PLANNED[name]
 PLANNED["eagle3"] = PLANNED["llama"] | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "num_hidden_layers": 1,

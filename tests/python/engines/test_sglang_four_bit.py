@@ -9,22 +9,29 @@ from sglang_parts import instance
 
 import kmint
 from kmint.engines.choice import Choice
-from kmint.engines.sglang import SGLANG, four_bit
+from kmint.engines.sglang import SGLANG, four_bit, gate
 from kmint.engines.startup import Survey
 
 GROUP, BF16 = 32, torch.bfloat16
 SYMMETRIC = {"weight_bits": 4, "is_sym": True, "desc_act": False}
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+MARLIN = Object(is_marlin=lambda: True)
+MODELOPT = {"quant_config": Object(is_awq=False), "_moe_runner_backend": MARLIN}
 
 
 @pytest.fixture
 def survey(module):
     backend = Object(is_auto=lambda: True, is_none=lambda: True, value="auto")
     module("layers.moe", get_moe_a2a_backend=lambda: backend, get_moe_runner_backend=lambda: backend)
-    module("runtime_context", get_lora=lambda: Object(enable_lora=False))
+    module(
+        "runtime_context",
+        get_lora=lambda: Object(enable_lora=False),
+        get_forward=lambda: Object(sp_active=False),
+    )
     module("layers.moe.moe_runner.marlin", _fused_unpack_packed_topk=None)
     module("layers.moe.token_dispatcher.standard", StandardCombineInput=Object)
-    return Survey(SGLANG, Choice("linear_4bit,moe_4bit"), BF16)
+    module("layers.quantization.fp4_utils", get_fp4_gemm_runner_backend=lambda: MARLIN)
+    return Survey(SGLANG, Choice("all,linear_4bit,moe_4bit"), BF16)
 
 
 def words(nibbles, order=range(8)):
@@ -55,11 +62,33 @@ def int4(device, layout, *shape):
     return tensors, (steps.to(BF16) * scales[..., None]).flatten(-2)
 
 
-def layer_of(tensors, **attributes):
+def fp4(device, layout, *shape, parts=2):
+    """A checkpoint's tensors by name, and their packed weight. Each part has its own global scale."""
+    codes = torch.randint(256, (*shape[:-1], shape[-1] // 2), device=device, dtype=torch.uint8)
+    if layout in ("deepseek", "mxfp4"):
+        scales = torch.randint_like(codes[..., ::16], 120, 123)
+        tensors = {"weight_packed": codes, "weight_scale": scales}
+        if layout == "deepseek":
+            tensors = {
+                "weight": codes.view(torch.int8),
+                "weight_scale_inv": scales.view(torch.float8_e8m0fnu),
+            }
+        return tensors, kmint.pack_weight(codes, scales, format="mxfp4")
+    scales = torch.randint_like(codes[..., ::8], 40, 60).view(torch.float8_e4m3fn)
+    factors = 0.5 + torch.rand(*shape[:-2], parts, device=device)
+    rows = factors.repeat_interleave(shape[-2] // parts, -1)
+    tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": factors.squeeze(-1)}
+    if layout == "nvfp4":
+        tensors = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": factors.squeeze(-1)}
+        rows = 1 / rows
+    return tensors, kmint.pack_weight(codes, scales, format="nvfp4", global_scale=rows)
+
+
+def layer_of(tensors, *kinds, **attributes):
     parameters = {
         name: torch.nn.Parameter(x.contiguous(), requires_grad=False) for name, x in tensors.items()
     }
-    return instance("Layer", params_dtype=BF16, **parameters, **attributes)
+    return instance(*kinds, "Layer", params_dtype=BF16, **parameters, **attributes)
 
 
 def load(kind, layer, **attributes):
@@ -124,6 +153,58 @@ def test_int4_experts(device, survey, kind, layout):
     )
     _, apply = load(kind, layer, quant_config=Object(**SYMMETRIC), num_bits=4, sym=True, actorder=None)
     assert same_bits(apply(batch).hidden_states, expected_of(batch, gate_up, down, scale=2.5))
+    survey.visit(layer, four_bit.adopt)
+    assert survey.taken == {"moe_4bit": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("ModelOptFp4LinearMethod", "modelopt"),
+        ("ModelOptNvFp4A16LinearMethod", "modelopt"),
+        ("CompressedTensorsW4A16Fp4", "nvfp4"),
+        ("CompressedTensorsW4A16Mxfp4", "mxfp4"),
+    ],
+)
+def test_fp4_layers_and_their_fused_gate(device, survey, kind, layout, monkeypatch):
+    (tensors, weight), x = fp4(device, layout, 64, 128), randn(device, 5, 128)
+    layer = layer_of(
+        tensors, "MergedColumnParallelLinear", logical_widths=[32, 32], bias=None, gather_output=False
+    )
+    _, apply = load(kind, layer, **MODELOPT)
+    assert same_bits(apply(x), kmint.linear(x, weight))
+    assert not any(parameter.numel() for parameter in layer.parameters())
+
+    mlp = instance(
+        "LlamaMLP", gate_up_proj=layer, down_proj=lambda x: (x, None), act_fn=instance("SiluAndMul")
+    )
+    type(mlp).forward, type(mlp.act_fn).forward_cuda = gate._llama.replacement, gate._silu.replacement
+    for hook in gate._llama, gate._silu:
+        monkeypatch.setattr(hook, "installed", hook.replacement)
+    survey.visit(mlp, gate.adopt, four_bit.adopt)
+    assert same_bits(mlp(x), kmint.act_and_mul(apply(x), "silu"))
+    assert [entry["activation"] for entry in survey.entries] == ["silu"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "scale"),
+    [
+        ("ModelOptNvFp4FusedMoEMethod", "modelopt", 2.5),
+        ("CompressedTensorsW4A16Nvfp4MoE", "nvfp4", 2.5),
+        # Marlin leaves the routed scaling factor to the model for these.
+        ("CompressedTensorsW4A16Mxfp4MoE", "mxfp4", 1.0),
+        ("Mxfp4MarlinMoEMethod", "deepseek", 1.0),
+    ],
+)
+def test_fp4_experts(device, survey, kind, layout, scale):
+    first, gate_up = fp4(device, layout, 4, 128, 128)
+    second, down = fp4(device, layout, 4, 128, 64, parts=1)
+    tensors = {f"{w}_{name}": x for w, own in (("w13", first), ("w2", second)) for name, x in own.items()}
+    config, batch = runner_config(routed_scaling_factor=2.5, swiglu_limit=0.5), dispatch(device, 128)
+    layer = layer_of(tensors, moe_runner_config=config, hidden_size=128, intermediate_size_per_partition=64)
+    _, apply = load(kind, layer, **MODELOPT)
+    expected = expected_of(batch, gate_up, down, scale=scale, activation="clamped_silu", limit=0.5)
+    assert same_bits(apply(batch).hidden_states, expected)
     survey.visit(layer, four_bit.adopt)
     assert survey.taken == {"moe_4bit": 1}
 

@@ -125,4 +125,6 @@ def adopt(survey: Survey, module: Any, activation: str | None) -> None:
         survey.take(op, entry | _format_of(weights))
     elif weights:
         n, k = weights[0].shape
-        survey.take(op, {"op": "linear", "n": n, "k": k, "dtype": survey.dtype, **_format_of(weights)})
+        gate = vars(module).get("kmint_activation")  # of an MLP whose gate is this layer's epilogue
+        entry = {"op": "linear", "n": n, "k": k, "dtype": survey.dtype, "activation": gate}
+        survey.take(op, entry | _format_of(weights))

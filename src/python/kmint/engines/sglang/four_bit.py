@@ -17,6 +17,7 @@ from .engine import SGLANG
 from .experts import gate_of, why_config_left
 
 _KERNELS = "srt.hardware_backend.gpu.quantization"
+_MODELOPT = "srt.layers.quantization.modelopt_quant"
 _SCHEMES = "srt.layers.quantization.compressed_tensors.schemes"
 
 
@@ -33,6 +34,8 @@ def _experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
         experts, weights = chosen.topk_ids, chosen.topk_weights
     (gate_up, down), (activation, limit) = layer.kmint_packed, gate_of(config)
     biases = getattr(layer, "w13_weight_bias", None), getattr(layer, "w2_weight_bias", None)
+    # With MXFP4, SGLang's models apply this factor themselves.
+    scale = None if down.format == "mxfp4" else config.routed_scaling_factor
     result = moe(
         dispatch_output.hidden_states,
         gate_up,
@@ -44,7 +47,7 @@ def _experts(self: Any, layer: Any, dispatch_output: Any) -> Any:
         down_bias=None if biases[1] is None else biases[1].data[:, : down.shape[1]],
         activation=activation,
         limit=limit,
-        scale=config.routed_scaling_factor or 1.0,
+        scale=scale or 1.0,
         all_experts=config.num_experts or 0,
     )
     return StandardCombineInput(hidden_states=result)
@@ -114,17 +117,75 @@ def _compressed_experts(scheme: Any, layer: Any) -> Packed:
     return weights
 
 
-@_converts("moe_4bit", "srt.layers.quantization.mxfp4:Mxfp4MoEMethod")
-def _gpt_oss(method: Any, layer: Any) -> Packed:
-    """Marlin's padding is cut off. Gate and up rows alternate, so all of it is at the ends."""
-    require(gate_of(layer.moe_runner_config)[0] == "gpt_oss", "another model than gpt-oss")
+@_converts(
+    "linear_4bit", f"{_SCHEMES}.compressed_tensors_w4a16_nvfp4:CompressedTensorsW4A16Fp4", "apply_weights"
+)
+@_converts(
+    "moe_4bit",
+    f"{_SCHEMES}.compressed_tensors_w4a16_nvfp4_moe:CompressedTensorsW4A16Nvfp4MoE",
+    "apply_weights",
+)
+def _compressed_nvfp4(scheme: Any, layer: Any) -> Packed:
+    return four_bit.from_nvfp4(layer, is_modelopt=False)
+
+
+@_converts(
+    "linear_4bit", f"{_SCHEMES}.compressed_tensors_w4a16_mxfp4:CompressedTensorsW4A16Mxfp4", "apply_weights"
+)
+@_converts(
+    "moe_4bit",
+    f"{_SCHEMES}.compressed_tensors_w4a16_mxfp4_moe:CompressedTensorsW4A16Mxfp4MoE",
+    "apply_weights",
+)
+def _compressed_mxfp4(scheme: Any, layer: Any) -> Packed:
+    return four_bit.from_mxfp4(layer, "weight_packed")
+
+
+@_converts("linear_4bit", f"{_MODELOPT}:ModelOptNvFp4A16LinearMethod")
+def _modelopt_weight_only(method: Any, layer: Any) -> Packed:
+    return four_bit.from_nvfp4(layer, is_modelopt=True)
+
+
+@_converts("linear_4bit", f"{_MODELOPT}:ModelOptFp4LinearMethod")
+def _modelopt(method: Any, layer: Any) -> Packed:
+    """Marlin is the default before Blackwell. The other backends quantise the activations too."""
+    from sglang.srt.layers.quantization.fp4_utils import get_fp4_gemm_runner_backend
+
+    require(get_fp4_gemm_runner_backend().is_marlin(), "FP4 activations")
+    require(not method.quant_config.is_awq, "AWQ's input scales")
+    return four_bit.from_nvfp4(layer, is_modelopt=True)
+
+
+@_converts("moe_4bit", f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod")
+def _modelopt_experts(method: Any, layer: Any) -> Packed:
+    require(method._moe_runner_backend.is_marlin(), "FP4 activations")
+    require(not getattr(layer, "inference_moe_w13_interleaved", False), "interleaved weights")
+    return four_bit.from_nvfp4(layer, is_modelopt=True)
+
+
+def _unpadded_mxfp4(layer: Any, scales: str) -> Packed:
+    """Cuts off the padding that SGLang adds for Marlin, which must follow all rows and columns."""
     hidden, width = layer.hidden_size, -(-layer.intermediate_size_per_partition // 32) * 32
 
-    def pack(name: str, n: int, k: int) -> PackedWeight:
-        codes, scales = getattr(layer, name).data, getattr(layer, f"{name}_scale").data
-        return pack_weight(codes[:, :n, : k // 2], scales[:, :n, : k // 32], format="mxfp4")
+    def pack(prefix: str, n: int, k: int) -> PackedWeight:
+        codes, exponents = (getattr(layer, f"{prefix}_{name}").data for name in ("weight", scales))
+        return pack_weight(codes[:, :n, : k // 2], exponents[:, :n, : k // 32], format="mxfp4")
 
-    return pack("w13_weight", 2 * width, hidden), pack("w2_weight", hidden, width)
+    return pack("w13", 2 * width, hidden), pack("w2", hidden, width)
+
+
+@_converts("moe_4bit", "srt.layers.quantization.mxfp4_marlin_moe:Mxfp4MarlinMoEMethod")
+def _deepseek_v4(method: Any, layer: Any) -> Packed:
+    """Off Hopper, SGLang may pad the gate's rows, which the up rows follow."""
+    require(layer.w13_weight.shape[1] == 2 * layer.intermediate_size_per_partition, "padded weights")
+    return _unpadded_mxfp4(layer, "weight_scale_inv")
+
+
+@_converts("moe_4bit", "srt.layers.quantization.mxfp4:Mxfp4MoEMethod")
+def _gpt_oss(method: Any, layer: Any) -> Packed:
+    """Its gate and up rows alternate, so all padding follows both."""
+    require(gate_of(layer.moe_runner_config)[0] == "gpt_oss", "another model than gpt-oss")
+    return _unpadded_mxfp4(layer, "weight_scale")
 
 
 def adopt(survey: Survey, module: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._gate import act_and_mul
+from ..._linear import linear
 from ..layers import HALF
 from ..startup import Survey, is_a
 from .engine import SGLANG
@@ -34,11 +35,15 @@ def _gelu(self: Any, x: Tensor) -> Any:
 def _fused(mlp: Any, x: Any, **down_options: Any) -> Any:
     from sglang.srt.runtime_context import get_forward
 
-    activation = getattr(getattr(mlp, "gate_up_proj", None), "kmint_activation", None)
-    projection = activation and projection_of(mlp.gate_up_proj)
-    if not projection or get_forward().sp_active:  # sequence parallelism gathers x inside the layer
+    layer: Any = getattr(mlp, "gate_up_proj", None)
+    activation = getattr(layer, "kmint_activation", None)
+    if not activation or get_forward().sp_active:  # sequence parallelism gathers x inside the layer
         return NotImplemented
-    if isinstance(x, Tensor):
+    if packed := vars(layer).get("kmint_packed"):
+        gated = linear(x, packed[0], act_and_mul=activation)
+    elif (projection := projection_of(layer)) is None:
+        return NotImplemented
+    elif isinstance(x, Tensor):
         gated = apply(projection, x, activation=activation)
     else:
         codes, scale, *dtype = x  # SGLang has quantised the input already
@@ -97,6 +102,13 @@ def _deepseek(
     return _fused(self, x if gateup_pre_quant is None else gateup_pre_quant)
 
 
+def _can_fuse_gate(survey: Survey, layer: Any) -> bool:
+    if packed := vars(layer).get("kmint_packed"):
+        return bool(packed[0].shape[0] % 16 == 0)
+    projection = projection_of(layer)
+    return projection is not None and not survey.choice.why_left(projection.op) and projection.can_fuse_gate()
+
+
 def _fuse(survey: Survey, mlp: Any, activation: str) -> bool:
     """Marks an MLP's gate_up layer for the fused form, and returns whether that was possible."""
     if not any(hook.serves(mlp) for hook in (_llama, _qwen, _qwen_moe, _gemma, _deepseek)):
@@ -105,17 +117,14 @@ def _fuse(survey: Survey, mlp: Any, activation: str) -> bool:
     # LoRA wraps the layer in another class.
     if layer is None or not is_a(layer, "MergedColumnParallelLinear"):
         return False
-    projection = projection_of(layer)
-    if projection is None or survey.choice.why_left(projection.op) or not projection.can_fuse_gate():
-        return False
-    if layer.bias is not None or layer.gather_output:
+    if not _can_fuse_gate(survey, layer) or layer.bias is not None or layer.gather_output:
         return False
     layer.kmint_activation = activation
-    return survey.take("act_and_mul")  # `linear.adopt` lists the layer's kernels
+    return survey.take("act_and_mul")  # the layer's own adopter lists its kernels
 
 
 def adopt(survey: Survey, module: Any) -> None:
-    """It must see an MLP before `linear.adopt` sees that MLP's layers."""
+    """It must see an MLP before the other adopters see that MLP's layers."""
     gate = module._modules.get("act_fn")
     if not type(gate).__name__.endswith("AndMul"):
         return
