@@ -75,6 +75,8 @@ CASES = {
     "awq": Case("small-awq"),
     "gptq-experts": Case("small-gptq"),
     "mxfp4": Case("small-mxfp4"),
+    "nvfp4": Case("small-nvfp4"),
+    "deepseek-mxfp4": Case("small-deepseek-mxfp4", {"moe-runner-backend": "marlin"}),
     "eagle": _eagle("EAGLE", 1),
     "eagle3": _eagle("EAGLE3", 1),
     "eagle-tree": _eagle("EAGLE", 4),

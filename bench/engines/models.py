@@ -137,6 +137,17 @@ _DRAFT = _LLAMA | _SMALL | {"num_hidden_layers": 1}
 _SMALL_GPT_OSS = (
     _GPT_OSS | _SMALL | _WINDOWS | {"head_dim": 64, "intermediate_size": 512, "num_local_experts": 8}
 )
+_SMALL_DEEPSEEK = (
+    _DEEPSEEK
+    | {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "vocab_size")}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+)
+_NVFP4 = {
+    "quant_method": "modelopt",
+    "quant_algo": "NVFP4",
+    "group_size": 16,
+    "ignore": ["lm_head", *_ROUTERS],
+}
 
 SMALL_MODELS = {
     "small-llama": _LLAMA | _SMALL,
@@ -148,9 +159,7 @@ SMALL_MODELS = {
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_key_value_heads": 8, "draft_vocab_size": None}
     | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}},
     "small-qwen": _QWEN | _SMALL | _EXPERTS,
-    "small-deepseek": _DEEPSEEK
-    | {name: _SMALL[name] for name in ("hidden_size", "intermediate_size", "vocab_size")}
-    | {"n_routed_experts": 32, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2},
+    "small-deepseek": _SMALL_DEEPSEEK,
     "small-gemma": _SMALL
     | _WINDOWS
     | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "tie_word_embeddings": True}
@@ -159,6 +168,9 @@ SMALL_MODELS = {
     "small-awq": _LLAMA | _SMALL | _AWQ,
     "small-gptq": _QWEN | _SMALL | _EXPERTS | _GPTQ,
     "small-mxfp4": _SMALL_GPT_OSS | _MXFP4 | {"hidden_size": 960, "intermediate_size": 480},
+    "small-nvfp4": _QWEN | _SMALL | _EXPERTS | {"quantization_config": _NVFP4},
+    "small-deepseek-mxfp4": _SMALL_DEEPSEEK
+    | {"quantization_config": _BLOCK_FP8 | {"routed_experts_quant_method": "mxfp4"}},
     "small-hybrid": _SMALL
     | _EXPERTS
     | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
@@ -201,8 +213,16 @@ def randomize(model: torch.nn.Module) -> None:
     torch.manual_seed(0)
     is_tied = model.config.tie_word_embeddings
     for name, parameter in model.named_parameters():
-        if parameter.dtype == torch.uint8:  # MXFP4's codes and exponents
-            parameter.random_(*(119, 121) if "scale" in name else (0, 256))
+        if parameter.dtype in (
+            torch.uint8,
+            torch.int8,
+            torch.float8_e8m0fnu,
+        ):  # FP4's codes, MXFP4's exponents
+            parameter.view(torch.uint8).random_(*(119, 121) if "scale" in name else (0, 256))
+        elif parameter.dtype == torch.float8_e4m3fn and "scale" in name:  # NVFP4's, of groups
+            parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).uniform_(16, 48))
+        elif name.endswith("scale_2"):  # and its global ones, which Marlin needs alike within a fused layer
+            parameter.fill_(0.0002)
         elif parameter.dtype == torch.int32:  # INT4's codes and zero points
             parameter.random_(-(2**31), 2**31)
         elif name.endswith("scales"):

@@ -16,7 +16,7 @@ from unittest import mock
 
 import timing
 import torch
-from models import MODELS, prompts, randomize, write_config
+from models import MODELS, SMALL_MODELS, prompts, randomize, write_config
 from sglang.benchmark import model_batch
 from sglang.srt.model_loader import loader
 from sglang.srt.plugins import load_plugins
@@ -132,7 +132,8 @@ def compare(model: Model) -> None:
 def measure(server_args: Any, port_args: Any, *_: Any) -> None:
     model = Model(model_batch._load_rank_model(server_args, port_args, 0, 0, False)[0])
     prefills = {} if options.decodes else PREFILLS
-    for sizes in prefills.values() or [(0, 256)]:  # the engine compiles some kernels at their first call
+    emit(logits=model.prefill(0, 256)()[1][0, :256].tolist())
+    for sizes in prefills.values():  # the engine compiles some kernels at their first call
         logits = model.prefill(*sizes)()[1]
         assert logits.isfinite().all(), "the logits are not finite"
         assert logits.std() > 0.1, "the logits hardly vary"
@@ -177,6 +178,7 @@ def settings() -> dict[str, Any]:
         # The cache has this size however much memory other runs leave.
         "max_total_tokens": 40960 if options.warm else max(map(sum, DECODES.values())) + 1024,
         "mem_fraction_static": 0.99,
+        "moe_runner_backend": options.moe_runner_backend,
         "device": "cuda",
         "random_seed": 1,
         "log_level": "warning",
@@ -185,12 +187,13 @@ def settings() -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", choices=MODELS | SMALL_MODELS)
     parser.add_argument("mode", choices=["normal", "deterministic"])
     parser.add_argument(
         "--compare", action="store_true", help="also compare each hook with SGLang's function"
     )
     parser.add_argument("--kernels", action="store_true", help="also list the kernels of each figure")
+    parser.add_argument("--moe-runner-backend", default="auto", help="SGLang's option")
     parser.add_argument("--decodes", action="store_true", help="time no prefill")
     parser.add_argument("--warm", action="store_true", help="time nothing: fill the caches, with two layers")
     options = parser.parse_args()
