@@ -127,7 +127,7 @@ def survey(runner, choice):
 
     with (
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
-        mock.patch.object(plug_in.rotary, "rotary_table", short_table),
+        mock.patch("kmint.engines.rotary.rotary_table", short_table),
     ):
         found = plug_in.plug_in(runner, choice)
     operators = sorted(kmint.batch_invariant_ops())
