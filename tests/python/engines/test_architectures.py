@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 BENCHMARKS = runpy.run_path(str(HERE.parents[2] / "bench/engines/models.py"))
 PLANNED = BENCHMARKS["MODELS"] | BENCHMARKS["SMALL_MODELS"]
 for name in list(PLANNED):
-    if re.search("awq|gptq|fp4", json.dumps(PLANNED[name])):  # packing their weights needs a GPU
+    if re.search("awq|gptq|fp4", json.dumps(PLANNED[name]).lower()):  # packing their weights needs a GPU
         del PLANNED[name]
 PLANNED["eagle3"] = PLANNED["llama"] | {
     "architectures": ["LlamaForCausalLMEagle3"],
