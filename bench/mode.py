@@ -26,6 +26,7 @@ import kmint
 
 BF16, F32 = torch.bfloat16, torch.float32
 DRAWS = 8  # for each operator; half are small and half large
+WARM_CALLS = 20  # enough for the mode to record a call, and replay it from then on
 RUN_SECONDS = 0.002
 
 
@@ -163,7 +164,8 @@ def seconds(work: Callable[[], object], calls: int) -> float:
 def measure(case: Case, operands: list[Tensor]) -> tuple[float, int]:
     """Microseconds and bytes."""
     work = functools.partial(case.function, *operands)
-    work()
+    for _ in range(WARM_CALLS):
+        work()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     calls = math.ceil(RUN_SECONDS / seconds(work, 1))

@@ -626,14 +626,15 @@ typedef struct kmint_sum_args {
     kmint_tensor origin; /* the input's dtype and shape, with a last size of 1 */
     kmint_tensor center; /* FP32, in that shape */
     kmint_tensor factor; /* the input's dtype and shape */
+    int32_t about_mean;  /* nonzero to take the mean of (element - origin) as the centre; not with slices */
     int32_t magnitudes;  /* nonzero to sum absolute values */
     float divisor;       /* of the finished sum; zero for 1 */
     int32_t root;        /* nonzero for the square root of that quotient */
 
     /* Optional, so that many blocks share a long row: a power of two from 16 up, which cuts each row into at
      * most 65535 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
-     * those are FP32, their kmint_row_sum has the bits of the whole row's. kmint_cumsum needs them as
-     * `slice_sums`. */
+     * those are FP32, their kmint_row_sum has the bits of the whole row's, and its `out` may be BF16 or FP16
+     * too. kmint_cumsum needs them as `slice_sums`. */
     int32_t slice_columns;
     kmint_tensor slice_sums;
 } kmint_sum_args;

@@ -4,7 +4,7 @@
 
 #include <Python.h> /* before any standard header */
 
-#include "ops/operand.h"
+#include "ops/op.h"
 
 /* From Python 3.12 on, this macro takes no reference to None, and 3.10 and 3.11 need one. */
 #undef Py_RETURN_NONE
@@ -16,6 +16,17 @@ typedef struct km_py_call {
     long device;
     long previous_device;
 } km_py_call;
+
+enum { KM_PY_MOST_DIMENSIONS = 64 };
+
+/* A tensor of any rank. */
+typedef struct km_py_view {
+    void *data;
+    long device;
+    int dtype, rank;
+    const int64_t *shape, *strides;
+    int64_t storage[2][KM_PY_MOST_DIMENSIONS];
+} km_py_view;
 
 /* context.c */
 
@@ -31,6 +42,9 @@ PyObject *km_py_attach(PyObject *module, PyObject *args);
 
 /* PyTorch's name of each dtype, with its number. */
 PyObject *km_py_dtypes(void);
+
+/* False, with no exception, for a tensor that no kernel can read. */
+bool km_py_try_view(PyObject *object, km_py_view *seen);
 
 /* Describes a tensor in `member`, which has the operand's type. A KM_FOLDS operand has its leading dimensions
  * merged until its rank is allowed, or with `fold_fully` until it is the least allowed. */
@@ -52,3 +66,13 @@ PyObject *km_py_call_eagerly(PyObject *module, PyObject *const *args, Py_ssize_t
 
 /* Adds OPS, WORKSPACE_BYTES and KEYWORDS. */
 bool km_py_add_ops(PyObject *module);
+
+/* Returns the op of this name, and fills in its argument struct from the keywords of a call. */
+const km_op *km_py_read_keywords(const char *name, PyObject *keywords, km_any_args *args);
+
+/* replay.c */
+
+PyObject *km_py_prepare_replays(PyObject *module, PyObject *args);
+PyObject *km_py_call_key(PyObject *module, PyObject *positional, PyObject *keywords);
+PyObject *km_py_recording(PyObject *module, PyObject *args);
+PyObject *km_py_replaying(PyObject *module, PyObject *args);

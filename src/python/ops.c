@@ -44,7 +44,7 @@ static int find_keyword(const binding *bound, PyObject *keyword) {
 
 /* Puts each keyword's value at its index. None counts as left out. */
 static bool sort_keywords(const binding *bound, PyObject *positional, PyObject *keywords, PyObject **values) {
-    if (PyTuple_Size(positional) != 0 || !keywords) {
+    if ((positional && PyTuple_Size(positional) != 0) || !keywords) {
         PyErr_Format(PyExc_TypeError, "%s: every argument must be a keyword", bound->op->name);
         return false;
     }
@@ -103,6 +103,15 @@ static bool read_args(const binding *bound, PyObject *positional, PyObject *keyw
             !read_scalar(op->name, &op->scalars[i], scalars[i], (char *)args + op->scalars[i].offset))
             return false;
     return true;
+}
+
+const km_op *km_py_read_keywords(const char *name, PyObject *keywords, km_any_args *args) {
+    km_py_call call;
+    for (const binding *bound = bindings; bound < bindings + KM_COUNT(bindings); bound++)
+        if (strcmp(name, bound->op->name) == 0)
+            return read_args(bound, NULL, keywords, &call, args) ? bound->op : NULL;
+    PyErr_Format(PyExc_ValueError, "there is no op %s", name);
+    return NULL;
 }
 
 static bool measure_workspace(const binding *bound, km_any_args args, size_t *bytes) {

@@ -23,7 +23,7 @@ typedef struct dlpack_exchange {
     int (*view)(void *object, dlpack_tensor *tensor);
 } dlpack_exchange;
 
-enum { DLPACK_CUDA = 2, DLPACK_ROCM = 10, MOST_DIMENSIONS = 64 };
+enum { DLPACK_CUDA = 2, DLPACK_ROCM = 10 };
 
 static const struct {
     const char *name;
@@ -74,17 +74,8 @@ PyObject *km_py_dtypes(void) {
     return numbers;
 }
 
-/* A tensor of any rank. */
-typedef struct view {
-    void *data;
-    long device;
-    int dtype, rank;
-    const int64_t *shape, *strides;
-    int64_t storage[2][MOST_DIMENSIONS];
-} view;
-
 /* False, with no exception, for whatever it cannot read. */
-static bool view_by_exchange(PyObject *object, view *seen) {
+static bool view_by_exchange(PyObject *object, km_py_view *seen) {
     dlpack_tensor tensor;
     if (!torch.exchange || !PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type))
         return false;
@@ -117,7 +108,7 @@ static bool read_sizes(PyObject *tuple, int count, int64_t *sizes) {
     return true;
 }
 
-static bool view_by_callable(const km_py_call *call, PyObject *object, const char *name, view *seen) {
+static bool view_by_callable(const km_py_call *call, PyObject *object, const char *name, km_py_view *seen) {
     if (!torch.all) {
         PyErr_Format(PyExc_RuntimeError, "%s: PyTorch is not attached", call->op);
         return false;
@@ -126,9 +117,9 @@ static bool view_by_callable(const km_py_call *call, PyObject *object, const cha
     PyObject *address = NULL, *shape = NULL, *strides = NULL;
     bool ok = parts && PyArg_ParseTuple(parts, "O!liO!O", &PyLong_Type, &address, &seen->device, &seen->dtype,
                                         &PyTuple_Type, &shape, &strides);
-    if (ok && PyTuple_Size(shape) > MOST_DIMENSIONS) {
+    if (ok && PyTuple_Size(shape) > KM_PY_MOST_DIMENSIONS) {
         PyErr_Format(PyExc_ValueError, "%s: %s has %zd dimensions; it may have %d", call->op, name,
-                     PyTuple_Size(shape), MOST_DIMENSIONS);
+                     PyTuple_Size(shape), KM_PY_MOST_DIMENSIONS);
         ok = false;
     }
     if (ok) {
@@ -143,8 +134,16 @@ static bool view_by_callable(const km_py_call *call, PyObject *object, const cha
     return ok;
 }
 
+bool km_py_try_view(PyObject *object, km_py_view *seen) {
+    if (torch.exchange)
+        return view_by_exchange(object, seen);
+    const bool ok = view_by_callable(&(km_py_call){.op = ""}, object, "", seen);
+    PyErr_Clear();
+    return ok;
+}
+
 /* Makes the first `count` dimensions the tensor's first one. False if no one stride walks them. */
-static bool fold(const view *seen, int count, kmint_tensor4 *tensor) {
+static bool fold(const km_py_view *seen, int count, kmint_tensor4 *tensor) {
     int64_t size = 1, stride = 0;
     bool regular = true;
     for (int i = count - 1; i >= 0; i--) {
@@ -160,7 +159,7 @@ static bool fold(const view *seen, int count, kmint_tensor4 *tensor) {
 }
 
 /* Fills in a tensor of `rank` dimensions, the first of which stands for all those that are left over. */
-static bool reshape(const view *seen, int rank, kmint_tensor4 *tensor) {
+static bool reshape(const km_py_view *seen, int rank, kmint_tensor4 *tensor) {
     const bool folded = rank != seen->rank;
     const int kept = folded      ? rank - 1
                      : rank <= 4 ? rank
@@ -176,7 +175,7 @@ static bool reshape(const view *seen, int rank, kmint_tensor4 *tensor) {
 bool km_py_read(km_py_call *call, PyObject *object, const km_operand *operand, bool fold_fully,
                 void *member) {
     const char *name = operand->name;
-    view seen;
+    km_py_view seen;
     if (!view_by_exchange(object, &seen) && !view_by_callable(call, object, name, &seen))
         return false;
     if (!call->first_name) {

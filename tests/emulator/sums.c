@@ -13,10 +13,11 @@ typedef struct shape {
     bool transposed; /* rows are adjacent in memory */
 } shape;
 
-/* One thread a row; a team within a warp; a block; several steps; then spaced teams of 1, 16 and 128. */
+/* One thread a row; a team within a warp; a block; several steps; rows at every misalignment; then spaced
+ * teams of 1, 16 and 128. */
 static const shape shapes[] = {{2, 300, 5, false},   {1, 70, 100, false}, {2, 1, 4096, false},
-                               {1, 2, 24601, false}, {3, 200, 8, true},   {2, 20, 1400, true},
-                               {1, 3, 4500, true}};
+                               {1, 2, 24601, false}, {1, 9, 1201, false}, {3, 200, 8, true},
+                               {2, 20, 1400, true},  {1, 3, 4500, true}};
 
 static kmint_tensor allocate(shape s, kmint_dtype dtype, int64_t columns) {
     void *data = km_emulated_memory((size_t)(s.batch * s.rows * columns * km_dtype_bytes(dtype)));
@@ -73,6 +74,7 @@ static void check_sums(km_op_id op, const char *target, kmint_dtype in, kmint_dt
 Test(emulated_sums, row_sum) {
     check_sums(KM_OP_ROW_SUM, "sm_80", KMINT_BF16, KMINT_F32);
     check_sums(KM_OP_ROW_SUM, "gfx942", KMINT_F32, KMINT_F32);
+    check_sums(KM_OP_ROW_SUM, "sm_80", KMINT_F32, KMINT_BF16);
 }
 
 Test(emulated_sums, cumsum) {
@@ -140,6 +142,27 @@ Test(emulated_sums, options) {
         }
         void *const blocks[] = {args.input.data,  args.out.data,    args.origin.data,
                                 args.center.data, args.factor.data, terms.data};
+        for (size_t block = 0; block < KM_COUNT(blocks); block++)
+            free(blocks[block]);
+    }
+}
+
+Test(emulated_sums, about_mean_has_the_bits_of_two_launches) {
+    for (size_t i = 0; i < KM_COUNT(shapes); i++) {
+        const shape s = shapes[i];
+        const km_emulation emulation = {.target = "sm_80", .reversed = i % 2};
+        const kmint_tensor x = random_tensor(s, KMINT_BF16), center = allocate(s, KMINT_F32, 1),
+                           twice = allocate(s, KMINT_F32, 1), once = allocate(s, KMINT_F32, 1);
+        kmint_tensor first = x;
+        first.shape[2] = 1;
+        const kmint_sum_args launches[] = {
+            {.input = x, .out = center, .origin = first, .divisor = (float)s.columns},
+            {.input = x, .out = twice, .origin = first, .center = center, .squares = 1},
+            {.input = x, .out = once, .origin = first, .about_mean = 1, .squares = 1}};
+        for (size_t launch = 0; launch < KM_COUNT(launches); launch++)
+            km_emulate(KM_OP_ROW_SUM, &launches[launch], emulation);
+        cr_expect_arr_eq(once.data, twice.data, (size_t)(s.batch * s.rows) * sizeof(float), "shape %zu", i);
+        void *const blocks[] = {x.data, center.data, twice.data, once.data};
         for (size_t block = 0; block < KM_COUNT(blocks); block++)
             free(blocks[block]);
     }

@@ -10,6 +10,7 @@ import standin
 import torch
 
 import kmint
+from kmint._mode import replay
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -57,6 +58,7 @@ def calls(device, monkeypatch):
 
     for op in kmint._native.OPS:
         watch(op)
+    standin.never_replay()
     return seen
 
 
@@ -65,3 +67,4 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     kmint.batch_invariant(False)
+    replay.prepare()

@@ -47,6 +47,11 @@ def attach():
     _native.attach(torch.Tensor, None, describe, lambda device: device, int, lambda device: 0, allocate)
 
 
+def never_replay():
+    """A replay launches its kernels without calling `_native.OPS`. With an observer, no call has a key."""
+    _native.prepare_replays(torch.Tensor, torch.nn.Parameter, torch.dtype, None, (lambda: True,))
+
+
 def _checked_then(real, compute, /, **arguments):
     try:
         real(**arguments)
@@ -63,6 +68,7 @@ def installed(monkeypatch):
     for op, compute in _COMPUTE.items():
         monkeypatch.setitem(_native.OPS, op, functools.partial(_checked_then, _native.OPS[op], compute))
     monkeypatch.setattr(dispatch, "BACKEND", "CPU")
+    never_replay()
     attach()
     yield
     _bridge.attach()

@@ -18,6 +18,7 @@ Test(sums, refuses_bad_tensors) {
                                  kmint_matrix(out, KMINT_F32, ROWS, 1), .squares = 0};
     assert_refused(&km_op_cumsum, &good, KMINT_ERROR_INVALID, "out is [3, 1]; it must be [3, 20]");
     kmint_sum_args args[] = {good, good, good, good};
+    args[0].input.dtype = KMINT_F16;
     args[0].out.dtype = KMINT_BF16;
     assert_refused(&km_op_row_sum, &args[0], KMINT_ERROR_UNSUPPORTED, "output's dtype is bf16");
     args[1].input.shape[1] = 0;
@@ -31,7 +32,7 @@ Test(sums, refuses_bad_tensors) {
 Test(sums, refuses_bad_options) {
     const kmint_sum_args good = {sizeof good, kmint_matrix(input, KMINT_F32, ROWS, COLUMNS),
                                  kmint_matrix(out, KMINT_F32, ROWS, 1), .squares = 0};
-    kmint_sum_args args[] = {good, good, good, good, good};
+    kmint_sum_args args[] = {good, good, good, good, good, good};
     args[0].slice_columns = 24;
     assert_refused(&km_op_row_sum, &args[0], KMINT_ERROR_INVALID, "slice_columns is 24");
     args[1].slice_columns = 16;
@@ -44,6 +45,10 @@ Test(sums, refuses_bad_options) {
     assert_refused(&km_op_row_sum, &args[3], KMINT_ERROR_INVALID, "center is [1, 1]; it must be [3, 1]");
     args[4].slice_sums = kmint_matrix(statistic, KMINT_F32, ROWS, 1);
     assert_refused(&km_op_row_sum, &args[4], KMINT_ERROR_INVALID, "only cumsum takes it");
+    args[5].about_mean = 1;
+    assert_refused(&km_op_cumsum, &args[5], KMINT_ERROR_INVALID, "about_mean is set");
+    args[5].slice_columns = 16;
+    assert_refused(&km_op_row_sum, &args[5], KMINT_ERROR_INVALID, "center and slice_columns must not be");
 }
 
 Test(sums, a_mean_is_a_row_sum_over_the_column_count) {

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from ._stats import Stats
 
@@ -34,6 +34,28 @@ def prepare_calls(tensor_type: type, parameter_type: type, empty: Callable[[Any]
 def call_eagerly(
     function: Callable[..., None], outputs: tuple[str, ...], keywords: dict[str, Any], /
 ) -> list[Tensor] | None: ...
+def prepare_replays(
+    tensor_type: type,
+    parameter_type: type,
+    dtype_type: type,
+    empty_strided: Callable[..., Tensor],
+    observers: tuple[Callable[[], object], ...],
+    /,
+) -> None: ...
+
+# None for a call that has an argument of another kind, or that one of the observers must see.
+def call_key(*args: object, **keywords: object) -> bytes | None: ...
+
+# A launch is an op, its keywords and each operand's source: a number that counts through the call's tensors
+# and then the allocations, and an offset in bytes. The first `results` allocations are returned as a tuple,
+# or with 0 the first one by itself. It returns None if there are too many allocations.
+def recording(
+    allocations: tuple[tuple[tuple[int, ...], tuple[int, ...], dtype], ...],
+    launches: list[tuple[str, dict[str, Any], dict[str, tuple[int, int]]]],
+    results: int,
+    /,
+) -> object: ...
+def replaying(recordings: dict[bytes, object], fallback: Callable[..., Any], /) -> Callable[..., Any]: ...
 def preload(manifest: bytes, is_text: bool, /) -> None: ...
 def stats() -> Stats: ...
 def packed_row_bytes(format: int, group: int, k: int, /) -> int: ...

@@ -54,6 +54,18 @@ def dispatch(op: str, arguments: dict[str, Any]) -> list[Tensor]:
     return [results] if len(outputs) == 1 else list(results)
 
 
+def keywords_of(op: str, arguments: Sequence[Any], returned: Tensor | list[Tensor] | None) -> dict[str, Any]:
+    """What the extension was given for a call of either overload of the operator."""
+    others, outputs = _OTHERS[op], OUTPUTS[op]
+    if returned is None:
+        return dict(zip(others + outputs, arguments, strict=True))
+    made = [
+        name for name, shape in zip(outputs, arguments[len(others) :: 2], strict=True) if shape is not None
+    ]
+    results = [returned] if isinstance(returned, Tensor) else returned
+    return dict(zip(others, arguments, strict=False)) | dict(zip(made, results, strict=True))
+
+
 def _register(library: torch.library.Library, op: str) -> None:
     others, outputs = _OTHERS[op], OUTPUTS[op]
 
@@ -75,7 +87,7 @@ def _register(library: torch.library.Library, op: str) -> None:
         return returned(results)
 
     def run_into(*arguments: Any) -> None:
-        _native.OPS[op](**dict(zip(others + outputs, arguments, strict=True)))
+        _native.OPS[op](**keywords_of(op, arguments, None))
 
     shared = ", ".join(f"{_SCHEMA_TYPES[_KINDS[op][name]]} {name}" for name in others)
     described = ", ".join(f"SymInt[]? {name}_shape, ScalarType? {name}_type" for name in outputs)

@@ -70,7 +70,7 @@ typedef struct km_sum_params {
     km_team_params team;
     km_team_view origin, center, factor, slice_sums; /* as in kmint_sum_args, like the rest */
     unsigned slice_columns;
-    unsigned squares, magnitudes, root;
+    unsigned about_mean, squares, magnitudes, root;
     float divisor;
 } km_sum_params;
 

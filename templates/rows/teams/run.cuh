@@ -66,6 +66,37 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         return run;
     }
 
+    // `load`, for kernels that often meet contiguous rows which are not aligned. Away from the row's ends, it
+    // reads the packets that cover the run and shifts them into place, in place of a load for each element.
+    KM_METHOD Run<TYPE> load_by_packets(u32 column) const {
+        constexpr u32 WORDS = sizeof(Run<TYPE>) / 4, PER_PACKET = sizeof(Packet) / sizeof(element<TYPE>);
+        const u32 skew = u32(u64(start) % sizeof(Packet));
+        if (stride != sizeof(element<TYPE>) || skew == 0 || column == 0 || column + RUN + PER_PACKET > length)
+            return load(column);
+        const Packet *packets =
+            reinterpret_cast<const Packet *>(reinterpret_cast<u8 *>(run_at(column)) - skew);
+        u32 word[WORDS + 4];
+#pragma unroll
+        for (u32 i = 0; i < WORDS + 4; i += 4) {
+            const Packet packet = packets[i / 4];
+#pragma unroll
+            for (u32 j = 0; j < 4; j++)
+                word[i + j] = packet.word[j];
+        }
+        // Every index is a constant, which keeps the words in registers.
+#pragma unroll
+        for (u32 by = 2; by > 0; by--) {
+#pragma unroll
+            for (u32 i = 0; i < WORDS + by; i++)
+                word[i] = skew & 4 * by ? word[i + by] : word[i];
+        }
+        Run<TYPE> run;
+#pragma unroll
+        for (u32 i = 0; i < WORDS; i++)
+            run.word[i] = TYPE != F32 && skew & 2 ? word[i] >> 16 | word[i + 1] << 16 : word[i];
+        return run;
+    }
+
     KM_METHOD void store(u32 column, const Run<TYPE> &run) const {
         if (is_vectorized(column)) {
             *run_at(column) = run;

@@ -33,7 +33,7 @@ template <bool HELD = false> struct Team {
     u32 batch, row;
     u32 first;      // this thread's first column
     bool live;      // teams past the last row touch no memory, but take part in shuffles and barriers
-    u32 buffer = 0; // the half of shared memory that the next `exchange` uses
+    u32 buffer = 0; // the half of shared memory that a spaced team used last
 
     // Where rows are adjacent in memory and columns are not, the host spaces a team's threads out, so that
     // adjacent threads take adjacent rows and their loads coalesce.
@@ -117,15 +117,19 @@ template <bool HELD = false> struct Team {
         return reduce_lanes(lane_index() * KM_WARP < size ? of_warp[lane_index()] : 0.0f, KM_WARP, combine);
     }
 
-    // For a spaced team: the value of the thread whose rank is this one's XOR `distance`. Two buffers need
-    // only one barrier, since no thread writes a buffer again until all have passed the barrier after their
-    // reads.
+    // For a spaced team: shared memory with a slot for each thread. Two buffers in turn need only one barrier
+    // each, since no thread writes a buffer again until all have passed the barrier after their reads.
+    KM_METHOD float *next_buffer() {
+        buffer ^= 1;
+        return reinterpret_cast<float *>(shared_memory()) + buffer * KM_SPACED_THREADS;
+    }
+
+    // For a spaced team: the value of the thread whose rank is this one's XOR `distance`.
     KM_METHOD float exchange(float value, u32 distance) {
         const u32 threads_apart = distance << p.spacing_shift;
         if (threads_apart < KM_WARP)
             return shuffle_xor_float(value, threads_apart);
-        float *slots = reinterpret_cast<float *>(shared_memory()) + buffer * KM_SPACED_THREADS;
-        buffer ^= 1;
+        float *slots = next_buffer();
         slots[threadIdx.x] = value;
         sync_block();
         return slots[threadIdx.x ^ threads_apart];
@@ -133,10 +137,22 @@ template <bool HELD = false> struct Team {
 
     // For a spaced team: combines a value across it, in a balanced binary tree over the ranks.
     template <typename Combine> KM_METHOD float butterfly(float value, Combine combine) {
+        if (p.spacing_shift > 0) {
 #pragma unroll 1
-        for (u32 distance = 1; distance < size; distance *= 2)
-            value = combine(value, exchange(value, distance));
-        return value;
+            for (u32 distance = 1; distance < size; distance *= 2)
+                value = combine(value, exchange(value, distance));
+            return value;
+        }
+        // Adjacent threads need one barrier at most: each warp combines the results of all its team's warps.
+        value = reduce_lanes(value, size, combine);
+        if (size <= KM_WARP)
+            return value;
+        float *of_warp = next_buffer();
+        if (lane_index() == 0)
+            of_warp[threadIdx.x / KM_WARP] = value;
+        sync_block();
+        const u32 warps = size / KM_WARP;
+        return reduce_lanes(of_warp[threadIdx.x / KM_WARP ^ (lane_index() & warps - 1)], warps, combine);
     }
 };
 

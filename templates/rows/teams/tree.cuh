@@ -7,7 +7,7 @@
 
 #include "rows/teams/team.cuh"
 
-KM_CONSTANT(OUT_DTYPE); // of `out`: the input's, or F32
+KM_CONSTANT(OUT_DTYPE); // of `out`
 
 // The sums of the steps taken so far, stored like the digits of a binary counter: while bit i of the step
 // count is set, level i holds the sum of 2^i steps.
@@ -15,14 +15,22 @@ struct StepSums {
     static constexpr int LEVELS = KM_SUM_STEP_BITS + 1;
     float level[LEVELS] = {};
 
-    // Every index is a constant, which keeps the levels in registers.
+    // Every index is a constant, which keeps the levels in registers. Few steps carry past the low levels.
     KM_METHOD void push(u32 step, float sum) {
+        constexpr int LOW = 3;
         const u32 carries = step & ~(step + 1);
-#pragma unroll
-        for (int i = 0; i < LEVELS; i++) {
+        const auto carry_through = [&](int i) {
             sum = carries >> i & 1 ? add_rn(level[i], sum) : sum;
             level[i] = (carries + 1) >> i & 1 ? sum : level[i];
-        }
+        };
+#pragma unroll
+        for (int i = 0; i < LOW; i++)
+            carry_through(i);
+        if ((carries + 1) >> LOW == 0)
+            return;
+#pragma unroll
+        for (int i = LOW; i < LEVELS; i++)
+            carry_through(i);
     }
 
     KM_METHOD void set(u32 index, float sum) {

@@ -7,6 +7,8 @@ from standin import stands_in, store, wide
 @stands_in
 def row_sum(input, out, origin=None, center=None, factor=None, slice_columns=0, divisor=0, **flags):
     terms = wide(input) - sum(wide(x) for x in (origin, center) if x is not None)
+    if flags.get("about_mean"):
+        terms = terms - terms.mean(-1, keepdims=True)
     terms = terms * (1 if factor is None else wide(factor))
     terms = terms**2 if flags.get("squares") else abs(terms) if flags.get("magnitudes") else terms
     columns = input.shape[-1]

@@ -5,6 +5,8 @@
 #include "ops/rows/shared/entry.h"
 #include "ops/rows/teams/team.h"
 
+#include <string.h>
+
 enum { RUN = 16 };
 
 /* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean has COLUMNS, and only
@@ -18,8 +20,17 @@ static const km_field fields[] = {
     {0},
 };
 
+static kmint_status complete_dtypes(const char *op, km_problem *problem) {
+    /* The sum of a row's slices, which are FP32, is rounded to the row's dtype. */
+    int32_t *dtype = &problem->field[DTYPE], *out = &problem->field[OUT_DTYPE];
+    if (!*dtype)
+        *dtype = KMINT_F32;
+    const bool narrows = *dtype == KMINT_F32 && (*out == KMINT_BF16 || *out == KMINT_F16);
+    return narrows && strcmp(op, "row_sum") == 0 ? KMINT_OK : km_rows_complete_dtypes(op, dtype, out);
+}
+
 static kmint_status complete(km_problem *entry) {
-    return km_rows_complete_dtypes(km_op_name(entry->op), &entry->field[DTYPE], &entry->field[OUT_DTYPE]);
+    return complete_dtypes(km_op_name(entry->op), entry);
 }
 
 /* Sets the problem, and the km_team_params with which the call's parameters start. */
@@ -33,7 +44,7 @@ static kmint_status start_call(const char *op, km_op_id kernel, const kmint_tens
     KM_TRY(km_team_add(op, team, input, "out", out, out_columns, &team->out));
     call->empty = team->all_rows == 0;
     call->problem = (km_problem){kernel, {[DTYPE] = input->dtype, [OUT_DTYPE] = out->dtype}};
-    return km_rows_complete_dtypes(op, &call->problem.field[DTYPE], &call->problem.field[OUT_DTYPE]);
+    return complete_dtypes(op, &call->problem);
 }
 
 static kmint_status name_kernel(const char *template_name, const char *entry, const km_problem *problem,
@@ -43,20 +54,20 @@ static kmint_status name_kernel(const char *template_name, const char *entry, co
     return KMINT_OK;
 }
 
-/* Sizes the teams that walk `span` columns each. No result depends on this. */
-static void pack_teams(int64_t span, km_capacity capacity, km_call *call) {
+/* Sizes the teams that walk `span` columns each. No result depends on this. A team that spans warps sums
+ * through shared memory, so beyond `cheap` threads it is no larger than it takes to fill the GPU. */
+static void pack_teams(int64_t span, int64_t cheap, km_capacity capacity, km_call *call) {
     enum { COALESCED_ROWS = 32 };
     const km_team_params *team = (const km_team_params *)call->params;
-    int64_t size = km_min(km_ceil_pow2(km_ceil_div(span, RUN)), KM_SPACED_THREADS);
-    if (km_rows_are_adjacent(team)) {
-        /* Such a team sums through shared memory, so it is no larger than it takes to fill the GPU. */
-        const int64_t teams = (int64_t)team->all_rows * km_ceil_div(team->columns, span);
-        const int64_t filling = km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, teams);
-        const int64_t coalescing = KM_SPACED_THREADS / km_min(km_ceil_pow2(team->rows), COALESCED_ROWS);
-        const int64_t least = km_ceil_pow2(km_ceil_div(team->columns, RUN)) >> KM_SUM_STEP_BITS;
-        size = km_max(km_min(size, km_min(km_ceil_pow2(filling), coalescing)), least);
-    }
-    km_spaced_pack(size, RUN, span, call);
+    const int64_t teams = (int64_t)team->all_rows * km_ceil_div(team->columns, span);
+    int64_t size = km_ceil_pow2(km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, teams));
+    if (km_rows_are_adjacent(team))
+        size = km_min(size, KM_SPACED_THREADS / km_min(km_ceil_pow2(team->rows), COALESCED_ROWS));
+    else /* a block's teams take different rows */
+        size = km_max(km_max(size, cheap), KM_SPACED_THREADS / km_ceil_pow2((int64_t)team->all_rows));
+    size = km_min(size, km_min(km_ceil_pow2(km_ceil_div(span, RUN)), KM_SPACED_THREADS));
+    const int64_t least = km_ceil_pow2(km_ceil_div(team->columns, RUN)) >> KM_SUM_STEP_BITS;
+    km_spaced_pack(km_max(size, km_min(least, km_ceil_pow2(km_ceil_div(span, RUN)))), RUN, span, call);
 }
 
 #define SUMS_OP(op, its_fields, its_scalars, its_pack)                                                       \
@@ -88,9 +99,13 @@ static const km_operand row_sum_operands[] = {
 };
 
 static const km_scalar row_sum_scalars[] = {
-    KM_FLAG(kmint_sum_args, squares),          KM_FLAG(kmint_sum_args, magnitudes),
-    KM_FLOAT(kmint_sum_args, divisor),         KM_FLAG(kmint_sum_args, root),
-    KM_INTEGER(kmint_sum_args, slice_columns), {0},
+    KM_FLAG(kmint_sum_args, squares),
+    KM_FLAG(kmint_sum_args, magnitudes),
+    KM_FLOAT(kmint_sum_args, divisor),
+    KM_FLAG(kmint_sum_args, root),
+    KM_INTEGER(kmint_sum_args, slice_columns),
+    KM_FLAG(kmint_sum_args, about_mean),
+    {0},
 };
 
 static const km_operand cumsum_operands[] = {
@@ -118,6 +133,7 @@ static kmint_status describe_row_sum(const void *arguments, km_call *call) {
     const kmint_tensor *input = &args->input;
     km_sum_params *params = (km_sum_params *)call->params;
     *params = (km_sum_params){.slice_columns = (unsigned)args->slice_columns,
+                              .about_mean = args->about_mean != 0,
                               .squares = args->squares != 0,
                               .magnitudes = args->magnitudes != 0,
                               .root = args->root != 0,
@@ -126,6 +142,9 @@ static kmint_status describe_row_sum(const void *arguments, km_call *call) {
     KM_TRY(km_check_operands("row_sum", row_sum_operands, args));
     if (km_tensor_given(&args->slice_sums))
         return km_fail(KMINT_ERROR_INVALID, "row_sum: slice_sums is given; only cumsum takes it");
+    if (args->about_mean && (args->slice_columns || km_tensor_given(&args->center)))
+        return km_fail(KMINT_ERROR_INVALID,
+                       "row_sum: about_mean is set; center and slice_columns must not be");
     KM_TRY(count_slices("row_sum", args, &slices));
     KM_TRY(start_call("row_sum", KM_OP_ROW_SUM, input, &args->out, slices, call));
     call->problem.field[FACTOR] = km_tensor_given(&args->factor);
@@ -152,6 +171,7 @@ static const char *option_of_row_sum(const kmint_sum_args *args) {
     return args->squares                    ? "squares"
            : args->magnitudes               ? "magnitudes"
            : args->divisor != 0             ? "divisor"
+           : args->about_mean               ? "about_mean"
            : args->root                     ? "root"
            : km_tensor_given(&args->origin) ? "origin"
            : km_tensor_given(&args->center) ? "center"
@@ -185,7 +205,8 @@ static void pack_sums(const km_recipe *recipe, km_capacity capacity, km_call *ca
     (void)recipe;
     const km_sum_params *params = (const km_sum_params *)call->params;
     const int64_t columns = params->team.columns;
-    pack_teams(params->slice_columns ? km_min(params->slice_columns, columns) : columns, capacity, call);
+    const int64_t span = params->slice_columns ? km_min(params->slice_columns, columns) : columns;
+    pack_teams(span, 32, capacity, call);
 }
 
 const km_op km_op_row_sum = SUMS_OP(row_sum, row_sum_fields, row_sum_scalars, pack_sums);
@@ -269,7 +290,8 @@ static kmint_status choose_layer_norm(const km_problem *problem, const km_arch *
 
 static void pack_layer_norm(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     (void)recipe;
-    pack_teams(((const km_team_params *)call->params)->columns, capacity, call);
+    /* A team that takes its row in one step reads it only once. */
+    pack_teams(((const km_team_params *)call->params)->columns, KM_SPACED_THREADS, capacity, call);
 }
 
 const km_op km_op_layer_norm = SUMS_OP(layer_norm, fields, layer_norm_scalars, pack_layer_norm);

@@ -1,7 +1,6 @@
 """`scaled_dot_product_attention`, and the two paths in PyTorch that go around it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,10 +9,15 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._attention import attention
+from .._bridge import needs_grad
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS
 
 _LARGEST_HEAD = 256
+
+
+_replayed_attention = Replayed(attention).call
 
 
 def _attention(
@@ -42,11 +46,11 @@ def _attention(
         heads = query.shape[-3], key.shape[-3]
         if heads[0] != heads[1] and 1 not in heads:
             raise ValueError(f"query and key have {heads} heads; without enable_gqa they must be equal")
-    return attention(query, key, value, mask, causal=causal, scale=scale)
+    attend = _replayed_attention if plain and not needs_grad(query, key, value, mask) else attention
+    return attend(query, key, value, mask, causal=causal, scale=scale)
 
 
-@contextmanager
-def without_shortcuts() -> Iterator[None]:
+def without_shortcuts() -> ExitStack:
     """Makes `nn.MultiheadAttention`, `nn.TransformerEncoder` and `causal_lower_right` use routed ops."""
     from torch.nn.attention.bias import CausalBias, CausalVariant  # it imports the compiler, which is slow
 
@@ -65,14 +69,12 @@ def without_shortcuts() -> Iterator[None]:
         mask = attn_mask._materialize(query.device)
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, *args, **keywords)
 
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    undo = ExitStack()
+    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    undo.callback(setattr, CausalBias, "_dispatch", original)
     torch.backends.mha.set_fastpath_enabled(False)
     CausalBias._dispatch = staticmethod(with_mask)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        CausalBias._dispatch = original  # type: ignore[method-assign]
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+    return undo
 
 
 OPS: dispatch.Ops = {"attention": {"scaled_dot_product_attention": dispatch.Composite(_attention)}}

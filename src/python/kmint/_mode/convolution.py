@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._bridge import call
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS
 
 _VECTOR = torch.complex128  # PyTorch copies an element at a time, and this is its widest
@@ -204,4 +205,4 @@ def _convolution(
     return result if bias is None else result.add_(bias.view(-1, *[1] * rank))
 
 
-OPS: dispatch.Ops = {"convolution": {"convolution": _convolution}}
+OPS: dispatch.Ops = {"convolution": {"convolution": Replayed(_convolution)}}

@@ -4,6 +4,7 @@ A *version* is a Python function with its operator's arguments. It returns `HAND
 PyTorch's to compute, such as one in FP64, and raises for a bad one.
 """
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+
+from .replay import Replayed
 
 BACKEND = "CUDA"  # ROCm's too
 
@@ -32,8 +35,10 @@ class Composite(NamedTuple):
     kernel: Kernel
 
 
+Version = Kernel | Replayed[Any] | Composite
+
 # For each name that a caller can pick, the overloads that it replaces.
-Ops = dict[str, Mapping[str, Kernel | Composite]]
+Ops = dict[str, Mapping[str, Version]]
 
 # What a version returns for a call that is PyTorch's to compute.
 HAND_BACK: Tensor = NotImplemented
@@ -60,32 +65,40 @@ def left_to_pytorch(call: str) -> Tensor:
     return HAND_BACK
 
 
-def _routed(name: str, version: Kernel | Composite, overridden: Any) -> Kernel:
-    kernel = version.kernel if isinstance(version, Composite) else version
-    composite = kernel is not version
+def _answer(
+    name: str, overridden: Any, keys: DispatchKeySet, kernel: Kernel, /, *args: Any, **keywords: Any
+) -> Any:
+    """The result of `kernel`, or of the one that it overrides if it hands the call back."""
+    try:
+        result = kernel(*args, **keywords)
+    except (ValueError, IndexError, NotImplementedError):
+        # PyTorch raises its own error for a bad call. If it accepts the call, its result may vary with the
+        # batch, so kmint's error is raised.
+        if overridden:
+            overridden.call_boxed(keys, *args, **keywords)
+        raise
+    if result is not HAND_BACK:
+        return result
+    if not overridden:
+        raise NotImplementedError(
+            f"{name}: kmint cannot compute this call in {args[0].dtype}, and PyTorch is "
+            f"{torch.__version__}; batch-invariant mode needs 2.9 or newer to leave a call to it"
+        )
+    return overridden.call_boxed(keys, *args, **keywords)
+
+
+def _routed(name: str, version: Version, overridden: Any) -> Kernel:
+    """What the dispatcher calls. Only a composite's takes the dispatch keys, which are slow to pass."""
     backend = DispatchKeySet(getattr(DispatchKey, BACKEND))
+    if isinstance(version, Replayed):
+        return version.ahead_of(functools.partial(_answer, name, overridden, backend, version.call_or_record))
+    if not isinstance(version, Composite):
+        return functools.partial(_answer, name, overridden, backend, version)
     plain = backend.raw_repr(), backend.add(getattr(DispatchKey, f"Autograd{BACKEND}")).raw_repr()
+    kernels = [functools.partial(version.kernel, is_plain) for is_plain in (False, True)]
 
     def routed(keys: DispatchKeySet, *args: Any, **keywords: Any) -> Any:
-        try:
-            if composite:
-                result = kernel(keys.raw_repr() in plain, *args, **keywords)
-            else:
-                result = kernel(*args, **keywords)
-        except (ValueError, IndexError, NotImplementedError):
-            # PyTorch raises its own error for a bad call. If it accepts the call, its result may vary with
-            # the batch, so kmint's error is raised.
-            if overridden:
-                overridden.call_boxed(keys, *args, **keywords)
-            raise
-        if result is not HAND_BACK:
-            return result
-        if not overridden:
-            raise NotImplementedError(
-                f"{name}: kmint cannot compute this call in {args[0].dtype}, and PyTorch is "
-                f"{torch.__version__}; batch-invariant mode needs 2.9 or newer to leave a call to it"
-            )
-        return overridden.call_boxed(keys, *args, **keywords)
+        return _answer(name, overridden, keys, kernels[keys.raw_repr() in plain], *args, **keywords)
 
     return routed
 
@@ -97,7 +110,7 @@ def _current_kernel(name: str, key: str) -> Any:
     return None
 
 
-def install(overloads: Mapping[str, Kernel | Composite]) -> ExitStack:
+def install(overloads: Mapping[str, Version]) -> ExitStack:
     """Closing the result restores PyTorch's kernels, or an engine's: the dispatcher keeps a stack."""
     library = torch.library.Library("aten", "IMPL")
     with ExitStack() as undo, warnings.catch_warnings():
@@ -107,10 +120,11 @@ def install(overloads: Mapping[str, Kernel | Composite]) -> ExitStack:
             name = f"aten::{overload}"
             if not torch._C._dispatch_has_kernel(name):  # only a later PyTorch has this overload
                 continue
-            keys = (BACKEND, f"Autograd{BACKEND}") if isinstance(version, Composite) else (BACKEND,)
+            is_composite = isinstance(version, Composite)
+            keys = (BACKEND, f"Autograd{BACKEND}") if is_composite else (BACKEND,)
             # All are read first: a kernel for the backend hides a composite one from autograd's key.
             for key, overridden in [(key, _current_kernel(name, key)) for key in keys]:
                 routed = _routed(name, version, overridden)
-                library.impl(overload, routed, key, with_keyset=True, allow_override=True)
+                library.impl(overload, routed, key, with_keyset=is_composite, allow_override=True)
                 _recent_kernels.append(_current_kernel(name, key))
         return undo.pop_all()

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._bridge import call
 from . import dispatch
 from .products import bmm
+from .replay import Replayed
 from .results import FLOATS, out_form
 
 _PER_ROW = 1  # in torch.nn.functional.ScalingType
@@ -88,10 +89,10 @@ def _scaled_grouped_mm_v2(
 
 OPS: dispatch.Ops = {
     "grouped_mm": {
-        "_grouped_mm": _grouped_mm,
+        "_grouped_mm": Replayed(_grouped_mm),
         "_grouped_mm.out": out_form(_grouped_mm),
-        "_scaled_grouped_mm": _scaled_grouped_mm,
-        "_scaled_grouped_mm_v2": _scaled_grouped_mm_v2,
+        "_scaled_grouped_mm": Replayed(_scaled_grouped_mm),
+        "_scaled_grouped_mm_v2": Replayed(_scaled_grouped_mm_v2),
         "_scaled_grouped_mm_v2.out": out_form(_scaled_grouped_mm_v2),
     }
 }

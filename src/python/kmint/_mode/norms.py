@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._bridge import as_rows, call, needs_grad
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS
 from .sums import row_sums
 
@@ -66,6 +67,9 @@ def _rms_normed(x: Tensor, normalized: Sequence[int], weight: Tensor | None, eps
     return normed if rows is x else normed.view(x.shape)
 
 
+_replayed_rms_norm = Replayed(_rms_normed).call
+
+
 def _fused_rms_norm(
     x: Tensor, normalized: Sequence[int], weight: Tensor | None, eps: float | None
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -88,11 +92,11 @@ def _rms_norm(
     if _epsilon(eps) < 0:
         return dispatch.HAND_BACK
     if plain and not needs_grad(x, weight):  # one launch, since no backward pass needs the statistic
-        return _rms_normed(x, normalized, weight, eps)
+        return _replayed_rms_norm(x, normalized, weight, eps)
     return torch._fused_rms_norm(x.contiguous(), list(normalized), weight, eps)[0]
 
 
 OPS: dispatch.Ops = {
-    "layer_norm": {"native_layer_norm": _layer_norm},
+    "layer_norm": {"native_layer_norm": Replayed(_layer_norm)},
     "rms_norm": {"rms_norm": dispatch.Composite(_rms_norm), "_fused_rms_norm": _fused_rms_norm},
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._bridge import needs_grad
 from .._matmul import product
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS, in_place_form, out_form, resized
 from .shapes import ShapeBudget
 from .sums import row_sums
@@ -38,24 +39,32 @@ def _note_tf32(a: Tensor) -> None:
         )
 
 
-def _multiply(
-    op: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None = None
-) -> Tensor:
-    shape = b.shape
-    _note_tf32(a)
+def _is_open(b: Tensor) -> bool:
     # In eager attention's batched products, N and K follow the sequence's length.
-    open_shape = len(shape) == 3 or is_open_layer(*shape)
-    if out is not None:
-        resized(out, (*a.shape[:-1], shape[-1]), dtype, a)
-        try:
-            return product(op, a, b, bias, dtype, out, open_shape=open_shape)
-        except ValueError:  # PyTorch lets `out` overlap an input. Any other fault is raised again.
-            return out.copy_(_multiply(op, a, b, bias, dtype))
-    if open_shape and shape[-1] == 1 and bias is None:
+    return b.dim() == 3 or is_open_layer(*b.shape)
+
+
+@Replayed
+def _new_product(op: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    open_shape = _is_open(b)
+    if open_shape and b.shape[-1] == 1 and bias is None:
         # transformers decodes with a product of weights and one column for each chosen expert. Only the slow
         # kernel takes an open N of 1, and the transposed product has the same bits.
         return product(op, b.mT, a.mT, None, dtype, None, open_shape=True).view(*a.shape[:-1], 1)
     return product(op, a, b, bias, dtype, None, open_shape=open_shape)
+
+
+def _multiply(
+    op: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    _note_tf32(a)
+    if out is None:
+        return _new_product.call(op, a, b, bias, dtype)
+    resized(out, (*a.shape[:-1], b.shape[-1]), dtype, a)
+    try:
+        return product(op, a, b, bias, dtype, out, open_shape=_is_open(b))
+    except ValueError:  # PyTorch lets `out` overlap an input. Any other fault is raised again.
+        return out.copy_(_new_product.call(op, a, b, bias, dtype))
 
 
 def _products(op: str, rank: int) -> Callable[..., Tensor]:
@@ -117,13 +126,18 @@ def _mv(a: Tensor, vector: Tensor) -> Tensor:
     return _mm(a, vector.unsqueeze(1)).squeeze(1)
 
 
+@Replayed
+def _long_dot(a: Tensor, b: Tensor) -> Tensor:
+    return row_sums(a.unsqueeze(0), a.dtype, factor=b.unsqueeze(0)).view(())
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     # Forward-mode differentiation passes this operator zeros that have no memory.
     if a.dtype not in FLOATS or a._is_zerotensor() or b._is_zerotensor():
         return dispatch.HAND_BACK
     _check_ranks("dot", a, b, 1, 1)
     if len(a) >= _LONG_DOT and a.shape == b.shape and a.dtype == b.dtype:
-        return row_sums(a.unsqueeze(0), a.dtype, factor=b.unsqueeze(0)).view(())
+        return _long_dot.call(a, b)
     return _mv(a.unsqueeze(0), b).squeeze(0)
 
 
@@ -131,6 +145,12 @@ def _addmv(term: Tensor, a: Tensor, vector: Tensor, *, beta: float = 1, alpha: f
     _check_ranks("addmv", a, vector, 2, 1)
     column = _addmm(term.unsqueeze(-1), a, vector.unsqueeze(1), beta=beta, alpha=alpha)
     return column if column is dispatch.HAND_BACK else column.squeeze(1)
+
+
+@Replayed
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    n, k = weight.shape
+    return product("linear", x, weight, bias, x.dtype, None, transpose=True, open_shape=is_open_layer(k, n))
 
 
 def _linear(plain: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -149,8 +169,7 @@ def _linear(plain: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
         and not needs_grad(x, weight, bias)
     ):
         _note_tf32(x)
-        open_shape = is_open_layer(shape[1], shape[0])
-        return product("linear", x, weight, bias, dtype, None, transpose=True, open_shape=open_shape)
+        return _layer.call(x, weight, bias)
     if bias is None or not one_product:
         result = torch.matmul(x, weight.t())
         return result if bias is None else result.add_(bias)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS, in_place_form, out_form, returned
 from .sums import row_sums, running_sums
 
@@ -108,14 +109,14 @@ def _spread(root: bool) -> Callable[..., Tensor]:
         if x.dtype not in FLOATS or dtype not in FLOATS or x.numel() == 0:
             return dispatch.HAND_BACK
         rows, shape = _as_rows(_converted(x, dtype), dims, keepdim)
-        columns = rows.shape[-1]
-        freedom = columns - (1 if correction is None else correction)
+        freedom = rows.shape[-1] - (1 if correction is None else correction)
         if freedom <= 0:  # NaN or infinity, and a warning
             return dispatch.HAND_BACK
         # Measured from its first element, a row of equal values has a variance of exactly zero.
         origin = rows[..., :1]
-        center = row_sums(rows, torch.float32, origin=origin, divisor=columns)
-        spread = row_sums(rows, dtype, origin=origin, center=center, squares=True, divisor=freedom, root=root)
+        spread = row_sums(
+            rows, dtype, origin=origin, about_mean=True, squares=True, divisor=freedom, root=root
+        )
         return returned(spread.view(size=shape), out)
 
     return kernel
@@ -183,20 +184,21 @@ def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tenso
 
 
 OPS: dispatch.Ops = {
-    "mean": {"mean.dim": _mean, "mean.out": _mean},
-    "sum": {"sum.dim_IntList": _sum, "sum.IntList_out": _sum},
+    "mean": {"mean.dim": Replayed(_mean), "mean.out": _mean},
+    "sum": {"sum.dim_IntList": Replayed(_sum), "sum.IntList_out": _sum},
     "var": {
-        **dict.fromkeys(("var.correction", "var.correction_out"), _var),
-        **dict.fromkeys(("std.correction", "std.correction_out"), _std),
-        "var_mean.correction": _with_mean(_var),
-        "std_mean.correction": _with_mean(_std),
+        "var.correction": Replayed(_var),
+        "var.correction_out": _var,
+        "std.correction": Replayed(_std),
+        "std.correction_out": _std,
+        "var_mean.correction": Replayed(_with_mean(_var)),
+        "std_mean.correction": Replayed(_with_mean(_std)),
     },
     "norm": {
-        "linalg_vector_norm": _vector_norm,
+        "linalg_vector_norm": Replayed(_vector_norm),
         "linalg_vector_norm.out": out_form(_vector_norm),
-        **dict.fromkeys(
-            ("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.out", "norm.dtype_out"), _norm
-        ),
+        **dict.fromkeys(("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype"), Replayed(_norm)),
+        **dict.fromkeys(("norm.out", "norm.dtype_out"), _norm),
     },
-    "cumsum": {"cumsum": _cumsum, "cumsum.out": _cumsum, "cumsum_": in_place_form(_cumsum)},
+    "cumsum": {"cumsum": Replayed(_cumsum), "cumsum.out": _cumsum, "cumsum_": in_place_form(_cumsum)},
 }

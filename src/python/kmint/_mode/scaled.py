@@ -10,6 +10,7 @@ from .._bridge import call
 from .._fp8 import SCALE_LAYOUTS
 from . import dispatch
 from .products import is_open_layer, scaled_sum
+from .replay import Replayed
 from .results import FLOATS, in_place_form, out_form, returned
 
 _BLOCK = 128
@@ -117,9 +118,9 @@ def _scaled_addmm(
 
 OPS: dispatch.Ops = {
     "scaled_mm": {
-        "_scaled_mm": _scaled_mm,
+        "_scaled_mm": Replayed(_scaled_mm),
         "_scaled_mm.out": _scaled_mm,
-        "_scaled_mm_v2": _scaled_mm_v2,
+        "_scaled_mm_v2": Replayed(_scaled_mm_v2),
         "_scaled_mm_v2.out": _scaled_mm_v2,
         "_scaled_addmm": _scaled_addmm,
         "_scaled_addmm.out": out_form(_scaled_addmm),

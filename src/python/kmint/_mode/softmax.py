@@ -8,6 +8,7 @@ from torch import Tensor
 from .._bridge import call
 from .._rows import softmax_rows
 from . import dispatch
+from .replay import Replayed
 from .results import FLOATS, returned
 from .shapes import ShapeBudget
 from .sums import row_sums
@@ -19,11 +20,17 @@ MOST_COLUMNS = 1 << 24
 SHORT_ROW = 512
 
 
-def _of_long_rows(op: str, rows: Tensor) -> Tensor:
-    shifted = rows - rows.amax(-1, keepdim=True).float()
-    weights = shifted.exp()
-    total = row_sums(weights, torch.float32)
-    return weights.div_(total) if op == "softmax" else shifted.sub_(total.log_())
+def _of_long_rows(op: str, rows: Tensor, out: Tensor) -> None:
+    """It works in parts, which bounds the memory for FP32 terms. Each is a subtree of the row's sum."""
+    largest = rows.amax(-1, keepdim=True).float()
+    parts = rows.split(MOST_COLUMNS // 4, -1)
+    sums = [row_sums((part - largest).exp_(), torch.float32) for part in parts]
+    total = row_sums(torch.cat(sums, -1), torch.float32)
+    for part, target in zip(parts, out.split(MOST_COLUMNS // 4, -1), strict=True):
+        if op == "softmax":
+            torch.div((part - largest).exp_(), total, out=target)
+        else:
+            torch.sub(part - largest, total.log(), out=target)
 
 
 def _along_a_dimension(op: str) -> dispatch.Kernel:
@@ -33,24 +40,27 @@ def _along_a_dimension(op: str) -> dispatch.Kernel:
         if x.dtype not in FLOATS:
             return dispatch.HAND_BACK
         dtype = torch.float32 if half_to_float else x.dtype
-        is_last = x.dim() > 0 and dim in (-1, x.dim() - 1)
-        rows = x if is_last else torch.atleast_1d(x).transpose(dim, -1)
-        columns = rows.shape[-1]
-        if rows.numel() == 0:
-            result = rows.new_empty(rows.shape, dtype=dtype)
-        elif columns <= SHORT_ROW and not is_last:
-            result, shape = x.new_empty(x.shape, dtype=dtype), (math.prod(x.shape[:dim]), columns, -1)
-            call(op, input=x.reshape(shape).mT, out=result.view(shape).mT, open_shape=True)
-            return returned(result, out)
+        columns = torch.atleast_1d(x).shape[dim]
+        if x.numel() == 0:
+            return returned(x.new_empty(x.shape, dtype=dtype), out)
+        if x.dim() > 0 and dim in (-1, x.dim() - 1) and columns <= MOST_COLUMNS:
+            return returned(
+                softmax_rows(op, x, dtype, None, columns <= SHORT_ROW or widths.is_open(columns)), out
+            )
+        result, shape = x.new_empty(x.shape, dtype=dtype), (math.prod(x.shape[:dim]), columns, -1)
+        rows, target = x.reshape(shape).mT, result.view(shape).mT
+        if columns <= SHORT_ROW:
+            call(op, input=rows, out=target, open_shape=True)
         elif columns <= MOST_COLUMNS:
-            result = softmax_rows(op, rows, dtype, None, columns <= SHORT_ROW or widths.is_open(columns))
+            target.copy_(softmax_rows(op, rows, dtype, None, widths.is_open(columns)))
         else:
-            result = _of_long_rows(op, rows.contiguous().view(-1, columns)).to(dtype).view(rows.shape)
-        return returned(result if is_last else result.transpose(dim, -1).contiguous().view(x.shape), out)
+            _of_long_rows(op, rows, target)
+        return returned(result, out)
 
     return kernel
 
 
 OPS: dispatch.Ops = {
-    op: dict.fromkeys((f"_{op}", f"_{op}.out"), _along_a_dimension(op)) for op in ("softmax", "log_softmax")
+    op: dict.fromkeys((f"_{op}", f"_{op}.out"), Replayed(_along_a_dimension(op)))
+    for op in ("softmax", "log_softmax")
 }

@@ -33,7 +33,7 @@ def _slice_columns(rows: Tensor) -> int:
     strides = rows.stride()
     rows_per_block = min(shape[-2], _COALESCED_ROWS) if 0 < strides[-2] < strides[-1] else 1
     per_block = columns * rows_per_block
-    if per_block < MOST_PER_BLOCK or rows.numel() > per_block * BLOCKS // 4:
+    if per_block < MOST_PER_BLOCK or rows.numel() > per_block * BLOCKS // 2:
         return 0
     return 1 << (max(rows.numel() // BLOCKS, LEAST_PER_BLOCK) // rows_per_block - 1).bit_length()
 
@@ -50,10 +50,13 @@ def row_sums(
 ) -> Tensor:
     """Each row's sum over `divisor`, or the square root of that, as `[..., 1]` in FP32 or the rows' dtype.
 
-    `terms` are the members of `kmint_sum_args` that change each element: `origin`, `center`, `factor`,
-    `squares` and `magnitudes`.
+    `terms` are the members of `kmint_sum_args` that change each element: `origin`, `center`, `about_mean`,
+    `factor`, `squares` and `magnitudes`.
     """
     *leading, columns = rows.shape
+    width = _slice_columns(rows)
+    if (width or columns > LONGEST_ROW) and terms.pop("about_mean", False):  # that needs whole rows
+        terms["center"] = row_sums(rows, torch.float32, origin=terms.get("origin"), divisor=columns)
     if columns > LONGEST_ROW:
         factor = terms.pop("factor", None)
         parts = [slice(start, start + LONGEST_ROW) for start in range(0, columns, LONGEST_ROW)]
@@ -63,9 +66,9 @@ def row_sums(
             )
             for part in parts
         ]
-        return row_sums(torch.cat(sums, -1), torch.float32, divisor=divisor, root=root).to(dtype)
-    if width := _slice_columns(rows):
-        return row_sums(_slice_sums(rows, width, terms), torch.float32, divisor=divisor, root=root).to(dtype)
+        return row_sums(torch.cat(sums, -1), dtype, divisor=divisor, root=root)
+    if width:
+        return row_sums(_slice_sums(rows, width, terms), dtype, divisor=divisor, root=root)
     out = (*leading, 1), dtype, rows.device
     return call("row_sum", input=rows, out=out, divisor=divisor, root=root, **terms)[0]
 

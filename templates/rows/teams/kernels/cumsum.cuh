@@ -28,7 +28,7 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
     start_slice(p, team, sums);
 #pragma unroll 1
     for (u32 step = 0; step < p.team.steps; step++) {
-        const Run<IN_DTYPE> x = input.load(team.column(step));
+        const Run<IN_DTYPE> x = input.load_by_packets(team.column(step));
         float running[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; i++)

@@ -2,7 +2,7 @@
 // A row that takes one step is read once, and stays in registers.
 #include "rows/teams/tree.cuh"
 
-KM_KERNEL(KM_SPACED_THREADS, 1) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
+KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const float count = float(p.team.columns);

@@ -9,29 +9,39 @@ template <int TYPE> KM_DEVICE float load_per_row(const Team<> &team, const km_te
     return team.live && view.data ? widen<TYPE>(*team.row_of<TYPE>(view).element_at(0)) : 0.0f;
 }
 
+KM_DEVICE Run<F32> finished_terms(const km_sum_params &p, const Team<> &team, u32 column, Run<F32> terms) {
+    if constexpr (HAS_FACTOR) {
+        const Run<IN_DTYPE> factor = team.row_of<IN_DTYPE>(p.factor).load(column);
+        terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], factor[i]); });
+    }
+    if (p.squares)
+        return rounded_run<F32>([&](int i) { return mul_rn(terms[i], terms[i]); });
+    return p.magnitudes ? rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); }) : terms;
+}
+
 KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(km_sum_params) p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     begin_after_previous_kernel();
-    const float origin = load_per_row<IN_DTYPE>(team, p.origin), center = load_per_row<F32>(team, p.center);
-    const float sum = sum_row(team, p.team.steps, [&](u32 column) {
-        const Run<IN_DTYPE> x = input.load(column);
-        Run<F32> terms = rounded_run<F32>([&](int i) { return x[i]; });
-        if (p.origin.data || p.center.data) {
-            const int left = int(input.length - column);
-            terms = rounded_run<F32>(
-                [&](int i) { return i < left ? add_rn(add_rn(x[i], -origin), -center) : 0.0f; });
-        }
-        if constexpr (HAS_FACTOR) {
-            const Run<IN_DTYPE> factor = team.row_of<IN_DTYPE>(p.factor).load(column);
-            terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], factor[i]); });
-        }
-        if (p.squares)
-            terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], terms[i]); });
-        else if (p.magnitudes)
-            terms = rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); });
-        return terms;
-    });
+    const float origin = load_per_row<IN_DTYPE>(team, p.origin);
+    float center = load_per_row<F32>(team, p.center), sum;
+    // With `about_mean`, a first pass finds the centre.
+#pragma unroll 1
+    for (bool is_last = !p.about_mean;; is_last = true) {
+        sum = sum_row(team, p.team.steps, [&](u32 column) {
+            const Run<IN_DTYPE> x = input.load_by_packets(column);
+            Run<F32> terms = rounded_run<F32>([&](int i) { return x[i]; });
+            if (p.origin.data || p.center.data || p.about_mean) {
+                const int left = int(input.length - column);
+                terms = rounded_run<F32>(
+                    [&](int i) { return i < left ? add_rn(add_rn(x[i], -origin), -center) : 0.0f; });
+            }
+            return is_last ? finished_terms(p, team, column, terms) : terms;
+        });
+        if (is_last)
+            break;
+        center = div_rn(sum, float(p.team.columns));
+    }
     if (!team.live || team.rank != 0)
         return;
     const float quotient = p.divisor == 1.0f ? sum : div_rn(sum, p.divisor);
