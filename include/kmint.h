@@ -635,7 +635,7 @@ typedef struct kmint_sum_args {
      * most 65535 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
      * those are FP32, their kmint_row_sum has the bits of the whole row's, and its `out` may be BF16 or FP16
      * too. kmint_cumsum needs them as `slice_sums`. */
-    int32_t slice_columns;
+    int64_t slice_columns;
     kmint_tensor slice_sums;
 } kmint_sum_args;
 

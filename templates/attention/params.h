@@ -5,6 +5,9 @@
 
 /* The units in which a query takes its keys. They are part of the definition in attention/numerics.cuh. */
 enum { KM_KEY_GROUP = 16, KM_SEGMENT_KEYS = 512 };
+
+/* Up to this size of head and value, every kernel folds segments on the chip. */
+enum { KM_WIDEST_SHARED_FOLD = 128 };
 #define KM_BLOCK_KEYS(head_size, value_size) ((head_size) <= 128 && (value_size) <= 128 ? 128 : 64)
 
 /* The floats from one row of `partial_sums` to the next. */

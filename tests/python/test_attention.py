@@ -211,8 +211,7 @@ def test_memory_is_linear_in_the_length(masked):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kmint.attention(*inputs, causal=True)
-    fixed = 10**7  # the workspace for folded sums, which is the same at every length
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * inputs[0].nbytes + fixed
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * inputs[0].nbytes
     if not masked:
         gradients(kmint.attention, inputs, causal=True)
         assert torch.cuda.max_memory_allocated() - before < 20 * inputs[0].nbytes  # the scores would be 128

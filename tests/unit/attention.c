@@ -71,7 +71,23 @@ Test(attention, a_call_without_a_mask_needs_no_workspace) {
     cr_assert(sequence.count == 2 && kernel_of(&sequence, 1) == KM_ATTENTION_MERGE);
     args.workspace = (kmint_tensor){0};
     KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
+    cr_assert(sequence.count == 1 && kernel_of(&sequence, 0) == KM_ATTENTION_SHORT_TILES);
+    args.value = tensor(3, KMINT_BF16, 2, 8, 8192, 256);
+    args.out = tensor(4, KMINT_BF16, 2, 32, 1, 256);
+    KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
     cr_assert(sequence.count == 1 && kernel_of(&sequence, 0) == KM_ATTENTION_GENERAL_SHORT_TILES);
+}
+
+Test(attention, only_wide_heads_over_several_segments_fold_in_the_workspace) {
+    for (int i = 0; i < 4; i++) {
+        const int64_t keys = i & 1 ? 513 : 512, value_size = i & 2 ? 256 : 128;
+        kmint_attention_args args = call_of(keys, keys, KMINT_DTYPE_NONE);
+        args.value = tensor(3, KMINT_BF16, 2, 8, keys, value_size);
+        args.out = tensor(4, KMINT_BF16, 2, 32, keys, value_size);
+        size_t bytes;
+        KM_ASSERT_OK(kmint_attention_workspace(&args, &bytes));
+        cr_expect_eq(bytes > 0, i == 3, "case %d", i);
+    }
 }
 
 Test(attention, a_mask_adds_workspace_that_is_linear) {

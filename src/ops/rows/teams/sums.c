@@ -5,6 +5,7 @@
 #include "ops/rows/shared/entry.h"
 #include "ops/rows/teams/team.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 enum { RUN = 16 };
@@ -118,11 +119,12 @@ static const km_operand cumsum_operands[] = {
 static const km_scalar cumsum_scalars[] = {KM_INTEGER(kmint_sum_args, slice_columns), {0}};
 
 static kmint_status count_slices(const char *op, const kmint_sum_args *args, int64_t *slices) {
-    const int32_t width = args->slice_columns;
-    *slices = width > 0 ? km_ceil_div(km_columns_of(&args->input), width) : 1;
-    if (width != 0 && (width < RUN || km_ceil_pow2(width) != width || *slices > UINT16_MAX))
+    const int64_t width = args->slice_columns;
+    const bool in_range = width >= RUN && width <= KM_LARGEST_SIZE;
+    *slices = in_range ? km_ceil_div(km_columns_of(&args->input), width) : 1;
+    if (width != 0 && (!in_range || km_ceil_pow2(width) != width || *slices > UINT16_MAX))
         return km_fail(KMINT_ERROR_INVALID,
-                       "%s: input is %s and slice_columns is %d; it must be a power of two from %d up that "
+                       "%s: input is %s and slice_columns is %" PRId64 "; it must be a power of two from %d up that "
                        "makes at most %d slices",
                        op, km_shape_text(&args->input).text, width, RUN, UINT16_MAX);
     return KMINT_OK;

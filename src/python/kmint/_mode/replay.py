@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _native
@@ -27,7 +27,7 @@ _ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "n
 _Result = TypeVar("_Result")
 
 
-def prepare(empty_strided: Callable[..., Tensor] = guards._empty_strided_cuda) -> None:
+def prepare(empty_strided: Callable[..., Tensor] = _empty_strided_cuda) -> None:
     """The default is Inductor's allocator, which goes around the dispatcher and takes under half the time."""
     observers = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state
     _native.prepare_replays(Tensor, torch.nn.Parameter, torch.dtype, empty_strided, observers)
@@ -100,7 +100,7 @@ class _Recorder(TorchDispatchMode):
             isinstance(result, Tensor)
             and not operator._schema.is_mutable
             and args[0] in self._bases
-            and torch._C._is_alias_of(result, args[0])
+            and torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
         ):
             self._bases[result] = self._bases[args[0]]
         else:  # one of PyTorch's kernels has run. The call needs no tensor kept alive from here on.
