@@ -632,7 +632,7 @@ typedef struct kmint_sum_args {
     int32_t root;        /* nonzero for the square root of that quotient */
 
     /* Optional, so that many blocks share a long row: a power of two from 16 up, which cuts each row into at
-     * most 65535 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
+     * most 16384 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
      * those are FP32, their kmint_row_sum has the bits of the whole row's, and its `out` may be BF16 or FP16
      * too. kmint_cumsum needs them as `slice_sums`. */
     int64_t slice_columns;
@@ -658,6 +658,39 @@ typedef struct kmint_layer_norm_args {
 
 KMINT_API kmint_status kmint_layer_norm(kmint_context *context, const kmint_layer_norm_args *args,
                                         void *stream);
+
+/* ---- Convolutions ---- */
+
+/* One spatial dimension. Zero stands for 1, except in `padding`, so a missing dimension is all zeros. */
+typedef struct kmint_convolution_axis {
+    int32_t size; /* of the input */
+    int32_t taps; /* of a filter */
+    int32_t stride, padding, dilation;
+} kmint_convolution_axis;
+
+/* An output element has the bits of kmint_gemm for its patch of the input and its filter, with K in the order
+ * of `weight`. Pixels and taps count through depth, height and width, the last fastest. The rows of `input`
+ * and `weight` must be contiguous, and start and end at multiples of 16 bytes. */
+typedef struct kmint_convolution_args {
+    size_t size;
+    kmint_tensor4 input; /* [images, pixels, groups, channels] in FP32, BF16 or FP16 */
+    kmint_tensor weight; /* [groups, filters, taps * channels] in the input's dtype */
+    kmint_tensor bias;   /* optional: [groups, filters] */
+    kmint_tensor4 out;   /* [images, output pixels, groups, filters] in the input's dtype, with any strides */
+    kmint_convolution_axis depth, height, width;
+} kmint_convolution_args;
+
+KMINT_API kmint_status kmint_convolution(kmint_context *context, const kmint_convolution_args *args,
+                                         void *stream);
+
+/* Copies from any strides to any others, as to put a convolution's channels last. */
+typedef struct kmint_copy_args {
+    size_t size;
+    kmint_tensor4 input; /* 1 to 4 dimensions, in FP32, BF16 or FP16 */
+    kmint_tensor4 out;   /* the input's dtype and rank; where it is the larger, it gets zeros */
+} kmint_copy_args;
+
+KMINT_API kmint_status kmint_copy(kmint_context *context, const kmint_copy_args *args, void *stream);
 
 /* ---- Sampling and routing ---- */
 

@@ -38,6 +38,8 @@
     SINGLE(CUMSUM, cumsum, kmint_sum_args)                                                                   \
     SINGLE(LAYER_NORM, layer_norm, kmint_layer_norm_args)                                                    \
     SINGLE(SOFTMAX, softmax, kmint_row_args)                                                                 \
+    SINGLE(CONVOLUTION, convolution, kmint_convolution_args)                                                 \
+    SINGLE(COPY, copy, kmint_copy_args)                                                                      \
     SINGLE(ROW_MEAN, row_mean, kmint_row_args)
 
 /* For the kinds of line that a use of the list leaves out. */

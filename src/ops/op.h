@@ -105,5 +105,14 @@ static inline km_problem km_entry_as_is(const km_problem *problem) {
     return *problem;
 }
 
+/* A grid of at least so many blocks, which the kernel numbers blockIdx.y * gridDim.x + blockIdx.x. HIP allows
+ * under 2^32 threads along each dimension of a grid. */
+static inline void km_spread_blocks(int64_t blocks, km_call *call) {
+    enum { WIDEST_GRID = 1 << 22 };
+    call->grid[0] = (uint32_t)(blocks < WIDEST_GRID ? blocks : WIDEST_GRID);
+    call->grid[1] = (uint32_t)((blocks + WIDEST_GRID - 1) / WIDEST_GRID);
+    call->grid[2] = 1;
+}
+
 /* Appends an entry or a problem as a one-line JSON object, in the form that manifests use. */
 void km_problem_print(const km_problem *problem, km_buffer *text);

@@ -31,9 +31,34 @@ typedef struct km_group_start {
     unsigned row, tile_row;
 } km_group_start;
 
+/* For portable/tiny.cuh: the threads of a block, and the columns that a warp computes. */
+enum { KM_TINY_THREADS = 256, KM_TINY_FRAGMENT_N = 16 };
+
+enum { KM_SPATIAL_RANK = 3 };
+
+/* One spatial dimension of a convolution. A packet is 16 bytes. */
+typedef struct km_patch_axis {
+    km_divisor outputs, taps;
+    unsigned size, stride, padding, dilation;
+    unsigned packets; /* the input's stride along it */
+} km_patch_axis;
+
+/* For portable/patches.cuh. */
+typedef struct km_patches {
+    km_patch_axis axes[KM_SPATIAL_RANK];
+    km_divisor tap_packets; /* the length of a pixel's channels */
+    unsigned image_packets; /* the input's stride between images */
+    unsigned has_planes;    /* out's row stride holds only within an image, or is its smallest */
+    km_divisor out_pixels;  /* of an image */
+    long long out_image_stride;
+} km_patches;
+
 typedef struct km_gemm_params {
-    unsigned char tensor_maps[4][128]; /* TMA's descriptors of a, b, out and a packed b's scales */
-    km_gemm_view a;                    /* [M, K] */
+    union {
+        unsigned char tensor_maps[4][128]; /* TMA's descriptors of a, b, out and a packed b's scales */
+        km_patches patches;
+    };
+    km_gemm_view a;       /* [M, K] */
     km_gemm_view b;       /* [N, K]; if it is packed, strides count bytes, and 8 rows make an octet */
     km_gemm_view out;     /* [M, N], or [M, N / 2] with a gate */
     km_gemm_view a_scale; /* outer: [M, 1]; block: [M, K / 128] */

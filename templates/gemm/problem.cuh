@@ -11,6 +11,7 @@ KM_CONSTANT(B_K_MAJOR);  // K is b's contiguous dimension
 KM_CONSTANT(UNALIGNED);  // the operands may have any address and strides
 KM_CONSTANT(MAX_GROUPS); // 0 for the dense schedule; else the most groups in a launch, a power of two
 KM_CONSTANT(GATHER);     // row m of the product is row a_index[m] of a and of its scales
+KM_CONSTANT(PATCHES);    // the product is a convolution: see portable/patches.cuh
 KM_CONSTANT(ACTIVATION); // 0 for the plain epilogue; for the gate, a kmint_activation
 
 constexpr bool GROUPED = MAX_GROUPS > 0;

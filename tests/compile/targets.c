@@ -119,6 +119,9 @@ static void check_target(target t) {
     shape.scaling = KM_SCALING_BLOCK;
     if (arch->version != 89 || compiler->version >= 12040) /* older ones lack its instruction */
         check(t.name, km_gemm_problem(&shape), t.fp8_words);
+    shape = layer(KMINT_BF16, 0);
+    shape.tiny = shape.unaligned = true;
+    check(t.name, km_gemm_problem(&shape), NULL);
     check(t.name, km_gemm_problem(&t.other), t.other_words);
     check_entries(arch);
 }

@@ -148,6 +148,34 @@ Test(emulated_gemm, batches_and_every_length_of_k) {
     }
 }
 
+static void choose_tiny(km_problem *problem, int is_tiny) {
+    problem->field[KM_GEMM_UNALIGNED] = true;
+    problem->field[KM_GEMM_TINY] = is_tiny;
+}
+
+Test(emulated_gemm, tiny_products_have_the_bits_of_tiles) {
+    static const int sizes[][3] = {{4, 4, 4}, {19, 3, 3}, {9, 32, 17}, {5, 21, 32}, {3, 5, 0}};
+    static const char *const targets[] = {"sm_80", "gfx942"};
+    for (size_t i = 0; i < 4 * KM_COUNT(sizes); i++) {
+        const kmint_dtype dtype = i & 2 ? KMINT_F32 : KMINT_BF16;
+        gemm_case c = plain(dtype, KMINT_F32, dtype, sizes[i / 4][2]);
+        c.batch = 3;
+        c.m = sizes[i / 4][0];
+        c.n = sizes[i / 4][1];
+        c.a_layout = c.out_layout = SCATTERED;
+        c.b_layout = MN_MAJOR;
+        const gemm_result tiled =
+            gemm_emulate(&c, (km_emulation){targets[i % 2], false, choose_tiny, 0, NULL});
+        const gemm_result tiny =
+            gemm_emulate(&c, (km_emulation){targets[i % 2], false, choose_tiny, 1, NULL});
+        cr_expect_eq(tiny.wrong, 0, "case %zu: %d wrong", i, tiny.wrong);
+        cr_expect_arr_eq(tiny.bits, tiled.bits, (size_t)(c.batch * c.m * c.n) * sizeof *tiny.bits, "case %zu",
+                         i);
+        free(tiled.bits);
+        free(tiny.bits);
+    }
+}
+
 static int count_wrong(const char *target, km_mutation mutation) {
     gemm_case c = plain(KMINT_BF16, KMINT_BF16, KMINT_DTYPE_NONE, 512);
     c.batch = 1;

@@ -370,6 +370,18 @@ GOLDEN(cumsum, 0xe34a96ec0c955d2d) {
     }
 }
 
+/* The copy puts three channels last, and fills them to 16 bytes. */
+GOLDEN(convolution, 0) {
+    const kmint_dtype dtypes[] = {KMINT_BF16, KMINT_F32};
+    for (size_t i = 0; i < KM_COUNT(dtypes); i++) {
+        const kmint_tensor planes = normal(dtypes[i], 2, 3, 90);
+        const kmint_tensor4 image = split(2, empty(dtypes[i], 180, 1, 8));
+        RUN(copy, {planes.data, dtypes[i], 4, {2, 90, 1, 3}, {270, 1, 270, 90}}, image);
+        RUN(convolution, image, weights(dtypes[i], 1, 40, 72), normal(dtypes[i], 1, 40),
+            split(2, result(dtypes[i], 90, 1, 40)), .height = {9, 3, 1, 1}, .width = {10, 3, 2, 1});
+    }
+}
+
 GOLDEN(row_mean, 0xcca6ee5f8c930d6c) {
     for (size_t i = 0; i < KM_COUNT(widths); i++)
         RUN(row_mean, normal(KMINT_F32, 9, widths[i]), result(KMINT_F32, 9));

@@ -71,7 +71,8 @@ Test(paged_attention, refuses_wrong_shapes) {
     REFUSES(args.query_tail = kmint_matrices(address(9), KMINT_BF16, 6, 1, 8), INVALID,
             "same tokens and heads");
     REFUSES(args.key_scale = kmint_vector(address(9), KMINT_F32, 8), INVALID, "it must be [] or [1]");
-    REFUSES(args.workspace.shape[0] = 100, INVALID, "kmint_paged_attention_workspace");
+    REFUSES(args = call_of((shape){32, 8, 128, 3, 2, 4096});
+            args.workspace.shape[0] = 100, INVALID, "kmint_paged_attention_workspace");
     REFUSES(args = call_of((shape){2, 1, 320, 1, 1, 64}), UNSUPPORTED, "widths of 320 and 320");
     REFUSES(args = call_of((shape){2, 1, 0, 1, 1, 64}); args.out.shape[2] = args.value_cache.shape[3] = 1;
             args.out.strides[1] = 1, UNSUPPORTED, "a width of at least 1");

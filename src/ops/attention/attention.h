@@ -72,8 +72,8 @@ typedef struct km_attention_load {
 void km_attention_take_workspace(km_sequence *sequence, km_attention_params *p, km_attention_load load);
 
 /* Appends the unmasked tiles' kernel and, if a request may be split, the merge. It sets key_rows and
- * value_rows. The views must have a stride of 0 along any dimension of size 1. Without the folded_sums that they need, the tiles
- * are general. */
+ * value_rows. The views must have a stride of 0 along any dimension of size 1. Without the folded_sums that
+ * they need, the tiles are general. */
 void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km_attention_load load);
 
 /* Appends one launch. */

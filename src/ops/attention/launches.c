@@ -42,8 +42,8 @@ static int64_t even_requests_of(const km_attention_params *p, km_attention_load 
     return requests <= p->batch && load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS ? requests : 0;
 }
 
-/* Whether a call may fold segments whose sums have no room in shared memory. Only the device knows the lengths
- * of paged and packed requests. */
+/* Whether a call may fold segments whose sums have no room in shared memory. Only the device knows the
+ * lengths of paged and packed requests. */
 static bool needs_folded_sums(const int32_t *field, const km_attention_params *p) {
     const bool is_dense = !p->lengths.data && !p->starts.data;
     return km_max(field[KM_ATTENTION_HEAD_SIZE], field[KM_ATTENTION_VALUE_SIZE]) > KM_WIDEST_SHARED_FOLD &&
@@ -54,7 +54,7 @@ void km_attention_take_workspace(km_sequence *sequence, km_attention_params *p, 
     const int64_t pitch = KM_PARTIAL_PITCH((int64_t)sequence->entry.field[KM_ATTENTION_VALUE_SIZE]);
     if (needs_folded_sums(sequence->entry.field, p))
         p->folded_sums = km_sequence_take(sequence, km_min(pitch, 256) * KM_MOST_ATTENTION_BLOCKS *
-                                                    TALL_TILE_ROWS * (int64_t)sizeof(float));
+                                                        TALL_TILE_ROWS * (int64_t)sizeof(float));
     p->split_queries = (int)split_queries_of(p, load);
     p->whole_segments = (int)km_max(1, (int64_t)p->batch * p->key_heads.value / NOMINAL_SMS / 2);
     p->even_requests = (int)even_requests_of(p, load);

@@ -143,7 +143,7 @@ kmint_status km_gemm_describe(const km_product *product, km_call *call) {
 
     const int64_t rows = product->grouped ? x.out.batch * x.out.rows : x.out.rows;
     call->empty = params->batch == 0 || rows == 0 || x.out.columns == 0;
-    const km_gemm_shape shape = {
+    km_gemm_shape shape = {
         .batch = params->batch,
         .m = product->expected_rows ? km_min(product->expected_rows, rows) : rows,
         .n = x.b.rows,
@@ -161,6 +161,8 @@ kmint_status km_gemm_describe(const km_product *product, km_call *call) {
         .gather = product->gather,
         .packing = product->packing,
     };
+    shape.tiny = km_gemm_is_tiny(&shape);
+    shape.unaligned |= shape.tiny;
     call->problem = km_gemm_problem(&shape);
     return km_gemm_check_gate(product->op, &shape);
 }

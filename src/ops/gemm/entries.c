@@ -6,7 +6,7 @@
 km_problem km_gemm_entry_of(const km_problem *problem) {
     km_problem entry = *problem;
     entry.field[KM_GEMM_M] = 0;
-    entry.field[KM_GEMM_UNALIGNED] = 0;
+    entry.field[KM_GEMM_UNALIGNED] = entry.field[KM_GEMM_TINY] = 0;
     if (entry.field[KM_GEMM_OPEN_SHAPE]) {
         entry.field[KM_GEMM_BATCH] = 0;
         entry.field[KM_GEMM_N] = 0;
@@ -76,11 +76,13 @@ typedef struct expansion {
     int64_t max_m;
 } expansion;
 
-/* The unaligned problem in each layout, all of which share one kernel, then each bucket of M. */
+/* The unaligned problem in each layout, all of which share one kernel, and likewise the tiny ones. Then each
+ * bucket of M. */
 static kmint_status expand_m(const expansion *to, km_gemm_shape shape) {
-    for (int layouts = 0; layouts < 4; layouts++) {
+    for (int layouts = 0; layouts < (km_gemm_may_be_tiny(&shape) ? 8 : 4); layouts++) {
         km_gemm_shape unaligned = shape;
         unaligned.unaligned = true;
+        unaligned.tiny = layouts & 4;
         unaligned.a_k_major = layouts & 1 || shape.grouped || shape.packing.format;
         unaligned.b_k_major = layouts & 2 || shape.packing.format;
         const km_problem problem = km_gemm_problem(&unaligned);
@@ -131,6 +133,10 @@ kmint_status km_gemm_expand(const km_problem *entry, km_problem_visitor visit, v
  * weights have no open shape, and one with a size of 1 is itself unaligned. */
 bool km_gemm_generalize(km_problem *problem) {
     km_gemm_shape shape = km_gemm_shape_of(problem);
+    if (shape.tiny) {
+        problem->field[KM_GEMM_TINY] = false;
+        return true;
+    }
     if (shape.unaligned)
         return false;
     const bool stays_closed = shape.grouped || shape.packing.format;

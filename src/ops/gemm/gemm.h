@@ -22,7 +22,8 @@ enum {
     KM_GEMM_B_GROUP,
     KM_GEMM_MAX_M,
     KM_GEMM_M, /* the largest of its bucket; zero in an unaligned problem, which serves every M */
-    KM_GEMM_UNALIGNED
+    KM_GEMM_UNALIGNED,
+    KM_GEMM_TINY
 };
 
 enum { KM_SCALES_TENSOR, KM_SCALES_ROW, KM_SCALES_BLOCK };
@@ -66,6 +67,8 @@ typedef struct km_gemm_shape {
      * multiples of 16 bytes. Only a batch, or a dimension of size 1, has a stride of 0, and K is not 0.
      * True: none of that is known, the majors mean nothing and M is 0. */
     bool unaligned;
+    bool tiny;      /* N and K are very small, and rows many; it is also marked as unaligned */
+    bool patches;   /* a is a convolution's patches */
     int activation; /* nonzero for the gate, whose output has N / 2 columns */
     /* The batch is groups, whose rows only the device knows. M is then the rows that all of them are expected
      * to have together, and the batch is a power of two. */
@@ -154,12 +157,23 @@ void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape);
 /* The shared memory that the schedule's table takes. */
 int km_gemm_table_bytes(const km_gemm_shape *shape);
 
+/* The `pack` of an op whose recipes are made here. */
+void km_gemm_pack(const km_recipe *recipe, km_capacity capacity, km_call *call);
+
 /* Sets the params that the dense schedule reads, for tiles of this size. `across_first` makes each band a
  * single row of tiles. */
 void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool across_first);
 
 /* The same for the grouped schedule, where `tiles` is the most that any counts of rows can give. */
 void km_gemm_schedule_grouped(km_gemm_params *params, int tile_m, int tile_n);
+
+/* ---- tiny.c ---- */
+
+/* Whether some batch and M make a problem's product tiny, and whether a call's is. */
+bool km_gemm_may_be_tiny(const km_gemm_shape *shape);
+bool km_gemm_is_tiny(const km_gemm_shape *exact);
+
+void km_gemm_choose_tiny(const km_gemm_shape *shape, const km_arch *arch, km_recipe *recipe);
 
 /* ---- hopper/recipe.c and portable.c ---- */
 

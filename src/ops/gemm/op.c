@@ -3,8 +3,6 @@
 #include "base/error.h"
 #include "ops/gemm/gemm.h"
 
-#include <string.h>
-
 static const char *const a_layouts[] = {"row", "column", NULL};
 static const char *const b_layouts[] = {"column", "row", NULL};
 
@@ -28,6 +26,7 @@ static const km_field dense_fields[KM_MAX_FIELDS] = {
     [KM_GEMM_OPEN_SHAPE] = {.name = "open_shape", .kind = KM_FIELD_FLAG},
     [KM_GEMM_MAX_M] = {"max_m", KM_FIELD_SIZE, .largest = KM_LARGEST_SIZE},
     [KM_GEMM_M] = {"m", KM_FIELD_SIZE, .derived = true},
+    [KM_GEMM_TINY] = {"tiny", KM_FIELD_FLAG, .derived = true},
 };
 
 static const km_field grouped_fields[KM_MAX_FIELDS] = {
@@ -107,22 +106,18 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
     if (arch->vendor == KM_NVIDIA && km_dtype_is_fnuz(shape.a))
         return km_fail(KMINT_ERROR_UNSUPPORTED, "gemm: a is %s; on %s, FP8 must be e4m3 or e5m2",
                        km_dtype_name(shape.a), arch->name);
-    if (arch->matrix_unit == KM_WGMMA && shape.a != KMINT_F32)
+    if (shape.tiny)
+        km_gemm_choose_tiny(&shape, arch, recipe);
+    else if (arch->matrix_unit == KM_WGMMA && shape.a != KMINT_F32)
         km_gemm_choose_hopper(&shape, arch, recipe);
     else
         km_gemm_choose_portable(&shape, arch, recipe);
     return KMINT_OK;
 }
 
-static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
-    km_gemm_packer packer = NULL;
-    memcpy((void *)&packer, recipe->state, sizeof packer);
-    packer(recipe, capacity.sms, call);
-}
-
 #define SHARED_MEMBERS                                                                                       \
     .complete = km_gemm_complete, .expand = km_gemm_expand, .entry_of = km_gemm_entry_of, .choose = choose,  \
-    .pack = pack, .generalize = km_gemm_generalize
+    .pack = km_gemm_pack, .generalize = km_gemm_generalize
 #define DENSE_MEMBERS                                                                                        \
     .fields = dense_fields, .operands = dense_operands, .scalars = dense_scalars, .describe = describe_dense
 

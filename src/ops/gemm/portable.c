@@ -55,23 +55,43 @@ static const tiling fma_tilings[] = {{8, 16, 2, 2, 4, 1024, 3},
                                      {128, 160, 4, 2, 4, 64, 2},
                                      {0}};
 
+/* A convolution has few columns, and often a short K. */
+static const tiling mma_sync_patch_tilings[] = {{32, 32, 2, 2, 4, 256, 4},
+                                                {64, 32, 2, 2, 4, 256, 4},
+                                                {64, 64, 2, 2, 4, 256, 3},
+                                                {128, 32, 4, 1, 0, 128, 3},
+                                                {128, 64, 2, 2, 0, 128, 3},
+                                                {128, 128, 2, 4, 0, 128, 3},
+                                                {0}};
+static const tiling mfma_patch_tilings[] = {
+    {32, 32, 2, 2, 0, 256, 2}, {64, 64, 2, 2, 0, 128, 2}, {128, 128, 2, 4, 0, 128, 2}, {0}};
+static const tiling fma_patch_tilings[] = {
+    {32, 32, 2, 2, 4, 256, 4}, {64, 64, 2, 2, 4, 128, 3}, {128, 128, 4, 2, 4, 128, 3}, {0}};
+
 /* Operands are read an element at a time, so many warps share a small tile. */
 static const tiling unaligned_tiling = {64, 64, 2, 4, 0, 128, 2};
 
 typedef struct family {
     const char *template_name;
     const char *entry;
-    const tiling *tilings; /* a zero tile ends them */
-    int fragment_bytes;    /* of K */
+    const tiling *tilings, *patch_tilings; /* a zero tile ends them */
+    int fragment_bytes;                    /* of K */
     int sums_per_row; /* a multiprocessor advances this many sums in the time that it takes to copy one row */
     int deep_sums[2]; /* a lane with up to this many sums reads 4 fragments ahead, or 2 */
 } family;
 
 static const family *family_of(const km_gemm_shape *shape, const km_arch *arch) {
-    static const family fma = {"gemm/portable/fma.cuh", "gemm_fma", fma_tilings, 16, 12, {2, 8}};
-    static const family mma_sync = {
-        "gemm/portable/mma_sync.cuh", "gemm_mma_sync", mma_sync_tilings, 32, 25, {8, 16}};
-    static const family mfma = {"gemm/portable/mfma.cuh", "gemm_mfma", mfma_tilings, 64, 25, {8, 16}};
+    static const family fma = {
+        "gemm/portable/fma.cuh", "gemm_fma", fma_tilings, fma_patch_tilings, 16, 12, {2, 8}};
+    static const family mma_sync = {"gemm/portable/mma_sync.cuh",
+                                    "gemm_mma_sync",
+                                    mma_sync_tilings,
+                                    mma_sync_patch_tilings,
+                                    32,
+                                    25,
+                                    {8, 16}};
+    static const family mfma = {
+        "gemm/portable/mfma.cuh", "gemm_mfma", mfma_tilings, mfma_patch_tilings, 64, 25, {8, 16}};
     return shape->a == KMINT_F32 ? &fma : arch->vendor == KM_AMD ? &mfma : &mma_sync;
 }
 
@@ -197,10 +217,13 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
     enum { TYPICAL_N = 4096 };
     tiling candidates[KM_COUNT(mma_sync_tilings)] = {0}, menu[KM_GEMM_MENU];
     size_t count = 0;
-    for (const tiling *t = family_of(shape, arch)->tilings; t->tile_m; t++) {
+    const family *of = family_of(shape, arch);
+    for (const tiling *t = shape->patches ? of->patch_tilings : of->tilings; t->tile_m; t++) {
         candidates[count] = *t;
         count += fit(&candidates[count], shape, arch);
     }
+    if (shape->patches)
+        return cheapest(candidates, count, shape, arch);
     /* Groups are priced as a batch in which each has the mean count of rows. */
     km_gemm_shape priced = *shape;
     if (shape->grouped) {
@@ -238,9 +261,8 @@ typedef struct state {
     bool grouped;
 } state;
 
-/* One block per tile. HIP allows under 2^32 threads along each dimension of a grid. */
+/* One block per tile. */
 static void pack(const km_recipe *recipe, int sms, km_call *call) {
-    enum { WIDEST_GRID = 1 << 22 };
     (void)sms;
     state tiles;
     memcpy(&tiles, recipe->state, sizeof tiles);
@@ -250,9 +272,7 @@ static void pack(const km_recipe *recipe, int sms, km_call *call) {
         km_gemm_schedule_grouped(params, tiles.tile_m, tiles.tile_n);
     else
         km_gemm_schedule_dense(params, tiles.tile_m, tiles.tile_n, false);
-    call->grid[0] = (uint32_t)km_min(params->tiles, WIDEST_GRID);
-    call->grid[1] = (uint32_t)km_ceil_div(params->tiles, WIDEST_GRID);
-    call->grid[2] = 1;
+    km_spread_blocks(params->tiles, call);
     call->tensor_map_count = 0;
 }
 

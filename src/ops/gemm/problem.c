@@ -122,6 +122,7 @@ km_problem km_gemm_problem(const km_gemm_shape *exact) {
             [KM_GEMM_B_GROUP] = shape.packing.group,
             [KM_GEMM_M] = shape.unaligned ? 0 : (int32_t)km_gemm_m_bucket(&shape, shape.m),
             [KM_GEMM_UNALIGNED] = shape.unaligned,
+            [KM_GEMM_TINY] = shape.tiny,
         }};
 }
 
@@ -142,6 +143,7 @@ km_gemm_shape km_gemm_shape_of(const km_problem *problem) {
         .b_k_major = !field[KM_GEMM_B_LAYOUT],
         .open = field[KM_GEMM_OPEN_SHAPE],
         .unaligned = field[KM_GEMM_UNALIGNED],
+        .tiny = field[KM_GEMM_TINY],
         .activation = field[KM_GEMM_ACTIVATION],
         .grouped = problem->op == KM_OP_GROUPED_MATMUL || problem->op == KM_OP_MOE_MATMUL,
         .gather = problem->op == KM_OP_MOE_MATMUL,

@@ -2,6 +2,8 @@
 #include "base/util.h"
 #include "ops/gemm/gemm.h"
 
+#include <string.h>
+
 void km_gemm_define(km_recipe *recipe, const char *name, int64_t value) {
     kmint_constant *next = recipe->constants;
     while (next->name)
@@ -43,7 +45,14 @@ void km_gemm_define_shape(km_recipe *recipe, const km_gemm_shape *shape) {
     km_gemm_define(recipe, "UNALIGNED", shape->unaligned);
     km_gemm_define(recipe, "MAX_GROUPS", max_groups(shape));
     km_gemm_define(recipe, "GATHER", shape->gather);
+    km_gemm_define(recipe, "PATCHES", shape->patches);
     km_gemm_define(recipe, "ACTIVATION", shape->activation);
+}
+
+void km_gemm_pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
+    km_gemm_packer packer = NULL;
+    memcpy((void *)&packer, recipe->state, sizeof packer);
+    packer(recipe, capacity.sms, call);
 }
 
 void km_gemm_schedule_dense(km_gemm_params *params, int tile_m, int tile_n, bool across_first) {

@@ -24,7 +24,8 @@ KM_DEVICE float load_column_scale(const km_gemm_params &p, const Tile &tile, int
 KM_DEVICE u32 load_bias_bits(const km_gemm_params &p, const Tile &tile, int column) {
     if (!p.bias)
         return 0;
-    const i64 at = (GROUPED ? tile.batch * p.bias_batch_stride : 0) + b_row(p, tile, column) * p.bias_stride;
+    const i64 at =
+        (GROUPED || PATCHES ? tile.batch * p.bias_batch_stride : 0) + b_row(p, tile, column) * p.bias_stride;
     return p.bias_dtype == F32 ? static_cast<const u32 *>(p.bias)[at] : static_cast<const u16 *>(p.bias)[at];
 }
 

@@ -24,6 +24,13 @@ using BTile = SharedTile<TILE_N, B_K_MAJOR>;
 template <int THREADS> using BLoader = Loader<BTile, true, THREADS>;
 #endif
 
+#if PATCHES
+#include "gemm/portable/patches.cuh"
+template <int THREADS> using ALoader = PatchLoader<THREADS>;
+#else
+template <int THREADS> using ALoader = Loader<ATile, false, THREADS>;
+#endif
+
 constexpr int MATH_THREADS = WARPS_M * WARPS_N * KM_WARP;
 constexpr int THREADS = MATH_THREADS + LOADER_WARPS * KM_WARP;
 constexpr int LOADER_THREADS = LOADER_WARPS ? LOADER_WARPS * KM_WARP : MATH_THREADS;
@@ -57,7 +64,7 @@ KM_DEVICE u32 a_stage(int slot) {
 // A thread's share of both operands' copies.
 struct Copier {
     BLoader<LOADER_THREADS> b;
-    Loader<ATile, false, LOADER_THREADS> a;
+    ALoader<LOADER_THREADS> a;
 
     KM_METHOD Copier(const km_gemm_params &p, const Tile &tile, u32 thread)
         : b(p, tile, thread), a(p, tile, thread) {}
@@ -287,5 +294,9 @@ template <typename Family> KM_DEVICE void compute_tile(const km_gemm_params &p) 
     else
         walk_k<Family, false, true>(p, tile, threadIdx.x - MATH_THREADS);
     sync_block();
+#if PATCHES
+    if (p.patches.has_planes)
+        return store_shared_planes<THREADS>(p, tile);
+#endif
     store_shared_sums<THREADS>(p, tile);
 }

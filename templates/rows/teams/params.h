@@ -15,7 +15,8 @@ enum {
 enum {
     KM_SLICE_TEAM = 16,      /* with runs of 8, one step covers the 128 columns that share a block scale */
     KM_SPACED_THREADS = 512, /* in a block of spaced teams */
-    KM_SUM_STEP_BITS = 18    /* the sum of a row takes at most 2 to this power of steps */
+    KM_SUM_STEP_BITS = 18,   /* the sum of a row takes at most 2 to this power of steps */
+    KM_SUM_ROUND_BITS = 9    /* and so many for each thread of its team */
 };
 
 /* [batch, rows, columns]. Strides count bytes. */

@@ -70,7 +70,7 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
     // reads the packets that cover the run and shifts them into place, in place of a load for each element.
     KM_METHOD Run<TYPE> load_by_packets(u32 column) const {
         constexpr u32 WORDS = sizeof(Run<TYPE>) / 4, PER_PACKET = sizeof(Packet) / sizeof(element<TYPE>);
-        const u32 skew = u32(u64(start) % sizeof(Packet));
+        const u32 skew = fresh(u32(u64(start))) % sizeof(Packet);
         if (stride != sizeof(element<TYPE>) || skew == 0 || column == 0 || column + RUN + PER_PACKET > length)
             return load(column);
         const Packet *packets =

@@ -148,11 +148,12 @@ template <bool HELD = false> struct Team {
         if (size <= KM_WARP)
             return value;
         float *of_warp = next_buffer();
-        if (lane_index() == 0)
-            of_warp[threadIdx.x / KM_WARP] = value;
+        const u32 thread = fresh(threadIdx.x);
+        if (thread % KM_WARP == 0)
+            of_warp[thread / KM_WARP] = value;
         sync_block();
         const u32 warps = size / KM_WARP;
-        return reduce_lanes(of_warp[threadIdx.x / KM_WARP ^ (lane_index() & warps - 1)], warps, combine);
+        return reduce_lanes(of_warp[thread / KM_WARP ^ (thread & warps - 1)], warps, combine);
     }
 };
 

@@ -11,8 +11,8 @@ KM_CONSTANT(OUT_DTYPE); // of `out`
 
 // The sums of the steps taken so far, stored like the digits of a binary counter: while bit i of the step
 // count is set, level i holds the sum of 2^i steps.
-struct StepSums {
-    static constexpr int LEVELS = KM_SUM_STEP_BITS + 1;
+template <int STEP_BITS> struct StepSums {
+    static constexpr int LEVELS = STEP_BITS + 1;
     float level[LEVELS] = {};
 
     // Every index is a constant, which keeps the levels in registers. Few steps carry past the low levels.
@@ -50,16 +50,29 @@ struct StepSums {
 
 // The sum of the team's first `steps` steps, for every thread of the team. terms(column) gives the run that
 // starts there. Every thread of the block must call this, for its barriers.
+//
+// Levels for all the steps would take too many registers. So steps go in rounds, the thread of each rank
+// keeps one round's sum, and the team adds those at the end.
 template <typename Terms> KM_DEVICE float sum_row(Team<> &team, u32 steps, Terms terms) {
-    StepSums sums;
+    constexpr u32 ROUND = 1 << KM_SUM_ROUND_BITS;
+    float of_own_round = 0.0f;
 #pragma unroll 1
-    for (u32 step = 0; step < steps; step++) {
-        const float sum = team.butterfly(reduce_tree<RUN>(terms(team.column(step)), add_rn), add_rn);
-        if (steps == 1)
-            return add_rn(sum, 0.0f); // as below, a sum is never -0
-        sums.push(step, sum);
+    for (u32 first = 0; first < steps; first += ROUND) {
+        StepSums<KM_SUM_ROUND_BITS> sums;
+        const u32 count = smaller(steps - first, ROUND);
+#pragma unroll 1
+        for (u32 step = 0; step < count; step++) {
+            const float sum =
+                team.butterfly(reduce_tree<RUN>(terms(team.column(first + step)), add_rn), add_rn);
+            if (steps == 1)
+                return add_rn(sum, 0.0f); // as below, a sum is never -0
+            sums.push(step, sum);
+        }
+        float total = 0.0f;
+        sums.for_each_before(count, [&](float left) { total = add_rn(left, total); });
+        if (steps <= ROUND)
+            return total;
+        of_own_round = team.rank == first / ROUND ? total : of_own_round;
     }
-    float total = 0.0f;
-    sums.for_each_before(steps, [&](float left) { total = add_rn(left, total); });
-    return total;
+    return team.butterfly(of_own_round, add_rn);
 }

@@ -16,6 +16,7 @@ CASES = {
     "pointwise": (functional.conv2d, (32, 8, 8), (24, 32, 1, 1), {}),
     "pointwise, strided": (functional.conv2d, (32, 14, 14), (24, 32, 1, 1), {"stride": 2}),
     "one pixel": (functional.conv2d, (32, 1, 1), (8, 32, 1, 1), {}),
+    "large": (functional.conv2d, (72, 90, 90), (136, 72, 3, 3), {"padding": 1}),
     "patches": (functional.conv2d, (8, 9, 9), (8, 8, 4, 4), {"stride": 4}),
     "groups": (functional.conv2d, (12, 9, 7), (8, 3, 3, 2), {"groups": 4, "dilation": (2, 1), "padding": 1}),
     "depthwise": (functional.conv2d, (8, 9, 9), (16, 1, 7, 7), {"groups": 8, "padding": 3}),
@@ -33,6 +34,8 @@ CASES = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_an_image_has_the_same_bits_in_any_batch_and_layout(device, monkeypatch, case, dtype):
+    if case == "large" and device == "cpu":
+        pytest.skip("only the kernels' tiles make it another case")
     function, image, filters, options = CASES[case]
     convolve = functools.partial(function, **options)
     x, weight = randn(device, 5, *image, dtype=dtype), randn(device, *filters, dtype=dtype)
@@ -46,6 +49,9 @@ def test_an_image_has_the_same_bits_in_any_batch_and_layout(device, monkeypatch,
         last = convolve(x.movedim(1, -1).contiguous().movedim(-1, 1), weight, bias)
         assert same_bits(last, result)
         assert x.dim() == 3 or last.movedim(1, -1).is_contiguous()
+        # Without a bias, a pointwise convolution is an ordinary product.
+        for layout in (x, x.movedim(1, -1).contiguous().movedim(-1, 1)):
+            assert same_bits(convolve(layout, weight), convolve(x, weight, torch.zeros_like(bias)))
         monkeypatch.setattr(convolution, "_BUFFER_BYTES", 1)
         assert same_bits(convolve(x, weight, bias), result)
 

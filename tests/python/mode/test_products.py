@@ -220,3 +220,25 @@ def test_a_call_that_only_kmint_refuses_never_falls_back(device, monkeypatch):
     monkeypatch.setitem(kmint._native.OPS, "gemm", refuse)
     with kmint.batch_invariant(), pytest.raises(ValueError, match="a bad setting"):
         torch.mm(*operands(device, "mm"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(4, 4, 4), (16, 16, 16), (7, 3, 3), (20, 31, 29)])
+def test_many_tiny_products_have_the_bits_of_a_few(dtype, m, k, n):
+    """The two take different kernels, and on Hopper different instructions."""
+    a, b = (
+        (
+            torch.randn(5000, *shape, device="cuda")
+            * 2.0 ** torch.randint(-20, 4, (5000, *shape), device="cuda")
+        ).to(dtype)
+        for shape in ((m, k), (k, n))
+    )
+    bias = randn("cuda", n, dtype=dtype)
+    with kmint.batch_invariant():
+        for product in (
+            lambda a, b: torch.bmm(a, b, torch.float32) if dtype != torch.float32 else torch.bmm(a, b),
+            lambda a, _: torch.nn.functional.linear(a, b[0].T, bias),
+        ):
+            few = [product(*parts) for parts in zip(a.split(200), b.split(200), strict=True)]
+            assert same_bits(product(a, b), torch.cat(few))

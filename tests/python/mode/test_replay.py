@@ -27,6 +27,8 @@ REPLAYED = {
     "norm": (lambda x: x[:, 1:].norm(dim=1), [(9, 50)]),
     "cumsum": (lambda x: x.cumsum(0), [(1 << 17,)]),
     "softmax": (lambda x: x.softmax(1), [(4, 21, 6)]),
+    "long softmax": (lambda x: x.log_softmax(0), [(600, 3)]),
+    "convolution": (functional.conv2d, [(2, 3, 9, 9), (8, 3, 3, 3), (8,)]),
     "layer_norm": (lambda x, w, b: functional.layer_norm(x, (64,), w, b), [(2, 3, 64), (64,), (64,)]),
     "rms_norm": (lambda x, w: functional.rms_norm(x, (64,), w), [(2, 3, 64), (64,)]),
     "linear": (functional.linear, [(2, 3, 64), (32, 64), (32,)]),

@@ -10,6 +10,9 @@
 
 enum { RUN = 16 };
 
+/* A team of any size can add up half of so many sums of slices, as a running sum needs. */
+enum { MOST_SLICES = 2 * RUN << KM_SUM_ROUND_BITS };
+
 /* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean has COLUMNS, and only
  * row_sum FACTOR. */
 enum { COLUMNS, DTYPE, OUT_DTYPE, FACTOR };
@@ -67,8 +70,12 @@ static void pack_teams(int64_t span, int64_t cheap, km_capacity capacity, km_cal
     else /* a block's teams take different rows */
         size = km_max(km_max(size, cheap), KM_SPACED_THREADS / km_ceil_pow2((int64_t)team->all_rows));
     size = km_min(size, km_min(km_ceil_pow2(km_ceil_div(span, RUN)), KM_SPACED_THREADS));
-    const int64_t least = km_ceil_pow2(km_ceil_div(team->columns, RUN)) >> KM_SUM_STEP_BITS;
-    km_spaced_pack(km_max(size, km_min(least, km_ceil_pow2(km_ceil_div(span, RUN)))), RUN, span, call);
+    /* The limits on steps. A running sum counts those of the whole row. */
+    while (size * RUN << KM_SUM_STEP_BITS < team->columns && size * RUN < span)
+        size *= 2;
+    while (size * size * RUN << KM_SUM_ROUND_BITS < span)
+        size *= 2;
+    km_spaced_pack(size, RUN, span, call);
 }
 
 #define SUMS_OP(op, its_fields, its_scalars, its_pack)                                                       \
@@ -122,11 +129,12 @@ static kmint_status count_slices(const char *op, const kmint_sum_args *args, int
     const int64_t width = args->slice_columns;
     const bool in_range = width >= RUN && width <= KM_LARGEST_SIZE;
     *slices = in_range ? km_ceil_div(km_columns_of(&args->input), width) : 1;
-    if (width != 0 && (!in_range || km_ceil_pow2(width) != width || *slices > UINT16_MAX))
+    if (width != 0 && (!in_range || km_ceil_pow2(width) != width || *slices > MOST_SLICES))
         return km_fail(KMINT_ERROR_INVALID,
-                       "%s: input is %s and slice_columns is %" PRId64 "; it must be a power of two from %d up that "
+                       "%s: input is %s and slice_columns is %" PRId64
+                       "; it must be a power of two from %d up that "
                        "makes at most %d slices",
-                       op, km_shape_text(&args->input).text, width, RUN, UINT16_MAX);
+                       op, km_shape_text(&args->input).text, width, RUN, MOST_SLICES);
     return KMINT_OK;
 }
 

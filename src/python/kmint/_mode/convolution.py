@@ -1,12 +1,12 @@
 """Convolutions, as matrix products.
 
 An output element is the product of a filter and a patch of the input, with K in one order for every layout:
-by position in the filter, and then by channel. The bias is added to the rounded product, as with cuDNN.
+by position in the filter, and then by channel. The kernel wants channels last, so other operands are copied
+first. A pointwise convolution without a bias is an ordinary product where its layout allows.
 """
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from . import dispatch
 from .replay import Replayed
 from .results import FLOATS
 
-_VECTOR = torch.complex128  # PyTorch copies an element at a time, and this is its widest
-_BUFFER_BYTES = 1 << 28  # a batch is taken in slices whose patches fit in this
+_AXES = "depth", "height", "width"
+_PACKET_BYTES = 16
+_BUFFER_BYTES = 1 << 28  # a transposed convolution takes a batch in slices whose terms fit in this
 _LEAST_PLANE = 32  # an image with fewer pixels would leave most of a tile empty
 
 
@@ -30,6 +31,9 @@ class _Geometry(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
+
+    def is_pointwise(self) -> bool:
+        return max(*self.kernel, *self.stride) == 1 and not any(self.padding)
 
     def spans(self) -> list[int]:
         return [(taps - 1) * step + 1 for taps, step in zip(self.kernel, self.dilation, strict=True)]
@@ -46,84 +50,63 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     call("gemm", a=a, b=b, out=out, open_shape=True)
 
 
-def _channels_last(x: Tensor, groups: int, geometry: _Geometry | None = None) -> Tensor:
-    """`[batch, *sizes, groups, channels]`, contiguous, and padded as `geometry` says.
-
-    Zeros fill each group's channels to whole 16 bytes.
-    """
-    batch, channels, *sizes = x.shape
-    channels //= groups
-    width = channels + -channels % (_VECTOR.itemsize // x.element_size())
-    per_image, per_channel, *per_pixel = x.stride()
-    shape = batch, *sizes, groups, channels
-    # Each view costs the host as much as a launch, so `as_strided` makes in one step what would take several.
-    moved = x.as_strided(shape, (per_image, *per_pixel, channels * per_channel, per_channel))
-    if geometry is None and width == channels:
-        is_ready = moved.is_contiguous() and moved.data_ptr() % _VECTOR.itemsize == 0
-        return moved if is_ready else moved.clone(memory_format=torch.contiguous_format)
-    result = x.new_zeros((batch, *(geometry.padded(sizes) if geometry else sizes), groups, width))
-    strides = result.stride()
-    first = sum(map(operator.mul, geometry.padding, strides[1:])) if geometry else 0
-    result.as_strided(shape, strides, first).copy_(moved)
-    return result
-
-
-def _patches(x: Tensor, groups: int, geometry: _Geometry, sizes: Sequence[int]) -> Tensor:
-    """`[batch, pixels, groups * K]`: what each output pixel's filters cover."""
-    if all(taps == 1 for taps in geometry.kernel) and not any(geometry.padding):
-        steps = tuple(slice(None, None, step) for step in geometry.stride)
-        sampled = x if max(geometry.stride) == 1 else x[(slice(None),) * 2 + steps]
-        pixels = math.prod(sizes)
-        if groups == 1 and sampled.is_contiguous() and pixels % 8 == 0 and x.shape[1] % 8 == 0:
-            return sampled.flatten(2).mT  # aligned, so the product reads it where it is
-        return _channels_last(sampled, groups).reshape(len(x), pixels, -1)
-    padded = _channels_last(x, groups, geometry if any(geometry.padding) else None)
-    vectors = padded.view(-1).view(_VECTOR).view(*padded.shape[:-1], -1)
-    per_image, *per_pixel, per_group, _ = vectors.stride()
-    windows = vectors.as_strided(
-        (len(x), *sizes, groups, *geometry.kernel, vectors.shape[-1]),
-        (
-            per_image,
-            *(stride * step for stride, step in zip(per_pixel, geometry.stride, strict=True)),
-            per_group,
-            *(stride * step for stride, step in zip(per_pixel, geometry.dilation, strict=True)),
-            1,
-        ),
+def _is_aligned(x: Tensor) -> bool:
+    """Whether every row is contiguous, and starts and ends at a multiple of 16 bytes."""
+    *strides, last = x.stride()
+    counts = [x.shape[-1], *(stride for size, stride in zip(x.shape, strides, strict=False) if size > 1)]
+    return (
+        last == 1 and math.gcd(x.data_ptr(), *(count * x.itemsize for count in counts)) % _PACKET_BYTES == 0
     )
-    return windows.contiguous().view(-1).view(x.dtype).view(len(x), math.prod(sizes), -1)
 
 
-def _direct(x: Tensor, weight: Tensor, groups: int, geometry: _Geometry, result: Tensor) -> None:
-    is_matrix = weight.shape[1] % 8 == 0 and max(geometry.kernel) == 1
-    filters = weight.flatten(1) if is_matrix else _channels_last(weight, 1).reshape(len(weight), -1)
-    sizes, (channels, k) = result.shape[2:], filters.shape
-    pixels = math.prod(sizes)
-    step = max(1, _BUFFER_BYTES // (pixels * groups * k * x.element_size()))
-    for images, out in (
-        zip(x.split(step), result.split(step), strict=True) if step < len(x) else [(x, result)]
-    ):
-        patches = _patches(images, groups, geometry, sizes)
-        if groups == 1 and out.is_contiguous() and pixels >= _LEAST_PLANE:
-            _multiply(filters, patches.mT, out.flatten(2))
-            continue
-        moved = out.movedim(1, -1)
-        rows = moved if moved.is_contiguous() else moved.new_empty(moved.shape)
-        by_group = patches.reshape(-1, groups, k), rows.view(-1, groups, channels // groups)
-        _multiply(by_group[0].transpose(0, 1), filters.view(groups, -1, k).mT, by_group[1].transpose(0, 1))
-        if rows is not moved:
-            moved.copy_(rows)
+def _by_pixel(x: Tensor, groups: int) -> Tensor:
+    """`[batch, channels, *sizes]` as `[batch, pixels, groups, channels]`. It is a view if there is one."""
+    return x.reshape(len(x), groups, x.shape[1] // groups, -1).permute(0, 3, 1, 2)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """`x`, contiguous and aligned. Zeros fill its last dimension to a multiple of 16 bytes."""
+    if x.is_contiguous() and _is_aligned(x):
+        return x
+    *leading, channels = x.shape
+    shape = *leading, channels + -channels % (_PACKET_BYTES // x.itemsize)
+    return call("copy", input=x, out=(shape, x.dtype, x.device))[0]
+
+
+def _direct(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, geometry: _Geometry, result: Tensor
+) -> None:
+    images, out = _by_pixel(x, groups), _by_pixel(result, groups)
+    filters = _packed(_by_pixel(weight, 1)).view(groups, len(weight) // groups, -1)
+    is_product = groups == 1 and bias is None and geometry.is_pointwise()
+    planes = images[:, :, 0].mT
+    has_planes = out.stride(1) == 1 and planes.shape[2] >= _LEAST_PLANE and _is_aligned(planes)
+    if is_product and has_planes and planes.shape[1] == filters.shape[2]:
+        _multiply(filters, planes, out[:, :, 0].mT)
+        return
+    images = images if _is_aligned(images) else _packed(images)
+    if is_product and images.is_contiguous() and out.is_contiguous():
+        _multiply(images.flatten(0, 2), filters[0].T, out.flatten(0, 2))
+        return
+    axes = zip(_AXES[-len(geometry.kernel) :], x.shape[2:], *geometry, strict=True)
+    members = {
+        f"{axis}_{member}": value
+        for axis, *values in axes
+        for member, value in zip(("size", "taps", "stride", "padding", "dilation"), values, strict=True)
+    }
+    bias = None if bias is None else bias.view(groups, -1)
+    call("convolution", input=images, weight=filters, bias=bias, out=out, **members)
 
 
 def _transposed(x: Tensor, weight: Tensor, groups: int, geometry: _Geometry, result: Tensor) -> None:
     """Each input pixel times each position of the filter, added into the output in FP32 in that order."""
     inputs, sizes = x.shape[2:], result.shape[2:]
-    by_group = weight.unflatten(0, (groups, -1))
     # For each group, a row of input channels for each position in the filter and each output channel.
-    filters = _channels_last(by_group.movedim(2, -1), 1)
-    filters = filters.reshape(groups, -1, filters.shape[-1])
+    filters = _packed(weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).permute(0, 3, 2, 1))
+    filters = filters.flatten(1, 2)
     step = max(1, _BUFFER_BYTES // (math.prod(inputs) * groups * filters.shape[1] * 4))
     for images, out in zip(x.split(step), result.split(step), strict=True):
-        rows = _channels_last(images, groups).reshape(-1, groups, filters.shape[2])
+        rows = _packed(_by_pixel(images, groups)).flatten(0, 1)
         terms = rows.new_empty((len(rows), groups, filters.shape[1]), dtype=torch.float32)
         _multiply(rows.transpose(0, 1), filters.mT, terms.transpose(0, 1))
         terms = terms.view(len(images), *inputs, groups, -1, weight.shape[1])
@@ -201,7 +184,10 @@ def _convolution(
         options = stride, padding, dilation, False, extra, groups, False, True, False, False
         return torch._convolution(x.contiguous(), weight, bias, *options).contiguous(memory_format=layout)
     result = torch.empty(size=shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    (_transposed if transposed else _direct)(x, weight, groups, geometry, result)
+    if not transposed:
+        _direct(x, weight, bias, groups, geometry, result)
+        return result
+    _transposed(x, weight, groups, geometry, result)
     return result if bias is None else result.add_(bias.view(-1, *[1] * rank))
 
 

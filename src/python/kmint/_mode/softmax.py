@@ -52,7 +52,11 @@ def _along_a_dimension(op: str) -> dispatch.Kernel:
         if columns <= SHORT_ROW:
             call(op, input=rows, out=target, open_shape=True)
         elif columns <= MOST_COLUMNS:
-            target.copy_(softmax_rows(op, rows, dtype, None, widths.is_open(columns)))
+            # The kernel needs contiguous rows. Their copy borrows the result's memory, if the dtypes agree.
+            packed = (rows.shape, x.dtype, x.device) if half_to_float else result.view(rows.shape)
+            (rows,) = call("copy", input=rows, out=packed)
+            rows = softmax_rows(op, rows, dtype, None, widths.is_open(columns))
+            call("copy", input=rows, out=target)
         else:
             _of_long_rows(op, rows, target)
         return returned(result, out)

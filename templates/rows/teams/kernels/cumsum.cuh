@@ -5,7 +5,7 @@
 
 // Gives `sums` the subtrees to the left of the block's slice. Each set bit of the slice's number stands for
 // one, which is the sum of a power of two of earlier slices.
-KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team, StepSums &sums) {
+KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team, StepSums<KM_SUM_STEP_BITS> &sums) {
     const u32 slice_start = team.first - team.rank * RUN;
 #pragma unroll 1
     for (u32 end = blockIdx.z; end != 0; end &= end - 1) {
@@ -23,7 +23,7 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const auto out = team.row_of<OUT_DTYPE>(p.team.out);
-    StepSums sums;
+    StepSums<KM_SUM_STEP_BITS> sums;
     wait_for_previous_kernel();
     start_slice(p, team, sums);
 #pragma unroll 1

@@ -2,22 +2,23 @@
 // A row that takes one step is read once, and stays in registers.
 #include "rows/teams/tree.cuh"
 
-KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
+template <bool ONE_STEP> KM_DEVICE void normalize(const km_layer_norm_params &p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const float count = float(p.team.columns);
+    const u32 steps = ONE_STEP ? 1 : p.team.steps;
     wait_for_previous_kernel();
     Run<IN_DTYPE> x;
     const float mean =
-        div_rn(sum_row(team, p.team.steps, [&](u32 column) { return x = input.load(column); }), count);
+        div_rn(sum_row(team, steps, [&](u32 column) { return x = input.load(column); }), count);
 
     const auto deviations = [&](u32 column) {
-        if (p.team.steps > 1)
+        if constexpr (!ONE_STEP)
             x = input.load(column);
-        return rounded_run<F32>(
-            [&](int i) { return column + i < input.length ? add_rn(x[i], -mean) : 0.0f; });
+        const int left = int(input.length - column);
+        return rounded_run<F32>([&](int i) { return i < left ? add_rn(x[i], -mean) : 0.0f; });
     };
-    const float squares = sum_row(team, p.team.steps, [&](u32 column) {
+    const float squares = sum_row(team, steps, [&](u32 column) {
         const Run<F32> deviation = deviations(column);
         return rounded_run<F32>([&](int i) { return mul_rn(deviation[i], deviation[i]); });
     });
@@ -25,15 +26,28 @@ KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_
     team.store_per_row<F32>(p.mean, mean);
     team.store_per_row<F32>(p.rstd, rstd);
 
-    team.walk([&](int, u32 column) {
+#pragma unroll 1
+    for (u32 step = 0; step < steps; step++) {
+        const u32 column = team.column(step);
         const Run<F32> deviation = deviations(column);
-        const Run<IN_DTYPE> weight = team.optional_row_of<IN_DTYPE>(p.weight).load(column);
-        const Run<IN_DTYPE> bias = team.optional_row_of<IN_DTYPE>(p.bias).load(column);
-        const Run<OUT_DTYPE> result = rounded_run<OUT_DTYPE>([&](int i) {
-            const float normed = mul_rn(deviation[i], rstd);
-            const float scaled = p.weight.data ? mul_rn(normed, weight[i]) : normed;
-            return p.bias.data ? add_rn(scaled, bias[i]) : scaled;
-        });
-        team.row_of<OUT_DTYPE>(p.team.out).store(column, result);
-    });
+        Run<F32> result = rounded_run<F32>([&](int i) { return mul_rn(deviation[i], rstd); });
+        if (p.weight.data) {
+            const Run<IN_DTYPE> weight = team.row_of<IN_DTYPE>(p.weight).load(column);
+            result = rounded_run<F32>([&](int i) { return mul_rn(result[i], weight[i]); });
+        }
+        if (p.bias.data) {
+            const Run<IN_DTYPE> bias = team.row_of<IN_DTYPE>(p.bias).load(column);
+            result = rounded_run<F32>([&](int i) { return add_rn(result[i], bias[i]); });
+        }
+        team.row_of<OUT_DTYPE>(p.team.out).store(column, rounded_run<OUT_DTYPE>([&](int i) {
+                                                     return result[i];
+                                                 }));
+    }
+}
+
+KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
+    if (p.team.steps == 1)
+        normalize<true>(p);
+    else
+        normalize<false>(p);
 }
