@@ -49,7 +49,8 @@ def dispatch(op: str, arguments: dict[str, Any]) -> list[Tensor]:
         tensors = [empty(output) if isinstance(output, tuple) else output for output in outputs]
         operator.into(*others, *tensors)
         return [tensor for tensor in tensors if tensor is not None]
-    described = [part for output in outputs for part in ((None, None) if output is None else output[:2])]
+    # A shape goes as a list. vLLM's compiler would spread a traced `torch.Size` over several arguments.
+    described = [part for new in outputs for part in ((None, None) if new is None else ([*new[0]], new[1]))]
     results = operator.default(*others, *described)
     return [results] if len(outputs) == 1 else list(results)
 
