@@ -5,8 +5,12 @@ from typing import Any
 
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import attention, experts, linear
+from . import all_reduce, attention, experts, four_bit, linear, rotary, routing, rows, sampling
 from .engine import VLLM
+
+# These give a trainer's bits, which only the invariant mode can keep. In the normal mode they would displace
+# vLLM's fusions of norms, gates and all-reduces.
+_FOR_THE_INVARIANT_MODE = ("rms_norm", "act_and_mul", "rotary", "route", "sample")
 
 _choice: Choice
 
@@ -30,6 +34,9 @@ def _before_building(self: Any) -> None:
     _before_building.original(self)
     _choice.is_deterministic = envs.VLLM_BATCH_INVARIANT
     _choice.respect_gpu()
+    if not _choice.is_deterministic:
+        _choice.leave_unless_named(_FOR_THE_INVARIANT_MODE, "the normal mode")
+        _choice.leave(["all_reduce"], "the normal mode, which fuses some with norms")
     kernels = self.vllm_config.kernel_config
     _choice.respect_backend("moe", "--moe-backend", kernels.moe_backend)
     for op in "linear", "linear_fp8":
@@ -44,8 +51,11 @@ def _before_building(self: Any) -> None:
 def _after_loading(self: Any, *, load_dummy_weights: bool = False) -> None:
     _after_loading.original(self, load_dummy_weights=load_dummy_weights)
     survey = Survey(VLLM, _choice, self.model_config.dtype)
+    adopt_rotary = functools.partial(rotary.adopt, self.model_config.max_model_len)
+    adopters = four_bit.adopt, linear.adopt, experts.adopt, routing.adopt, rows.adopt, adopt_rotary
     for model, is_draft in (self.get_model(), False), (self.get_draft_model(), True):
         if model is not None:
-            adopt_attention = functools.partial(attention.adopt, self.vllm_config, is_draft)
-            survey.visit(model, linear.adopt, experts.adopt, adopt_attention)
+            survey.visit(model, *adopters, functools.partial(attention.adopt, self.vllm_config, is_draft))
+    sampling.adopt(survey, self.model_config)
+    all_reduce.adopt(survey, self.parallel_config)
     survey.finish()

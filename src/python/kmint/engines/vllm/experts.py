@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers import ACTIVATIONS, BLOCK, HALF, Experts
+from ..layers import ACTIVATIONS, BLOCK, HALF, Experts, is_four_bit
 from ..startup import Survey, is_a
-from .engine import VLLM
+from .engine import LAYERS, VLLM
 
-_MOE = "model_executor.layers.fused_moe"
+_MOE = f"{LAYERS}.fused_moe"
 _TRITON = f"{_MOE}.experts.triton_moe:TritonExperts"
 
 
@@ -57,6 +57,11 @@ def _why_kernel_left(kernel: Any) -> str | None:
     return None
 
 
+def local_experts(chosen: Tensor, expert_map: Tensor | None) -> Tensor:
+    """The choices by this rank's numbers. Other ranks' experts, and those of padding tokens, are -1."""
+    return chosen if expert_map is None else torch.where(chosen < 0, -1, expert_map[chosen])
+
+
 def _layer_of(kernel: Any, gate_up: Tensor, down: Tensor, activation: Any) -> Experts:
     scales, static = (kernel.w1_scale, kernel.w2_scale), (kernel.a1_scale, kernel.a2_scale)
     return Experts(gate_up, down, *scales, activation.value, *static)
@@ -93,12 +98,10 @@ def _apply(
     layer = _layer_of(self, w1, w2, activation)
     if layer.why_left():
         return NotImplemented
-    if expert_map is not None:
-        topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
     layer.apply(
         hidden_states,
         topk_weights,
-        topk_ids,
+        local_experts(topk_ids, expert_map),
         gate_up_bias=self.w1_bias,
         down_bias=self.w2_bias,
         all_experts=max(global_num_experts, 0),
@@ -108,7 +111,7 @@ def _apply(
 
 
 def adopt(survey: Survey, module: Any) -> None:
-    if not is_a(module, "RoutedExperts"):
+    if not is_a(module, "RoutedExperts") or is_four_bit(module):
         return
     method = module.quant_method
     if reason := survey.choice.why_left("moe"):

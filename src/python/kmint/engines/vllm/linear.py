@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..._linear import linear
-from ..layers import BLOCK, FP8, HALF, Projection, is_half_matrix
+from ..layers import BLOCK, FP8, HALF, Projection, is_four_bit, is_half_matrix
 from ..startup import Survey, is_a
-from .engine import VLLM
+from .engine import LAYERS, VLLM
 
-_LAYERS = "model_executor.layers"
 _KERNELS = "model_executor.kernels.linear"
 
 
@@ -21,8 +20,8 @@ def _unquantized(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -
     return linear(x, layer.weight, bias)
 
 
-_layer = VLLM.hook("linear", f"{_LAYERS}.linear:UnquantizedLinearMethod.apply")(_unquantized)
-_head = VLLM.hook("linear", f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod.apply")(
+_layer = VLLM.hook("linear", f"{LAYERS}.linear:UnquantizedLinearMethod.apply")(_unquantized)
+_head = VLLM.hook("linear", f"{LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod.apply")(
     _unquantized
 )
 
@@ -32,7 +31,7 @@ def _is_plain_router(layer: Any) -> bool:
 
 
 @VLLM.hook(
-    "linear", f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear.forward", tested_source="b42d11a67983"
+    "linear", f"{LAYERS}.fused_moe.router.gate_linear:GateLinear.forward", tested_source="b42d11a67983"
 )
 def _router(self: Any, x: Tensor) -> Any:
     if not _is_plain_router(self) or x.dtype != self.weight.dtype:
@@ -81,6 +80,8 @@ def _is_invariant(kernel: Any) -> Any:
 
 
 def _adopt_layer(survey: Survey, layer: Any) -> None:
+    if is_four_bit(layer):
+        return
     method = getattr(layer, "scheme", None) or layer.quant_method
     kernels = [value for value in vars(method).values() if is_a(value, "KmintKernel")]
     if kernels:
