@@ -1,13 +1,14 @@
-"""Counts the sampled tokens whose log-probability in deterministic SGLang is not the patched model's.
+"""Counts the sampled tokens whose log-probability in a deterministic engine is not the patched model's.
 
-    KMINT_OPS=all python agreement.py FAMILY [--tp N] [--ep N] [--engine JSON]
+    KMINT_OPS=all python agreement.py FAMILY [--server sglang|vllm] [--tp N] [--ep N] [--engine JSON]
 
-With more than one rank, add `all_reduce` to KMINT_OPS. `--engine` holds more settings for SGLang. The exit
-status is 1 if any bit differs.
+With more than one rank, add `all_reduce` to KMINT_OPS. `--engine` holds more settings for the engine. The
+exit status is 1 if any bit differs.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -23,10 +24,13 @@ PROMPT_TOKENS = [1, 2, 7, 33, 64, 127, 128, 129, 300, 511, 777, 1024, 1500, 2047
 NEW_TOKENS, TEMPERATURE = 64, 0.7
 
 
-def sampled(
-    folder: str, prompts: list[list[int]], settings: dict[str, object]
-) -> tuple[list[list[int]], Tensor]:
-    """Each prompt with its new tokens, and their log-probabilities."""
+# For each prompt, its new tokens with their log-probabilities.
+Drawn = list[list[tuple[int, float]]]
+
+
+def drawn_by_sglang(
+    folder: str, prompts: list[list[int]], tp: int, ep: int, settings: dict[str, object]
+) -> Drawn:
     import sglang
 
     engine = sglang.Engine(
@@ -34,6 +38,8 @@ def sampled(
         enable_deterministic_inference=True,
         attention_backend="fa3",
         skip_tokenizer_init=True,
+        tp_size=tp,
+        ep_size=ep,
         **settings,
     )
     try:
@@ -42,9 +48,37 @@ def sampled(
         answers = engine.generate(input_ids=prompts, sampling_params=each, return_logprob=True)
     finally:
         engine.shutdown()
-    drawn = [answer["meta_info"]["output_token_logprobs"] for answer in answers]
-    texts = [prompt + [token for _, token, _ in row] for prompt, row in zip(prompts, drawn, strict=True)]
-    return texts, torch.tensor([[log for log, _, _ in row] for row in drawn], device="cuda")
+    return [
+        [(token, log) for log, token, _ in answer["meta_info"]["output_token_logprobs"]] for answer in answers
+    ]
+
+
+def drawn_by_vllm(
+    folder: str, prompts: list[list[int]], tp: int, ep: int, settings: dict[str, object]
+) -> Drawn:
+    if ep not in (1, tp):
+        raise SystemExit("in vLLM, --ep must be 1 or equal --tp")
+    os.environ["VLLM_BATCH_INVARIANT"] = "1"
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(
+        folder,
+        logprobs_mode="processed_logprobs",  # by default they are those before the temperature
+        skip_tokenizer_init=True,
+        tensor_parallel_size=tp,
+        enable_expert_parallel=ep > 1,
+        **{"gpu_memory_utilization": 0.3} | settings,
+    )
+    sampling = {"temperature": TEMPERATURE, "max_tokens": NEW_TOKENS, "ignore_eos": True, "detokenize": False}
+    each = [SamplingParams(**sampling, seed=seed, logprobs=0) for seed in range(len(prompts))]
+    answers = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], each, use_tqdm=False)
+    replies = (
+        zip(answer.outputs[0].token_ids, answer.outputs[0].logprobs, strict=True) for answer in answers
+    )
+    return [[(token, logs[token].logprob) for token, logs in reply] for reply in replies]
+
+
+SERVERS = {"sglang": drawn_by_sglang, "vllm": drawn_by_vllm}
 
 
 def scored(model: torch.nn.Module, texts: list[list[int]]) -> Tensor:
@@ -64,6 +98,7 @@ def scored(model: torch.nn.Module, texts: list[list[int]]) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=checkpoints.FAMILIES)
+    parser.add_argument("--server", choices=SERVERS, default="sglang")
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--ep", type=int, default=1)
     parser.add_argument("--engine", type=json.loads, default={})
@@ -71,17 +106,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.write(options.family, Path(folder))
         prompts = [torch.randint(3, checkpoints.VOCABULARY, (count,)).tolist() for count in PROMPT_TOKENS]
-        texts, served = sampled(
-            folder, prompts, {"tp_size": options.tp, "ep_size": options.ep} | options.engine
-        )
+        drawn = SERVERS[options.server](folder, prompts, options.tp, options.ep, options.engine)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda().train()
 
+    texts = [prompt + [token for token, _ in row] for prompt, row in zip(prompts, drawn, strict=True)]
+    served = torch.tensor([[log for _, log in row] for row in drawn], device="cuda")
     print(f"the median log-probability is {served.median():.2f}")
     # With several ranks, the model of one rank shows that the comparison can fail.
     for tp, ep in dict.fromkeys([(1, 1), (options.tp, options.ep)]):
         errors = (scored(kmint.patch_model(model, tp=tp, ep=ep), texts) - served).abs()
         print(
-            f"{options.family} on SGLang tp={options.tp} ep={options.ep}, patch_model tp={tp} ep={ep}: "
+            f"{options.family} on {options.server} tp={options.tp} ep={options.ep}, "
+            f"patch_model tp={tp} ep={ep}: "
             f"{errors.count_nonzero()} of {errors.numel()} differ, by up to {errors.max():.2g}"
         )
     if errors.any():
