@@ -210,6 +210,15 @@ for _name in "GptOssMxfp4MoEMethod", "Mxfp4MoEMethod":
     VLLM.hook("moe_4bit", f"{_METHODS}.mxfp4:{_name}.maybe_roundup_sizes")(_unpadded_sizes)
 
 
+def _reload_layerwise(config: Any) -> Any:
+    """A direct update writes into the freed weights, and fails. A layerwise one loads each layer afresh."""
+    return NotImplemented if config.quant_config is None else "kmint's 4-bit weights"
+
+
+for _op in "linear_4bit", "moe_4bit":
+    VLLM.hook(_op, "model_executor.model_loader.reload.direct:direct_reload_refusal")(_reload_layerwise)
+
+
 def adopt(survey: Survey, module: Any) -> None:
     has_experts = is_a(module, "RoutedExperts") and is_four_bit(module)
     four_bit.adopt(survey, module, _gate_of(module.quant_method)[0] if has_experts else None)
