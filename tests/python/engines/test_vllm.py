@@ -51,7 +51,7 @@ def test_the_experts_of_one_expert_parallel_rank(device, kind):
         layer = x, gate_up[local], down[local], weights, ids, Object(value=activation)
         return experts._apply.replacement(kernel, output, *layer, 8, expert_map, *[None] * 5, False)
 
-    assert apply("swigluoai") is NotImplemented
+    assert apply("relu2") is NotImplemented
     assert apply("silu") is None
     assert same_bits(output, expected)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..choice import Choice
 from ..startup import Survey, checked_choice
-from . import all_reduce, attention, experts, four_bit, linear, rotary, routing, rows, sampling
+from . import all_reduce, attention, experts, four_bit, gate, linear, norms, rotary, routing, sampling
 from .engine import VLLM
 
 # These give a trainer's bits, which only the invariant mode can keep. In the normal mode they would displace
@@ -52,7 +52,15 @@ def _after_loading(self: Any, *, load_dummy_weights: bool = False) -> None:
     _after_loading.original(self, load_dummy_weights=load_dummy_weights)
     survey = Survey(VLLM, _choice, self.model_config.dtype)
     adopt_rotary = functools.partial(rotary.adopt, self.model_config.max_model_len)
-    adopters = four_bit.adopt, linear.adopt, experts.adopt, routing.adopt, rows.adopt, adopt_rotary
+    adopters = (
+        gate.adopt,
+        four_bit.adopt,
+        linear.adopt,
+        experts.adopt,
+        routing.adopt,
+        norms.adopt,
+        adopt_rotary,
+    )
     for model, is_draft in (self.get_model(), False), (self.get_draft_model(), True):
         if model is not None:
             survey.visit(model, *adopters, functools.partial(attention.adopt, self.vllm_config, is_draft))

@@ -13,9 +13,14 @@ _MOE = f"{LAYERS}.fused_moe"
 _TRITON = f"{_MOE}.experts.triton_moe:TritonExperts"
 
 
+def _name_of(activation: Any) -> str:
+    """kmint's name for it, which may be none of `ACTIVATIONS`."""
+    return "gpt_oss" if activation.value == "swigluoai" else str(activation.value)
+
+
 def _triton_first(backends: list[Any], config: Any) -> list[Any]:
     """Makes Triton's experts the default where kmint can take their place. `--moe-backend` overrides it."""
-    if config.activation.value not in ACTIVATIONS or config.swiglu_limit is not None:
+    if _name_of(config.activation) not in ACTIVATIONS or config.swiglu_limit is not None:
         return backends
     return sorted(backends, key=lambda backend: backend.name != "TRITON")
 
@@ -64,7 +69,7 @@ def local_experts(chosen: Tensor, expert_map: Tensor | None) -> Tensor:
 
 def _layer_of(kernel: Any, gate_up: Tensor, down: Tensor, activation: Any) -> Experts:
     scales, static = (kernel.w1_scale, kernel.w2_scale), (kernel.a1_scale, kernel.a2_scale)
-    return Experts(gate_up, down, *scales, activation.value, *static)
+    return Experts(gate_up, down, *scales, _name_of(activation), *static)
 
 
 @VLLM.hook("moe", f"{_TRITON}.expects_unquantized_inputs")

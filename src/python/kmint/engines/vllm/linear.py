@@ -87,7 +87,7 @@ def _adopt_layer(survey: Survey, layer: Any) -> None:
     if kernels:
         survey.take("linear_fp8", kernels[0].projection(layer).entry(survey.dtype))
     elif type(method).__name__.startswith("Unquantized") and is_half_matrix(getattr(layer, "weight", None)):
-        entry = Projection(layer.weight).entry(survey.dtype)
+        entry = Projection(layer.weight).entry(survey.dtype, vars(layer).get("kmint_activation"))
         if is_a(layer, "GateLinear") and _is_plain_router(layer):
             survey.take("linear", entry | {"out_dtype": layer.out_dtype}, through=_router)
         else:
