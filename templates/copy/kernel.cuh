@@ -18,7 +18,7 @@ template <int FAST> struct Walk {
 
     KM_METHOD Walk(const km_copy_params &p, const km_copy_view &view, const u32 (&corner)[4]) {
         const u32 shift = p.tile_shifts[FAST], lines = KM_COPY_THREADS >> shift;
-        const u32 along = threadIdx.x & (1u << shift) - 1, line = threadIdx.x >> shift;
+        const u32 along = threadIdx.x % (1u << shift), line = threadIdx.x >> shift;
         const u32 pitches[] = {1, (1u << p.tile_shifts[0]) + 1};
         const u32 fast = corner[FAST] + along, slow = corner[SLOW] + line;
         slot = along * pitches[FAST] + line * pitches[SLOW];
@@ -28,7 +28,7 @@ template <int FAST> struct Walk {
         step = lines * view.strides[SLOW];
         const bool inside = fast < view.sizes[FAST] && slow < view.sizes[SLOW] && corner[2] < view.sizes[2] &&
                             corner[3] < view.sizes[3];
-        count = inside ? (view.sizes[SLOW] - slow - 1 >> count_bits(lines - 1)) + 1 : 0;
+        count = inside ? ((view.sizes[SLOW] - slow - 1) >> count_bits(lines - 1)) + 1 : 0;
     }
 };
 

@@ -88,7 +88,7 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         for (u32 by = 2; by > 0; by--) {
 #pragma unroll
             for (u32 i = 0; i < WORDS + by; i++)
-                word[i] = skew & 4 * by ? word[i + by] : word[i];
+                word[i] = skew & (4 * by) ? word[i + by] : word[i];
         }
         Run<TYPE> run;
 #pragma unroll

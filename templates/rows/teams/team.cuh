@@ -153,7 +153,7 @@ template <bool HELD = false> struct Team {
             of_warp[thread / KM_WARP] = value;
         sync_block();
         const u32 warps = size / KM_WARP;
-        return reduce_lanes(of_warp[thread / KM_WARP ^ (thread & warps - 1)], warps, combine);
+        return reduce_lanes(of_warp[(thread / KM_WARP) ^ (thread & (warps - 1))], warps, combine);
     }
 };
 

@@ -83,3 +83,20 @@ def test_scaled_addmm_of_a_later_pytorch(device):
     add_in_place = scaled.OPS["scaled_mm"]["_scaled_addmm_"]
     assert add_in_place(term, a, b, [a_scale], [1], [], [b_scale], [1], [], [], beta=2, alpha=0.5) is term
     assert (term - wanted).norm() < 2**-8 * wanted.norm()
+
+
+@pytest.mark.skipif(not hasattr(functional, "scaled_addmm"), reason="needs a newer PyTorch")
+def test_every_form_of_scaled_addmm_is_routed(device, calls):
+    a, b, a_scale, b_scale, (x, y) = operands(device, "row")
+    term, per_row, factors = randn(device, M, N), functional.ScalingType.RowWise, {"beta": 2, "alpha": 0.5}
+    scaling = a_scale, per_row, b_scale, per_row
+    with kmint.batch_invariant():
+        result = functional.scaled_addmm(term, a, b, *scaling, **factors)
+        in_place = functional.scaled_addmm_(term.clone(), a, b, *scaling, **factors)
+        out = term.new_empty(0)
+        torch._scaled_addmm(term, a, b, [a_scale], [1], [], [b_scale], [1], [], **factors, out=out)
+    assert [op for op, _ in calls] == ["gemm"] * 3
+    wanted = 2 * term.double() + 0.5 * x @ y
+    assert (result - wanted).norm() < 2**-8 * wanted.norm()
+    assert same_bits(in_place, result)
+    assert same_bits(out, result)
