@@ -324,7 +324,7 @@ GOLDEN(exact_gelu_and_clamped_gates, 0xedefc9122f01f15c) {
             .activation = kind);
 }
 
-GOLDEN(act_and_mul_backward, 0) {
+GOLDEN(act_and_mul_backward, 0x48b0cc0485fde72e) {
     for (kmint_activation kind = KMINT_ACTIVATION_SILU; kind <= KMINT_ACTIVATION_GPT_OSS; kind++)
         RUN(act_and_mul_backward, randomized(empty(KMINT_F32, 9, 2048), 0, 6), normal(KMINT_F32, 9, 1024),
             result(KMINT_F32, 9, 2048), kind);
