@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._bridge import as_rows, copy_back, needs_grad, output, refuse_out, row_buffer
+from ._bridge import as_rows, call, copy_back, needs_grad, output, refuse_out, row_buffer
 from ._gate import act_and_mul, gate_backward, gate_keywords
 from ._grouped import aligned_copy, bias_gradients, grouped_matmul, weight_gradients
 from ._no_gradient import call_without_gradient
@@ -153,7 +153,7 @@ class MoeFunction(torch.autograd.Function):
         grad_rows = choices.gather(grad)
         grad_hidden = grouped_matmul(grad_rows, down, offsets=choices.ends)  # before the routing weight
         if wants[3]:
-            dots = (grad_hidden.float() * hidden).sum(1)
+            dots = _row_dots(grad_hidden, hidden)
             if down_bias is not None:
                 dots += (grad_rows.float() * down_bias[choices.experts.clamp(max=len(down) - 1)]).sum(1)
             dots = dots.where(choices.is_local, 0) * ctx.options["scale"]
@@ -175,6 +175,11 @@ class MoeFunction(torch.autograd.Function):
             grad_rows = grouped_matmul(grad_halves, gate_up, offsets=choices.ends, out=rows.zero_())
             found[0] = grad_rows[choices.places].view(*x.shape[:-1], experts.shape[-1], x.shape[-1]).sum(-2)
         return tuple(found)
+
+
+def _row_dots(a: Tensor, b: Tensor) -> Tensor:
+    """In FP32, with no copy of either matrix."""
+    return call("row_sum", input=a, factor=b, out=((len(a), 1), torch.float32, a.device))[0].squeeze(1)
 
 
 class _SortedChoices:
