@@ -1,9 +1,10 @@
 """Counts the sampled tokens whose log-probability in a deterministic engine is not the patched model's.
 
-    KMINT_OPS=all python agreement.py FAMILY [--server sglang|vllm] [--tp N] [--ep N] [--engine JSON]
+    KMINT_OPS=all python agreement.py MODEL [--server sglang|vllm] [--tp N] [--ep N] [--engine JSON]
 
-With more than one rank, add `all_reduce` to KMINT_OPS. `--engine` holds more settings for the engine. The
-exit status is 1 if any bit differs.
+MODEL is a checkpoint's folder, or a family of checkpoints.py, which then writes a small random one. With more
+than one rank, add `all_reduce` to KMINT_OPS. `--engine` holds more settings for the engine. The exit status
+is 1 if any bit differs.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 import checkpoints
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import kmint
 
@@ -97,15 +98,21 @@ def scored(model: torch.nn.Module, texts: list[list[int]]) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", choices=checkpoints.FAMILIES)
+    parser.add_argument("model", help=f"a checkpoint's folder, or one of {', '.join(checkpoints.FAMILIES)}")
     parser.add_argument("--server", choices=SERVERS, default="sglang")
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--ep", type=int, default=1)
     parser.add_argument("--engine", type=json.loads, default={})
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoints.write(options.family, Path(folder))
-        prompts = [torch.randint(3, checkpoints.VOCABULARY, (count,)).tolist() for count in PROMPT_TOKENS]
+    if options.model not in checkpoints.FAMILIES and not Path(options.model).is_dir():
+        parser.error(f"{options.model} is neither a family nor a folder")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = scratch if options.model in checkpoints.FAMILIES else options.model
+        if folder == scratch:
+            checkpoints.write(options.model, Path(folder))
+        torch.manual_seed(0)
+        vocabulary = AutoConfig.from_pretrained(folder).vocab_size
+        prompts = [torch.randint(3, vocabulary, (count,)).tolist() for count in PROMPT_TOKENS]
         drawn = SERVERS[options.server](folder, prompts, options.tp, options.ep, options.engine)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda().train()
 
@@ -116,7 +123,7 @@ def main() -> None:
     for tp, ep in dict.fromkeys([(1, 1), (options.tp, options.ep)]):
         errors = (scored(kmint.patch_model(model, tp=tp, ep=ep), texts) - served).abs()
         print(
-            f"{options.family} on {options.server} tp={options.tp} ep={options.ep}, "
+            f"{options.model} on {options.server} tp={options.tp} ep={options.ep}, "
             f"patch_model tp={tp} ep={ep}: "
             f"{errors.count_nonzero()} of {errors.numel()} differ, by up to {errors.max():.2g}"
         )

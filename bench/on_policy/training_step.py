@@ -4,13 +4,14 @@
 
 The models have 4 layers of Llama-3.1-8B and of Qwen3-30B-A3B, with random BF16 weights. All sequences have
 2048 tokens, so the stock model can take them as a batch with no mask, which is its fastest form. It runs
-eagerly, with cuDNN's attention and grouped products for its experts. Each time is the median of 5 steps by
-the wall clock, and the contenders take turns. The exit status is 1 if a goal is missed.
+eagerly, with cuDNN's attention and grouped products for its experts. The contenders take two turns, each of
+one untimed and three timed steps, and a time is the median by the wall clock. The exit status is 1 if a goal
+is missed.
 """
 
 import argparse
+import contextlib
 import copy
-import functools
 import gc
 import statistics
 import sys
@@ -39,7 +40,8 @@ QWEN = Qwen3MoeConfig(
     head_dim=128,
     vocab_size=151936,
 )
-SEQUENCE, TOKENS, RUNS = 2048, (4096, 16384), 5
+SEQUENCE, TOKENS = 2048, (4096, 16384)
+TURNS, STEPS = 2, 3
 
 # For each `tp`, the most time that a step may take in geometric mean, as a multiple of the stock model's.
 GOALS = {1: 1.0, 8: 1.1}
@@ -57,41 +59,38 @@ def build(config: Any) -> Models:
     return {STOCK: stock} | {tp: kmint.patch_model(copy.deepcopy(stock, dict(shared)), tp=tp) for tp in GOALS}
 
 
-def step(model: Any, text: torch.Tensor, positions: torch.Tensor | None) -> None:
-    model(text, position_ids=positions, labels=text, use_cache=False).loss.backward()
-    model.zero_grad()
-    torch.cuda.synchronize()
-
-
-def measure(work: Callable[[], None], patched: bool) -> tuple[float, float]:
-    """Milliseconds, and the peak in GB."""
-    torch.cuda.reset_peak_memory_stats()
-    with kmint.batch_invariant() if patched else sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        start = time.perf_counter()
-        work()
-        return 1e3 * (time.perf_counter() - start), torch.cuda.max_memory_allocated() / 1e9
-
-
-def steps(models: Models, tokens: int) -> dict[int, Callable[[], tuple[float, float]]]:
-    """For each model, a function that measures one step."""
+@contextlib.contextmanager
+def warm_step(models: Models, tp: int, tokens: int) -> Iterator[Callable[[], float]]:
+    """A function that takes a step and returns its milliseconds. One step has been taken already."""
     torch.manual_seed(0)
-    text = torch.randint(1, models[STOCK].config.vocab_size, (tokens // SEQUENCE, SEQUENCE), device="cuda")
-    packed = text.view(1, -1), torch.arange(tokens, device="cuda").view(1, -1) % SEQUENCE
-    return {
-        tp: functools.partial(
-            measure, functools.partial(step, model, *((text, None) if tp == STOCK else packed)), tp != STOCK
-        )
-        for tp, model in models.items()
-    }
+    model = models[tp]
+    text = torch.randint(1, model.config.vocab_size, (tokens // SEQUENCE, SEQUENCE), device="cuda")
+    positions = None
+    if tp != STOCK:
+        text, positions = text.view(1, -1), torch.arange(tokens, device="cuda").view(1, -1) % SEQUENCE
+
+    def step() -> float:
+        start = time.perf_counter()
+        model(text, position_ids=positions, labels=text, use_cache=False).loss.backward()
+        model.zero_grad()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if tp == STOCK else kmint.batch_invariant():
+        step()
+        yield step
 
 
 def rows(models: Models) -> Iterator[dict[str, Any]]:
     for tokens in TOKENS:
-        each = steps(models, tokens)
-        # The first round loads the kernels.
-        rounds = [{tp: run() for tp, run in each.items()} for _ in range(1 + RUNS)][1:]
-        times = {tp: statistics.median(found[tp][0] for found in rounds) for tp in each}
-        peaks = {tp: max(found[tp][1] for found in rounds) for tp in each}
+        samples: dict[int, list[float]] = {tp: [] for tp in models}
+        peaks = {}
+        for tp in [*models] * TURNS:
+            with warm_step(models, tp, tokens) as step:
+                torch.cuda.reset_peak_memory_stats()
+                samples[tp] += (step() for _ in range(STEPS))
+                peaks[tp] = torch.cuda.max_memory_allocated() / 1e9
+        times = {tp: statistics.median(samples[tp]) for tp in models}
         for tp in GOALS:
             yield {
                 "model": models[STOCK].config.model_type,
@@ -106,9 +105,12 @@ def rows(models: Models) -> Iterator[dict[str, Any]]:
 
 
 def print_profiles(models: Models, tokens: int) -> None:
-    for tp, run in steps(models, tokens).items():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            run()
+    for tp in models:
+        with (
+            warm_step(models, tp, tokens) as step,
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+        ):
+            step()
         kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
         total = sum(kernel.device_time_total for kernel in kernels) / 1e3
         name = "stock" if tp == STOCK else f"tp={tp}"
