@@ -4,6 +4,8 @@ bench/on_policy/agreement.py compares it with an engine.
 """
 
 import copy
+import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -162,6 +164,19 @@ def test_parameters_and_checkpoints_stay_as_they_are(device, tmp_path):
         assert file.read_bytes() == (tmp_path / "patched" / file.name).read_bytes()
     model.lm_head.weight.data *= 2
     assert same_bits(families.alone(model, prompt), logits * 2)
+
+
+def test_the_manuals_recipe(device, tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "on-policy.md").read_text()
+    recipe = re.search(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+    build("qwen3", device).save_pretrained(tmp_path)
+    names, prompts = {"MODEL": tmp_path}, prompts_around(9, device)
+    exec(recipe.replace(".cuda()", '.to("cuda")').replace('"cuda"', f'"{device}"'), names)
+    batch, alone = families.padded(prompts, "left"), prompts[1][None]
+    found = names["log_probabilities"](batch["input_ids"], batch["attention_mask"], 0.7)[1, -8:]
+    assert same_bits(found, names["log_probabilities"](alone, None, 0.7)[0])
+    found.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in names["model"].parameters())
 
 
 def with_lora(model, targets, **options):
