@@ -1,9 +1,9 @@
 """The forward and backward passes of a patched model on packed sequences, beside the stock model's.
 
-    PYTHONPATH=bench python bench/on_policy/training_step.py [results.csv] [--profile]
+    PYTHONPATH=bench python bench/on_policy/training_step.py [results.csv] [--sequence N] [--profile]
 
 The models have 4 layers of Llama-3.1-8B and of Qwen3-30B-A3B, with random BF16 weights. All sequences have
-2048 tokens, so the stock model can take them as a batch with no mask, which is its fastest form. It runs
+one length, so the stock model can take them as a batch with no mask, which is its fastest form. It runs
 eagerly, with cuDNN's attention and grouped products for its experts. The contenders take two turns, each of
 one untimed and three timed steps, and a time is the median by the wall clock. The exit status is 1 if a goal
 is missed.
@@ -40,7 +40,7 @@ QWEN = Qwen3MoeConfig(
     head_dim=128,
     vocab_size=151936,
 )
-SEQUENCE, TOKENS = 2048, (4096, 16384)
+TOKENS = 4096, 16384
 TURNS, STEPS = 2, 3
 
 # For each `tp`, the most time that a step may take in geometric mean, as a multiple of the stock model's.
@@ -60,14 +60,14 @@ def build(config: Any) -> Models:
 
 
 @contextlib.contextmanager
-def warm_step(models: Models, tp: int, tokens: int) -> Iterator[Callable[[], float]]:
+def warm_step(models: Models, tp: int, tokens: int, sequence: int) -> Iterator[Callable[[], float]]:
     """A function that takes a step and returns its milliseconds. One step has been taken already."""
     torch.manual_seed(0)
     model = models[tp]
-    text = torch.randint(1, model.config.vocab_size, (tokens // SEQUENCE, SEQUENCE), device="cuda")
+    text = torch.randint(1, model.config.vocab_size, (tokens // sequence, sequence), device="cuda")
     positions = None
     if tp != STOCK:
-        text, positions = text.view(1, -1), torch.arange(tokens, device="cuda").view(1, -1) % SEQUENCE
+        text, positions = text.view(1, -1), torch.arange(tokens, device="cuda").view(1, -1) % sequence
 
     def step() -> float:
         start = time.perf_counter()
@@ -81,12 +81,14 @@ def warm_step(models: Models, tp: int, tokens: int) -> Iterator[Callable[[], flo
         yield step
 
 
-def rows(models: Models) -> Iterator[dict[str, Any]]:
+def rows(models: Models, sequence: int) -> Iterator[dict[str, Any]]:
     for tokens in TOKENS:
+        if tokens < sequence:
+            continue
         samples: dict[int, list[float]] = {tp: [] for tp in models}
         peaks = {}
         for tp in [*models] * TURNS:
-            with warm_step(models, tp, tokens) as step:
+            with warm_step(models, tp, tokens, sequence) as step:
                 torch.cuda.reset_peak_memory_stats()
                 samples[tp] += (step() for _ in range(STEPS))
                 peaks[tp] = torch.cuda.max_memory_allocated() / 1e9
@@ -95,6 +97,7 @@ def rows(models: Models) -> Iterator[dict[str, Any]]:
             yield {
                 "model": models[STOCK].config.model_type,
                 "tokens": tokens,
+                "sequence": sequence,
                 "tp": tp,
                 "stock_ms": round(times[STOCK], 1),
                 "patched_ms": round(times[tp], 1),
@@ -104,10 +107,10 @@ def rows(models: Models) -> Iterator[dict[str, Any]]:
             }
 
 
-def print_profiles(models: Models, tokens: int) -> None:
+def print_profiles(models: Models, tokens: int, sequence: int) -> None:
     for tp in models:
         with (
-            warm_step(models, tp, tokens) as step,
+            warm_step(models, tp, tokens, sequence) as step,
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
         ):
             step()
@@ -131,14 +134,16 @@ def meets_goals(found: list[dict[str, Any]]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default="training_step.csv")
+    lengths = [1 << bits for bits in range(7, 15)]
+    parser.add_argument("--sequence", type=int, choices=lengths, default=2048, help="tokens in each sequence")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     options = parser.parse_args()
     found: list[dict[str, Any]] = []
     for config in LLAMA, QWEN:
         models = build(config)
-        found += rows(models)
+        found += rows(models, options.sequence)
         if options.profile:
-            print_profiles(models, TOKENS[-1])
+            print_profiles(models, TOKENS[-1], options.sequence)
         del models  # the next model's peak must not count these weights
         gc.collect()
     harness.write_csv(options.results, found)
