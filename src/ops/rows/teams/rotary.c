@@ -102,8 +102,10 @@ static kmint_status describe(const void *arguments, km_call *call) {
     KM_TRY(check_shapes(args));
     KM_TRY(check_cache(args));
     const bool has_key = km_tensor_given(&args->key);
-    const int64_t tokens = args->query.shape[0],
-                  heads = args->query.shape[1] + (has_key ? args->key.shape[1] : 0);
+    const bool has_cache = km_tensor_given(&args->slots);
+    const int64_t tokens = args->query.shape[0], key_heads = has_key ? args->key.shape[1] : 0;
+    const int64_t turned_heads = args->query.shape[1] + key_heads;
+    const int64_t heads = turned_heads + (has_cache ? key_heads : 0);
     const int64_t pairs = args->table.shape[1] / 2, runs = km_ceil_div(pairs, RUN);
     const int64_t team_size = km_min(km_ceil_pow2(runs), LARGEST_TEAM);
     /* Threads are counted in 32 bits. */
@@ -117,6 +119,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
     *params = (km_rotary_params){.team = km_team_start(&args->query, args->query.shape[2]),
                                  .positions = km_team_view_of(&(km_team_params){0}, &args->positions),
                                  .query_heads = (unsigned)args->query.shape[1],
+                                 .turned_heads = (unsigned)turned_heads,
                                  .pairs = (unsigned)pairs,
                                  .table_rows = (unsigned)args->table.shape[0],
                                  .positions_are_i64 = args->positions.dtype == KMINT_I64,
@@ -129,7 +132,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
         params->key = km_team_view_of(team, &args->key);
         params->key_out = km_team_view_of(team, &args->key_out);
     }
-    if (km_tensor_given(&args->slots)) {
+    if (has_cache) {
         params->value = km_team_view_of(team, &args->value);
         params->key_cache = km_team_view_of(team, &args->key_cache);
         params->value_cache = km_team_view_of(team, &args->value_cache);

@@ -1,7 +1,7 @@
 // The rotary embedding of queries and keys. A row is one head of one token, and a team of lanes takes it.
 // Each pair of columns (x, y) is turned by its angle at the token's position, in FP32, and rounded once:
 //     x' = fma(x, cos, -rn(y * sin))    y' = fma(y, cos, rn(x * sin))
-// With a KV cache, a key's team also writes the turned key, and that head's value, to the token's slot.
+// With a KV cache, a turned key also goes to its token's slot, and further teams copy the values there.
 #include "rows/teams/team.cuh"
 
 // The part of a row that starts at column `from` and ends before column `to`.
@@ -40,11 +40,10 @@ KM_DEVICE u64 index_of(u32 token, const km_team_view &vector, bool is_i64) {
 
 template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> team) {
     using Head = Row<IN_DTYPE, HELD>;
-    const bool is_key = team.row >= p.query_heads, is_cached = is_key && p.cache_slots;
-    team.row -= is_key ? p.query_heads : 0;
-    const Head input = team.template row_of<IN_DTYPE>(is_key ? p.key : p.team.input);
-    const Head out = team.template row_of<IN_DTYPE>(is_key ? p.key_out : p.team.out);
-    const Head value = team.template row_of<IN_DTYPE>(p.value, is_cached);
+    const bool is_query = team.row < p.query_heads, is_value = team.row >= p.turned_heads;
+    team.row -= is_query ? 0 : is_value ? p.turned_heads : p.query_heads;
+    const Head input = team.template row_of<IN_DTYPE>(is_query ? p.team.input : is_value ? p.value : p.key);
+    const Head out = team.template row_of<IN_DTYPE>(is_query ? p.team.out : p.key_out, !is_value);
     const u32 first_end = p.interleaved ? 2 * p.pairs : p.pairs, second_start = p.interleaved ? RUN : p.pairs;
     const auto first_column = [&](u32 pair) { return p.interleaved ? 2 * pair : pair; };
     const auto load = [&](const Head &head, u32 pair) {
@@ -55,8 +54,8 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
         columns_of(head, 0, first_end).store(first_column(pair), pairs.first);
         columns_of(head, second_start, 2 * p.pairs).store(first_column(pair), pairs.second);
     };
-    const auto copy_unturned = [&](const Head &from, const Head &to) {
-        const Head unturned = columns_of(from, 2 * p.pairs, from.length);
+    const auto copy_unturned = [&](const Head &to) {
+        const Head unturned = columns_of(input, 2 * p.pairs, input.length);
 #pragma unroll 1
         for (u32 step = 0; team.column(step) < unturned.length; step++)
             columns_of(to, 2 * p.pairs, to.length).store(team.column(step), unturned.load(team.column(step)));
@@ -67,41 +66,37 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
 
     // These loads need not wait for the position.
     const auto inputs = hold_runs(team, [&](u32 pair) { return load(input, pair); });
-    const auto values = hold_runs(team, [&](u32 pair) { return load(value, pair); });
-    const u64 slot = is_cached ? index_of(team.batch, p.slots, p.slots_are_i64) : p.cache_slots;
+    const u64 slot =
+        !is_query && p.cache_slots ? index_of(team.batch, p.slots, p.slots_are_i64) : p.cache_slots;
     const u64 position = index_of(team.batch, p.positions, p.positions_are_i64);
-    const bool in_table = position < p.table_rows, in_cache = slot < p.cache_slots;
+    const bool in_table = position < p.table_rows;
     const Row<F32, HELD> angles = {static_cast<u8 *>(p.table.data) +
                                        (in_table ? position : 0) * p.table.row_stride,
-                                   p.table.column_stride, 2 * p.pairs, true};
+                                   p.table.column_stride, 2 * p.pairs, !is_value};
     const float sin_factor = !in_table ? bits_float(0x7fffffffu) : p.inverse ? -1.0f : 1.0f;
-    const auto head_in = [&](const km_team_view &cache) {
-        Team<HELD> at_slot = team;
-        at_slot.batch = u32(slot);
-        return at_slot.template row_of<IN_DTYPE>(cache);
-    };
+    team.batch = u32(slot);
+    const Head cached =
+        team.template row_of<IN_DTYPE>(is_value ? p.value_cache : p.key_cache, slot < p.cache_slots);
 
     team.walk([&](int held, u32 pair) {
         const Run<F32> cos = columns_of(angles, 0, p.pairs).load(pair);
         const Run<F32> stored_sin = columns_of(angles, p.pairs, 2 * p.pairs).load(pair);
         const Run<F32> sin = rounded_run<F32>([&](int i) { return mul_rn(stored_sin[i], sin_factor); });
         const Pairs in = inputs(held, pair);
-        const Pairs result = p.interleaved ? turn<true>(in, cos, sin) : turn<false>(in, cos, sin);
+        const Pairs result = is_value        ? in
+                             : p.interleaved ? turn<true>(in, cos, sin)
+                                             : turn<false>(in, cos, sin);
         store(out, pair, result);
-        if (in_cache) {
-            store(head_in(p.key_cache), pair, result);
-            store(head_in(p.value_cache), pair, values(held, pair));
-        }
+        store(cached, pair, result);
     });
 
-    if (out.start != input.start)
-        copy_unturned(input, out);
-    if (in_cache) {
-        copy_unturned(input, head_in(p.key_cache));
-        copy_unturned(value, head_in(p.value_cache));
-    }
+    if (out.present && out.start != input.start)
+        copy_unturned(out);
+    if (cached.present)
+        copy_unturned(cached);
 }
 
-KM_KERNEL(KM_ROTARY_THREADS, IN_DTYPE == F32 ? 6 : 7) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
+// Other architectures need more registers than seven blocks on an SM would leave.
+KM_KERNEL(KM_ROTARY_THREADS, KM_ARCH == 90 ? 7 : 5) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
     with_team(p.team, [&](const auto &team) { embed(p, team); });
 }
