@@ -86,3 +86,27 @@ def test_other_tables_stay_sglangs(device, survey):
     module = embedding(device, "DeepseekScalingRotaryEmbedding")
     rotary.adopt(survey, module)
     assert (survey.left, module.cos_sin_cache.any().item()) == ({"rotary (another table)": 1}, False)
+
+
+@pytest.mark.parametrize(
+    ("pool", "layout", "k_scale", "is_fused"),
+    [
+        ("MHATokenToKVPool", "nhd", None, True),
+        ("MHATokenToKVPool", "hnd", None, False),
+        ("MHATokenToKVPool", "nhd", 0.5, False),
+        ("PageMajorMHATokenToKVPool", "nhd", None, False),
+    ],
+)
+def test_llamas_rotation_writes_only_a_plain_cache(pool, layout, k_scale, is_fused, module):
+    pool = instance(pool, kv_cache_layout=layout)
+    module("model_executor.forward_context", get_token_to_kv_pool=lambda: pool)
+    ropes, attention = [], instance("RadixAttention", kmint_attention="all", k_scale=k_scale)
+    attention.set_rope = ropes.append
+    attention.forward = lambda q, k, v, batch, positions: [len(q), len(k), len(v), positions]
+    layer = instance(
+        "LlamaAttention", attn=attention, rotary_emb=Object(kmint_table=None), q_size=4, kv_size=2
+    )
+    layer.qkv_proj = layer.o_proj = lambda x: (x, None)
+    result = rotary._llama.replacement(layer, "positions", torch.zeros(8), None)
+    assert result == ([4, 2, 2, "positions"] if is_fused else NotImplemented)
+    assert ropes == [layer.rotary_emb] * is_fused

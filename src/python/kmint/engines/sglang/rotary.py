@@ -37,6 +37,28 @@ def _rotate(
 
 
 @SGLANG.hook(
+    "rotary", "srt.models.llama:LlamaAttention.forward", if_imported=True, tested_source="c658fc276a75"
+)
+def _llama(self: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Any:
+    """Saves the launch that writes the KV cache, by the path that SGLang gives Qwen3-MoE.
+
+    That path knows only the default layout of the cache, and no scales.
+    """
+    from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+
+    if type(self).__name__ != "LlamaAttention" or "kmint_table" not in vars(self.rotary_emb):
+        return NotImplemented
+    if "kmint_attention" not in vars(self.attn) or self.attn.k_scale is not None:
+        return NotImplemented
+    pool = get_token_to_kv_pool()
+    if type(pool).__name__ != "MHATokenToKVPool" or pool.kv_cache_layout != "nhd":
+        return NotImplemented
+    self.attn.set_rope(self.rotary_emb)
+    q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
+    return self.o_proj(self.attn(q, k, v, forward_batch, positions=positions))[0]
+
+
+@SGLANG.hook(
     "rotary",
     "srt.models.gemma3_causal:Gemma3Attention.forward_native",
     if_imported=True,
