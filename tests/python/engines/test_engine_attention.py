@@ -64,7 +64,7 @@ def test_sglangs_layer_with_a_window_sinks_and_an_fp8_cache(device, earlier_keys
     keys, values = randn(device, 2, 96, 1, 2, 64, dtype=E4M3 if fp8 else torch.bfloat16)
     # A checkpoint's scales apply only to an FP8 cache.
     layer = Object(
-        kmint_attention=True, k_scale=torch.tensor(0.5).to(device), v_scale=torch.tensor(2.0).to(device)
+        kmint_attention="all", k_scale=torch.tensor(0.5).to(device), v_scale=torch.tensor(2.0).to(device)
     )
     cache = {"k_cache": keys, "v_cache": values, "page_table": table}
     window, out = (earlier_keys, 0) if earlier_keys else (-1, -1), torch.empty_like(query)
@@ -75,7 +75,7 @@ def test_sglangs_layer_with_a_window_sinks_and_an_fp8_cache(device, earlier_keys
 
 def test_sglang_does_not_copy_the_query_out_of_its_projection():
     query = torch.randn(6, 12 * 64)[:, : 8 * 64]
-    backend, layer = Object(), Object(kmint_attention=True, k_scale=None)
+    backend, layer = Object(), Object(kmint_attention="all", k_scale=None)
     options = {"logical_batch_size": 2, "kv_head_num": 2, "is_prefill": True, "ver": 3}
     prepared, *_ = sglang._prepare.replacement(backend, query, None, None, layer, **options)
     heads = prepared.contiguous().view(-1, 8, 64)
@@ -83,11 +83,21 @@ def test_sglang_does_not_copy_the_query_out_of_its_projection():
     assert type(prepared.view(-1, 8, 64)) is torch.Tensor
 
 
+def test_in_the_normal_mode_sglangs_prefills_keep_flash_attention_without_the_copy(monkeypatch):
+    monkeypatch.setattr(sglang._prepare, "original", lambda backend, query, *_, **__: (query,))
+    query = torch.randn(6, 12 * 64)[:, : 8 * 64]
+    backend, layer = Object(), Object(kmint_attention="decode", k_scale=None)
+    for is_prefill in False, True:
+        options = {"logical_batch_size": 2, "kv_head_num": 2, "is_prefill": is_prefill, "ver": 3}
+        prepared, *_ = sglang._prepare.replacement(backend, query, None, None, layer, **options)
+        assert (backend.kmint_attends, prepared.contiguous().data_ptr()) == (not is_prefill, query.data_ptr())
+
+
 def test_sglangs_mla(device):
     query, latent, table = randn(device, 6, 4, 576) / 4, randn(device, 96, 1, 1, 576), page_table(device, 1)
     parts = {"q": query[..., 512:], "qv": query[..., :512].contiguous()}
     cache = {"k_cache": latent[..., 512:], "v_cache": latent[..., :512], "page_table": table}
-    result = call_sglang(device, Object(kmint_attention=True, k_scale=None), **parts, **cache)
+    result = call_sglang(device, Object(kmint_attention="all", k_scale=None), **parts, **cache)
     assert_attention(result, query, latent, latent[..., :512], table)
 
 
@@ -96,7 +106,7 @@ def test_what_kmint_cannot_honour_goes_to_flash_attention(device, more, monkeypa
     monkeypatch.setattr(sglang._attend, "original", lambda backend, **keywords: keywords["q"].dtype)
     cache = randn(device, 96, 1, 2, 64, dtype=E4M3)
     keywords = {"q": randn(device, 6, 8, 64), "k_cache": cache, "v_cache": cache}
-    assert call_sglang(device, Object(kmint_attention=True, k_scale=None), **keywords, **more) == E4M3
+    assert call_sglang(device, Object(kmint_attention="all", k_scale=None), **keywords, **more) == E4M3
     assert call_sglang(device, Object(), **keywords) is NotImplemented
 
 
@@ -130,7 +140,7 @@ def test_sglangs_layers_are_decided_at_the_start(change, reason, module, monkeyp
     )
     sglang.adopt(Object(**vars(settings), model_config=settings), survey, layer)
     assert list(survey.left) == ([f"attention ({reason})"] if reason else [])
-    assert hasattr(layer, "kmint_attention") == (reason is None)
+    assert getattr(layer, "kmint_attention", None) == (None if reason else "all")
     assert sglang._schedule.replacement(None, 1, 1, None, None) is (NotImplemented if reason else None)
 
 

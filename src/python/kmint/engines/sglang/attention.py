@@ -2,6 +2,7 @@
 
 The backend still writes the cache and builds the page tables, for graphs, prefixes and speculation alike.
 Each layer is kmint's or SGLang's from the start, because a choice for each call would mix two kernels' bits.
+Only in the normal mode, whose phases differ anyway, does `all` leave prefills to FlashAttention-3.
 """
 
 from typing import Any
@@ -26,7 +27,7 @@ _took_a_layer = False
 
 
 class _UncopiedQuery(Tensor):
-    """A query within the fused projection, which kmint reads by its strides, and SGLang would copy first."""
+    """A query within the fused projection, which SGLang would copy, though both kernels take its strides."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -53,6 +54,10 @@ def _prepare(
         return NotImplemented
     if q.dim() == 2 and q.stride(1) == 1 and not torch.compiler.is_compiling():
         q = q.as_subclass(_UncopiedQuery)
+    if is_prefill and layer.kmint_attention == "decode":
+        self.kmint_attends = False
+        sizes = {"logical_batch_size": logical_batch_size, "kv_head_num": kv_head_num}
+        return _prepare.original(self, q, q_rope, k_rope, layer, **sizes, is_prefill=True, ver=ver)
     if layer.k_scale is None or self.use_mla or self.kv_cache_dtype.itemsize > 1:
         return q, q_rope, k_rope, None, None
     shape = logical_batch_size, kv_head_num
@@ -139,4 +144,9 @@ def adopt(runner: Any, survey: Survey, module: Any) -> None:
     if reason := reason or _why_layer_left(module) or heads.why_left(survey.choice, is_mla):
         survey.leave("attention", reason)
     elif survey.take("attention", heads.entry()):
-        module.kmint_attention = _took_a_layer = True
+        _took_a_layer = True
+        if survey.choice.is_deterministic or "attention" in survey.choice.named:
+            module.kmint_attention = "all"
+        else:
+            module.kmint_attention = "decode"
+            survey.choice.notes.add("prefills keep FlashAttention-3, which is faster for long ones")
