@@ -1,10 +1,10 @@
 """Checks bits through the whole of SGLang's deterministic mode, over HTTP, with small random models.
 
-    KMINT_OPS=all,linear_4bit,moe_4bit python check.py [CASE...] [--pack] [--checkpoint FOLDER]
+    python check.py [CASE...] [--pack] [--checkpoint FOLDER]
 
 Each case has a server of its own, with the prefix cache, chunked prefill and graphs on. Seeded requests run
 alone, then together, and then a prefill scores their tokens again. The exit status is 1 if a case fails.
-Without KMINT_OPS, it shows what plain SGLang does.
+The cases named plain-... show what SGLang does without kmint, and cannot fail by their bits.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Case:
     equal: tuple[str, ...] = ("together", "rescored")  # the comparisons in which nothing may differ
     # The most by which attention may differ from FlashAttention-3, over the norm of its result.
     tolerance: float = 0.01
+    ops: str = "all,linear_4bit,moe_4bit"
 
 
 def _eagle(algorithm: str, top_k: int) -> Case:
@@ -71,7 +72,6 @@ CASES = {
     "deepseek": Case("small-deepseek"),
     # FlashAttention-3 rounds the query and the probabilities to FP8 too.
     "fp8-cache": Case("small-llama-fp8", {"kv-cache-dtype": "fp8_e4m3"}, tolerance=0.06),
-    # These need linear_4bit and moe_4bit in KMINT_OPS.
     "awq": Case("small-awq"),
     "gptq-experts": Case("small-gptq"),
     "mxfp4": Case("small-mxfp4"),
@@ -86,6 +86,8 @@ CASES = {
     # SGLang's linear attention has other bits in decode than in prefill, and in each cut into chunks.
     "hybrid": Case("small-hybrid", {"disable-radix-cache": True}, equal=()),
 }
+for _name in "llama", "qwen", "gemma", "gpt-oss", "deepseek", "fp8-cache":
+    CASES[f"plain-{_name}"] = replace(CASES[_name], equal=(), ops="")
 
 
 def write_adapter(folder: Path) -> Path:
@@ -183,9 +185,9 @@ def run(name: str, folder: Path, from_pack: bool) -> dict[str, Any]:
         options["speculative-draft-model-path"] = write_config(case.draft, own)
     if "enable-lora" in options:
         options["lora-paths"] = f"adapter={write_adapter(Path(own, 'adapter'))}"
-    variables = bake(options, Path(own, "model.pack")) if from_pack else {}
-    if os.getenv("KMINT_OPS"):
-        variables["COMPARE_ATTENTION"] = "1"
+    variables = {"KMINT_OPS": case.ops, "COMPARE_ATTENTION": case.ops and "1"}
+    if from_pack:
+        variables |= bake(options, Path(own, "model.pack"))
     with started(options, variables, folder / f"{name}.log") as server:
         runs = run_requests(server, requests_of(case))
         return runs | {"log": server.log.read_text(errors="replace"), "from_pack": from_pack}
@@ -215,7 +217,7 @@ def judge(case: Case, runs: dict[str, Any]) -> tuple[list[str], list[str]]:
         findings[f"attention within {max(errors):.4f} of FlashAttention-3"] = close
     for line in dict.fromkeys(re.findall(r"kmint in SGLang \S+ (took .*)", runs["log"])):
         findings[line] = "could not be surveyed" not in line
-    if os.getenv("KMINT_OPS") and "kmint in SGLang" not in runs["log"]:
+    if case.ops and "kmint in SGLang" not in runs["log"]:
         findings["the plug-in did not start"] = False
     if missing := runs["log"].count("could not load every kernel"):
         findings[f"{missing} entries did not load"] = False
@@ -259,7 +261,9 @@ def main() -> int:
         return not wrong
 
     with ThreadPoolExecutor(arguments.jobs) as pool, ThreadPoolExecutor(len(names)) as judges:
-        servers = {name: pool.submit(run, name, folder, arguments.pack) for name in names}
+        servers = {
+            name: pool.submit(run, name, folder, arguments.pack and bool(CASES[name].ops)) for name in names
+        }
         passed = list(judges.map(passes, names))
     print(f"{sum(passed)} of {len(names)} cases passed. The logs are in {folder}.")
     return 0 if all(passed) else 1

@@ -152,8 +152,8 @@ def measure(server_args: Any, port_args: Any, *_: Any) -> None:
     timing.kernel_microseconds(lambda: None)  # the profiler starts slowly, and must not be on for the above
     with turns.alone():
         for name, sizes in prefills.items():
-            runs = [timing.kernel_microseconds(model.prefill(*sizes)) for _ in range(3)]
-            _, median, _ = sorted(runs, key=lambda kernels: sum(kernels.values()))
+            runs = [timing.kernel_microseconds(model.prefill(*sizes)) for _ in range(5)]
+            median = sorted(runs, key=lambda kernels: sum(kernels.values()))[2]
             emit(**{f"prefill {name}": sum(median.values())})
             if options.kernels:
                 emit(case=name, kernels=median)
