@@ -1,6 +1,6 @@
 """Checks kmint's bits in vLLM's invariant mode, and times it against that mode's own kernels.
 
-    KMINT_OPS=all,linear_4bit,moe_4bit python vllm_check.py [CASE...] > results.jsonl
+    python vllm_check.py [CASE...] > results.jsonl
     python report.py results.jsonl
 
 Each run is vllm_model.py. A timed case also runs without kmint. The exit status is 1 if a case fails.
@@ -9,7 +9,7 @@ Each run is vllm_model.py. A timed case also runs without kmint. The exit status
 import argparse
 import json
 import multiprocessing
-import os
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +18,18 @@ from typing import NamedTuple
 
 import forking
 from check import bake
-from models import MODELS, write_config
+from models import write_config
 
 
 class Case(NamedTuple):
     model: str
     is_compiled: bool = False
-    is_packed: bool = False  # starts from a pack, under KMINT_COMPILE=never
+    is_four_bit: bool = False  # if so, it starts from a pack under KMINT_COMPILE=never, and is not timed
+
+    @property
+    def settings(self) -> list[str]:
+        """Each run's value of KMINT_OPS."""
+        return ["all,linear_4bit,moe_4bit"] if self.is_four_bit else ["all", ""]
 
 
 CASES = {
@@ -32,9 +37,10 @@ CASES = {
     "qwen": Case("qwen"),
     "llama-compiled": Case("llama", is_compiled=True),
     "qwen-compiled": Case("qwen", is_compiled=True),
-    "awq": Case("small-awq", is_compiled=True, is_packed=True),
-    "gptq": Case("small-gptq", is_compiled=True, is_packed=True),
-    "mxfp4": Case("small-mxfp4", is_packed=True),
+    "awq": Case("small-awq", is_compiled=True, is_four_bit=True),
+    "gptq": Case("small-gptq", is_compiled=True, is_four_bit=True),
+    "mxfp4": Case("small-mxfp4", is_four_bit=True),
+    "nvfp4": Case("small-nvfp4", is_four_bit=True),
 }
 
 
@@ -42,7 +48,7 @@ def passes(name: str, ops: str, options: argparse.Namespace) -> bool:
     """Runs a case with these ops, and passes on its results."""
     case, variables = CASES[name], {"KMINT_OPS": ops}
     log = options.logs / f"{name}{'' if ops else '-plain'}.log"
-    if case.is_packed:
+    if case.is_four_bit:
         folder = tempfile.mkdtemp(prefix="kmint-check-")
         variables |= bake({"model-path": write_config(case.model, folder)}, Path(folder, "model.pack"))
     flags = ["--compile"] * case.is_compiled + ["--kernels"] * options.kernels
@@ -50,8 +56,7 @@ def passes(name: str, ops: str, options: argparse.Namespace) -> bool:
     lines = log.read_text(errors="replace").splitlines()
     results = [line for line in lines if line.startswith('{"engine"')]
     took = [line[line.index("kmint in vLLM") :] for line in lines if "kmint in vLLM" in line]
-    missed = [line for line in lines if "falling back to" in line or "could not load every kernel" in line]
-    missed = [line for line in missed if "kmint" in line]
+    missed = [line for line in lines if re.search("kmint.* (falling back to|could not load)", line)]
     is_right = has_run and not missed and (not ops or any("; left nothing" in line for line in took))
     counts = json.loads(results[0])["differences"] if results else "no result"
     print(*results, sep="\n", flush=True)
@@ -69,13 +74,10 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}")
-    if not (ops := os.getenv("KMINT_OPS")):
-        parser.error("KMINT_OPS is not set")
     options.logs = options.logs or Path(tempfile.mkdtemp(prefix="kmint-check-"))
     multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
 
-    names = options.cases or list(CASES)
-    runs = [(name, own) for name in names for own in ([ops, ""] if CASES[name].model in MODELS else [ops])]
+    runs = [(name, ops) for name in options.cases or CASES for ops in CASES[name].settings]
     with ThreadPoolExecutor(options.jobs) as pool:
         passed = list(pool.map(lambda run: passes(*run, options), runs))
     print(f"{sum(passed)} of {len(runs)} runs passed. The logs are in {options.logs}.", file=sys.stderr)
