@@ -35,6 +35,8 @@ def adopt(survey: Survey, module: Any) -> None:
     if not _gemma.serves(module) and not (_norm.serves(module) and module.variance_size_override is None):
         survey.leave("rms_norm", survey.choice.why_left("rms_norm") or "another formula")
         return
-    entry = {"op": "rms_norm", "columns": len(module.weight), "dtype": survey.dtype}
+    # In a model of `transformers`, a norm without a weight does not know its width.
+    shape = {"columns": len(module.weight)} if len(module.weight) else {"open_shape": True}
+    entry = {"op": "rms_norm", **shape, "dtype": survey.dtype}
     if survey.take("rms_norm", entry | {"weight_dtype": module.weight.dtype}):
         use_cuda_method(module)
