@@ -36,10 +36,16 @@ void km_buffer_append(km_buffer *buffer, const void *bytes, size_t size) {
 }
 
 void km_buffer_printf(km_buffer *buffer, const char *format, ...) {
+    /* Most pieces are short, and asking vsnprintf for a length alone costs more than printing them. */
+    char piece[512];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments);
+    const size_t size = (size_t)vsnprintf(piece, sizeof piece, format, arguments);
     va_end(arguments);
+    if (size < sizeof piece) {
+        km_buffer_append(buffer, piece, size);
+        return;
+    }
 
     char *added = km_buffer_extend(buffer, size);
     if (!added)
