@@ -8,6 +8,9 @@
 
 enum { KM_MAX_OPTIONS = 12 };
 
+/* A second, private instance of a compiler's library. */
+typedef struct km_compiler_copy km_compiler_copy;
+
 /* All that the compiler sees. jit/unit.h builds and frees it. */
 typedef struct km_unit {
     const km_arch *arch;
@@ -20,6 +23,7 @@ typedef struct km_unit {
     const char *options[KM_MAX_OPTIONS + 1]; /* those that affect the code, architecture aside; NULL ends */
     /* Optional. Once it is true, and stays so, the compile fails early if the compiler can be cancelled. */
     const atomic_bool *cancel;
+    km_compiler_copy *compiler_copy; /* optional, if it is built in: the copy that compiles it */
 } km_unit;
 
 /* An installed compiler. */
@@ -37,6 +41,10 @@ typedef struct km_compiler {
     kmint_status (*open)(const km_compiler_info **info);
     /* Thread-safe. `log` gets the compiler's messages and its report of registers and spills. */
     kmint_status (*compile)(const km_unit *unit, km_buffer *code, km_buffer *log);
+    /* Optional, for a library whose threads queue at a lock. Call it only after a compile has finished. NULL
+     * if no copy can be loaded. Every thread that has used a copy must end before it is closed. */
+    km_compiler_copy *(*open_copy)(void);
+    void (*close_copy)(km_compiler_copy *copy);
 } km_compiler;
 
 typedef struct km_device {

@@ -13,6 +13,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -164,6 +166,19 @@ const char *km_library_path(void *library) {
     struct link_map *map = NULL;
     dlinfo(library, RTLD_DI_LINKMAP, &map);
     return map->l_name;
+}
+
+int km_library_copy(const char *path, char copy[PATH_MAX]) {
+    const int from = open(path, O_RDONLY | O_CLOEXEC), to = memfd_create("kmint-library", MFD_CLOEXEC);
+    ssize_t sent = -1;
+    while (from >= 0 && to >= 0 && (sent = sendfile(to, from, NULL, INT_MAX)) > 0)
+        continue;
+    if (from >= 0)
+        close(from);
+    if (sent < 0 && to >= 0)
+        close(to);
+    snprintf(copy, PATH_MAX, "/proc/self/fd/%d", to);
+    return sent < 0 ? -1 : to;
 }
 
 static bool read_at(int file, void *bytes, size_t size, uint64_t offset) {

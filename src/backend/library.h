@@ -38,6 +38,10 @@ kmint_status km_library_bind(const km_library_search *search, void *library, con
 
 const char *km_library_path(void *library);
 
+/* Copies a library into a file in memory, which the loader takes for another library. Returns its descriptor,
+ * or -1. `copy` gets its path, which is the descriptor's, so keep that open for as long as it is loaded. */
+int km_library_copy(const char *path, char copy[PATH_MAX]);
+
 typedef struct km_build_id {
     char hex[41];
 } km_build_id;

@@ -3,6 +3,7 @@
  * Loading NVRTC takes far longer than a cache hit, so it is identified from its files and loaded only to
  * compile. */
 #include "backend/backend.h"
+#include "backend/exit_gate.h"
 #include "backend/library.h"
 #include "backend/rtc.h"
 #include "base/error.h"
@@ -13,19 +14,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OLDEST_VERSION = 12000, FIRST_WITH_MINIMAL = 12040, FIRST_WITH_OWN_CACHE = 12090 };
 
 static km_rtc nvrtc;
-static int (*nvrtc_version)(int *major, int *minor);
-
-static const km_symbol symbols[] = {
-    {"nvrtcVersion", &nvrtc_version},        {"nvrtcGetErrorString", &nvrtc.error_text},
-    {"nvrtcCreateProgram", &nvrtc.create},   {"nvrtcDestroyProgram", &nvrtc.destroy},
-    {"nvrtcCompileProgram", &nvrtc.compile}, {"nvrtcGetProgramLogSize", &nvrtc.log_size},
-    {"nvrtcGetProgramLog", &nvrtc.log},      {"nvrtcGetCUBINSize", &nvrtc.code_size},
-    {"nvrtcGetCUBIN", &nvrtc.code},
-};
 
 /* The NVRTC of the environment's PyTorch, so that the kmint program warms with the one that a server will
  * use. torch/version.py has a line such as `cuda: Optional[str] = '12.8'`. */
@@ -57,6 +50,7 @@ static const km_library_search search = {
 };
 
 static km_compiler_info installed;
+static km_build_id installed_id;
 static km_once opened = KM_ONCE, loaded = KM_ONCE;
 static int loaded_version;
 
@@ -64,11 +58,23 @@ static int folder_length(void) {
     return (int)(strrchr(installed.path, '/') - installed.path);
 }
 
+static kmint_status bind_functions(void *library, km_rtc *rtc) {
+    const km_symbol symbols[] = {
+        {"nvrtcGetErrorString", &rtc->error_text},  {"nvrtcCreateProgram", &rtc->create},
+        {"nvrtcDestroyProgram", &rtc->destroy},     {"nvrtcCompileProgram", &rtc->compile},
+        {"nvrtcGetProgramLogSize", &rtc->log_size}, {"nvrtcGetProgramLog", &rtc->log},
+        {"nvrtcGetCUBINSize", &rtc->code_size},     {"nvrtcGetCUBIN", &rtc->code},
+    };
+    *(void **)&rtc->set_flow_callback = dlsym(library, "nvrtcSetFlowCallback"); /* from 12.8 on */
+    return km_library_bind(&search, library, symbols, KM_COUNT(symbols));
+}
+
 static kmint_status load(void) {
     void *library;
+    int (*nvrtc_version)(int *major, int *minor);
     KM_TRY(km_library_load(&search, installed.path, &library));
-    KM_TRY(km_library_bind(&search, library, symbols, KM_COUNT(symbols)));
-    *(void **)&nvrtc.set_flow_callback = dlsym(library, "nvrtcSetFlowCallback"); /* from 12.8 on */
+    KM_TRY(km_library_bind(&search, library, &(km_symbol){"nvrtcVersion", &nvrtc_version}, 1));
+    KM_TRY(bind_functions(library, &nvrtc));
     int major = 0, minor = 0;
     nvrtc_version(&major, &minor);
     loaded_version = 1000 * major + 10 * minor;
@@ -121,14 +127,49 @@ static kmint_status find(void) {
         return km_fail(KMINT_ERROR_NO_COMPILER, "%s is NVRTC %d.%d, which is too old; %s", installed.path,
                        major, minor, search.advice);
     /* Updates within a release report one version and make different code. */
-    snprintf(installed.build, sizeof installed.build, "nvrtc %d.%d %s", major, minor,
-             km_file_build_id(installed.path).hex);
+    installed_id = km_file_build_id(installed.path);
+    snprintf(installed.build, sizeof installed.build, "nvrtc %d.%d %s", major, minor, installed_id.hex);
     return KMINT_OK;
 }
 
 static kmint_status open_nvrtc(const km_compiler_info **info) {
     *info = &installed;
     return km_once_run(&opened, find);
+}
+
+/* NVRTC parses one program at a time, under a lock that a second copy of the library does not share. */
+struct km_compiler_copy {
+    km_rtc rtc;
+    void *library;
+    int file;
+};
+
+static void close_copy(km_compiler_copy *copy) {
+    if (copy->library && km_exit_gate_enter() == KMINT_OK) {
+        dlclose(copy->library);
+        km_exit_gate_leave();
+    }
+    if (copy->file >= 0)
+        close(copy->file);
+    free(copy);
+}
+
+static km_compiler_copy *open_copy(void) {
+    km_compiler_copy *copy = calloc(1, sizeof *copy);
+    if (!copy)
+        return NULL;
+    char path[PATH_MAX];
+    copy->file = km_library_copy(installed.path, path);
+    /* An upgrade may have replaced the file, and code is stored under the build that was found at first. */
+    const bool same_build = copy->file >= 0 && strcmp(km_file_build_id(path).hex, installed_id.hex) == 0;
+    if (same_build && km_exit_gate_enter() == KMINT_OK) {
+        km_library_load(&search, path, &copy->library);
+        km_exit_gate_leave();
+    }
+    if (copy->library && bind_functions(copy->library, &copy->rtc) == KMINT_OK)
+        return copy;
+    close_copy(copy);
+    return NULL;
 }
 
 static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log) {
@@ -154,7 +195,8 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
     /* NVRTC would lift the whole process's limit on the stack while it parses. No template needs that. */
     if (unit->built_in)
         options[count++] = "--modify-stack-limit=false";
-    const int result = km_rtc_compile(&nvrtc, unit, options, code, log);
+    const int result =
+        km_rtc_compile(unit->compiler_copy ? &unit->compiler_copy->rtc : &nvrtc, unit, options, code, log);
     if (result == KM_RTC_INVALID_OPTION)
         return km_fail(KMINT_ERROR_COMPILE, "NVRTC %d.%d (%s) cannot compile for %s; install a newer one: %s",
                        info->version / 1000, info->version % 1000 / 10, info->path, unit->arch->name,
@@ -168,4 +210,6 @@ const km_compiler km_nvrtc = {
     .compiles_in_parallel = true,
     .open = open_nvrtc,
     .compile = compile,
+    .open_copy = open_copy,
+    .close_copy = close_copy,
 };

@@ -74,7 +74,7 @@ static int run_program(const km_rtc *rtc, const km_unit *unit, const char *const
     return result;
 }
 
-/* A process's first NVRTC compile replaces these signals' handlers, and puts them back with signal(). That
+/* An NVRTC library's first compile replaces these signals' handlers, and puts them back with signal(). That
  * loses their flags: SA_SIGINFO goes, and SA_RESTART keeps Ctrl-C from interrupting a read. */
 static const int borrowed_signals[] = {SIGINT, SIGTERM, SIGXFSZ};
 
@@ -84,13 +84,12 @@ static void restore_signal_flags(int signal, const struct sigaction *before) {
         sigaction(signal, before, NULL);
 }
 
-int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+int km_rtc_compile(km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
                    km_buffer *log) {
     if (km_exit_gate_enter() != KMINT_OK)
         return KM_RTC_EXITING;
-    static atomic_bool has_run;
     struct sigaction actions[KM_COUNT(borrowed_signals)];
-    const size_t saved = atomic_exchange(&has_run, true) ? 0 : KM_COUNT(actions);
+    const size_t saved = atomic_exchange(&rtc->has_run, true) ? 0 : KM_COUNT(actions);
     for (size_t i = 0; i < saved; i++)
         sigaction(borrowed_signals[i], NULL, &actions[i]);
     /* NVRTC before 12.6.2 leaves the thread in the C locale, in which Python reads files as ASCII. */

@@ -15,8 +15,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-/* NVRTC parses one program at a time in a process, which is a tenth of a compile. More threads only queue. */
 enum { MOST_THREADS = 16 };
+
+/* NVRTC parses one program at a time, which is a tenth of a compile. In a preload with this many threads they
+ * would queue for that, so every other one uses a second copy of the library. */
+enum { FEWEST_THREADS_FOR_COPY = 7 };
 
 /* Compiles ahead start this far apart, which is about the time of one parse. So no queue forms at NVRTC's
  * parser, in which a caller's own compile would have to wait. */
@@ -46,6 +49,9 @@ struct km_pool {
     worker workers[MOST_THREADS];
     atomic_bool stopping;
     atomic_int threads_alive;
+    const km_compiler *compiler;
+    atomic_bool wants_copy; /* until a thread tries to open it */
+    _Atomic(km_compiler_copy *) compiler_copy;
 
     pthread_mutex_t mutex; /* guards the rest */
     km_kernel_list list;
@@ -78,8 +84,13 @@ kmint_status km_pool_add(km_pool *pool, const km_workload *workload, const km_de
     if (status == KMINT_OK && pool->kind == KM_POOL_PRELOAD &&
         !(pool->code = calloc(pool->list.count + 1, sizeof *pool->code)))
         status = km_out_of_memory();
-    if (!km_compiler_for(device->arch->vendor)->compiles_in_parallel)
-        pool->cpu_count = 0;
+    if (!pool->compiler) {
+        pool->compiler = km_compiler_for(device->arch->vendor);
+        if (!pool->compiler->compiles_in_parallel)
+            pool->cpu_count = 0;
+        pool->wants_copy = pool->kind == KM_POOL_PRELOAD && pool->compiler->open_copy &&
+                           pool->cpu_count >= FEWEST_THREADS_FOR_COPY;
+    }
     pthread_mutex_unlock(&pool->mutex);
     return status;
 }
@@ -95,28 +106,32 @@ static void wait_for_turn(km_pool *pool) {
         usleep(POLL_MICROSECONDS);
 }
 
-static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int driver_version,
+static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int driver_version, bool uses_copy,
                             km_buffer *code) {
     km_unit unit;
     km_request request;
     KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
     unit.cancel = &pool->stopping;
+    unit.compiler_copy = uses_copy ? pool->compiler_copy : NULL;
     request.driver_version = driver_version;
     request.skip_if_locked = true;
     request.ahead = pool->kind == KM_POOL_AHEAD;
     kmint_status status = KMINT_OK;
+    km_origin origin = KM_FROM_CACHE;
     if (km_jit_probe(pool->jit, &request).outcome != KM_DONE) {
         if (request.ahead)
             wait_for_turn(pool);
         if (!pool->stopping)
-            status = km_jit_fetch(pool->jit, &request, code, &(km_origin){0});
+            status = km_jit_fetch(pool->jit, &request, code, &origin);
     }
     km_unit_free(&unit);
+    if (status == KMINT_OK && origin == KM_FROM_COMPILER && atomic_exchange(&pool->wants_copy, false))
+        pool->compiler_copy = pool->compiler->open_copy();
     return status;
 }
 
 /* A kernel that fails is passed over: whoever needs it will compile it, and get the error. */
-bool km_pool_compile_next(km_pool *pool) {
+static bool compile_next(km_pool *pool, bool uses_copy) {
     pthread_mutex_lock(&pool->mutex);
     const size_t index = pool->next;
     const bool found = index < pool->list.count;
@@ -127,7 +142,7 @@ bool km_pool_compile_next(km_pool *pool) {
         return false;
 
     km_buffer code = {0};
-    const kmint_status status = compile(pool, &kernel, driver_version, &code);
+    const kmint_status status = compile(pool, &kernel, driver_version, uses_copy, &code);
 
     pthread_mutex_lock(&pool->mutex);
     if (pool->code && status == KMINT_OK)
@@ -140,6 +155,10 @@ bool km_pool_compile_next(km_pool *pool) {
         pool->next = pool->list.count;
     pthread_mutex_unlock(&pool->mutex);
     return true;
+}
+
+bool km_pool_compile_next(km_pool *pool) {
+    return compile_next(pool, false);
 }
 
 /* ---- The threads ---- */
@@ -170,7 +189,7 @@ static void *work(void *argument) {
     while (keeps_running(self)) {
         km_lock core;
         if (take_core(self, &core)) {
-            km_pool_compile_next(pool);
+            compile_next(pool, (self - pool->workers) % 2 == 0);
             km_lock_release(&core);
         } else {
             usleep(5 * POLL_MICROSECONDS);
@@ -252,6 +271,8 @@ void km_pool_destroy(km_pool *pool) {
     if (!pool)
         return;
     stop_workers(pool, NULL);
+    if (pool->compiler_copy)
+        pool->compiler->close_copy(pool->compiler_copy);
     for (size_t i = 0; pool->code && i < pool->list.count; i++)
         km_buffer_free(&pool->code[i]);
     free(pool->code);

@@ -1,4 +1,4 @@
-/* Compiling ahead and parallel preloads, on a machine that seems to have four cores, with kills, forks and
+/* Compiling ahead and parallel preloads, on a machine that seems to have several cores, with kills, forks and
  * exits at random moments. Each program under test is a child process. Also build it with ThreadSanitizer.
  *
  *   promise_background EMPTY_FOLDER [ROUNDS [SEED]] */
@@ -18,11 +18,12 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CORES = 4, RANKS = 8, LONGEST_SECONDS = 240 };
+enum { CORES = 4, MANY_CORES = 8, RANKS = 8, LONGEST_SECONDS = 240 };
 
 /* Sanitizers have work of their own at exit. */
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -31,15 +32,17 @@ enum { LONGEST_EXIT_SECONDS = 5 };
 enum { LONGEST_EXIT_SECONDS = 1 };
 #endif
 
+static size_t core_count = CORES;
+
 /* These two replace the library's and the C library's. */
 int km_usable_cores(void) {
-    return CORES;
+    return (int)core_count;
 }
 
 int sched_getaffinity(pid_t pid, size_t cpusetsize, cpu_set_t *cpuset) {
     (void)pid;
     CPU_ZERO_S(cpusetsize, cpuset);
-    for (size_t cpu = 0; cpu < CORES; cpu++)
+    for (size_t cpu = 0; cpu < core_count; cpu++)
         CPU_SET_S(cpu, cpusetsize, cpuset);
     return 0;
 }
@@ -153,6 +156,44 @@ static void preload(int rank) {
     const kmint_stats counts = stats();
     REQUIRE(counts.loaded == kernels.count && counts.compiled + counts.cache_hits == kernels.count);
     finish_rank();
+}
+
+static bool has_copy_of_compiler(void) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char line[PATH_MAX];
+    bool found = false;
+    while (fgets(line, sizeof line, maps))
+        found |= strstr(line, "memfd:kmint-library") != NULL;
+    fclose(maps);
+    return found;
+}
+
+static void *wait_for_copy(void *unused) {
+    while (!has_copy_of_compiler())
+        usleep(20000);
+    return unused;
+}
+
+static void on_signal(int signal, siginfo_t *details, void *state) {
+    (void)signal, (void)details, (void)state;
+}
+
+/* It loads a second copy of NVRTC, and must leave neither that nor its signal handlers behind. */
+static void preload_on_many_cores(int unused) {
+    core_count = MANY_CORES;
+    struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
+    pthread_t watcher;
+    REQUIRE(sigaction(SIGTERM, &action, NULL) == 0 &&
+            pthread_create(&watcher, NULL, wait_for_copy, NULL) == 0);
+    REQUIRE(kmint_preload_json(context,
+                               "{\"problems\": [{\"op\": \"gemm\", \"n\": 64, \"k\": 128}, "
+                               "{\"op\": \"gemm\", \"n\": 64, \"k\": 256, \"max_m\": 64}]}") == KMINT_OK);
+    REQUIRE(pthread_timedjoin_np(watcher, NULL, &(struct timespec){.tv_sec = time(NULL) + 2}) == 0);
+    REQUIRE(!has_copy_of_compiler() && stats().compiled == stats().loaded);
+    REQUIRE(sigaction(SIGTERM, NULL, &action) == 0 && action.sa_sigaction == on_signal &&
+            action.sa_flags & SA_SIGINFO);
+    finish_rank();
+    (void)unused;
 }
 
 static void run_ranks(void (*program)(int rank)) {
@@ -284,6 +325,9 @@ int main(int argc, char **argv) {
     run_ranks(preload);
     printf("%d ranks compiled %zu kernels once each, ahead of their calls and in a preload\n", RANKS,
            kernels.count);
+
+    use_cache(argv[1], "many", 0);
+    await(spawn(preload_on_many_cores, 0));
 
     use_cache(argv[1], "cores", 0);
     await(spawn(wait_for_a_core, 0));
