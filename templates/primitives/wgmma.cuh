@@ -20,10 +20,10 @@ template <int N, int A_TYPE, int B_TYPE> struct Wgmma {
     template <int B_TRANSPOSED = 0>
     static KM_METHOD void multiply_into_new(float (&d)[N / 2], const u32 (&a)[4], u64 b);
 
-    // Begins and commits a group of four instructions, of the narrowest width that covers d's first
-    // `columns`.
+    // Begins four instructions, of the narrowest width that covers d's first `columns`, and commits them as
+    // two groups. After each, the descriptors move on by their steps, in units of 16 bytes.
     template <int A_TRANSPOSED, int B_TRANSPOSED>
-    static KM_METHOD void multiply_k_block(float (&d)[N / 2], const u64 (&a)[4], const u64 (&b)[4],
+    static KM_METHOD void multiply_k_block(float (&d)[N / 2], u64 a, u64 b, u32 a_step, u32 b_step,
                                            u32 columns);
 };
 

@@ -63,7 +63,8 @@ static void assert_compiles(variant v) {
     /* ptxas 13.0 can mistake one wgmma's results for the next one's. It then drops the first, and leaves an
      * empty one in its place. */
     const int found = occurrences(text, fp8 ? "QGMMA" : "HGMMA");
-    const int per_stage = 4 * constant(&recipe, "K_BLOCKS") * constant(&recipe, "MMAS");
+    const int per_block = constant(&recipe, "FLEXIBLE") ? 2 : 4; /* wide ones loop over a pair */
+    const int per_stage = per_block * constant(&recipe, "K_BLOCKS") * constant(&recipe, "MMAS");
     cr_assert(found > 0 && found % per_stage == 0, "%s has %d wgmma, but a stage takes %d", compiled.name,
               found, per_stage);
     cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has an empty wgmma", compiled.name);

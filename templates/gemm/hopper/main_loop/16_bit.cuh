@@ -6,19 +6,14 @@
 
 #if FLEXIBLE
 
-constexpr int COMMITS_PER_STAGE = MMAS;
+constexpr int COMMITS_PER_STAGE = 2 * MMAS;
 
 KM_DEVICE void multiply_stage(const Descriptors &operands, int rows, Sums &sums) {
+    const u32 p_step = P::at(operands.params, 0, 1), q_step = Q::at(operands.params, 0, 1);
 #pragma unroll
-    for (int mma = 0; mma < MMAS; mma++) {
-        u64 ps[4], qs[4];
-#pragma unroll
-        for (int step = 0; step < 4; step++) {
-            ps[step] = operands.p(mma, step);
-            qs[step] = operands.q(step);
-        }
-        Instruction::multiply_k_block<!P::K_MAJOR, !Q::K_MAJOR>(sums[mma], ps, qs, rows);
-    }
+    for (int mma = 0; mma < MMAS; mma++)
+        Instruction::multiply_k_block<!P::K_MAJOR, !Q::K_MAJOR>(sums[mma], operands.p(mma, 0), operands.q(0),
+                                                                p_step, q_step, rows);
 }
 
 #else
