@@ -40,13 +40,16 @@ constexpr int STEPS = TILE_K / STEP_K;
 static_assert(STEPS % 2 == 0, "a stage must end on the set of registers that it did not start on");
 static_assert(!FP8 || TILE_K % KM_FP8_BLOCK == 0, "a stage must be whole blocks of FP8");
 
-template <int I> struct Index { static constexpr int VALUE = I; };
-
-// NVRTC 12 ignores `#pragma unroll` on a long body, and would then keep the registers' arrays in memory.
-template <int COUNT, typename Body> KM_DEVICE void unrolled(Body body) {
-    if constexpr (COUNT > 0) {
+// Calls body(0) to body(COUNT - 1). Many short bodies compile fastest AS_LOOP. But NVRTC 12 ignores `#pragma
+// unroll` on a long body, and would then keep the registers' arrays in memory.
+template <int COUNT, bool AS_LOOP = false, typename Body> KM_DEVICE void unrolled(Body body) {
+    if constexpr (AS_LOOP) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            body(i);
+    } else if constexpr (COUNT > 0) {
         unrolled<COUNT - 1>(body);
-        body(Index<COUNT - 1>{});
+        body(COUNT - 1);
     }
 }
 
@@ -236,8 +239,7 @@ KM_DEVICE void walk_k(const km_gemm_params &p, const Tile &tile, u32 thread) {
     int slot = 0, free_slot = STAGES - 1;
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
-        unrolled<STEPS - 1>([&](auto index) {
-            constexpr int step = decltype(index)::VALUE;
+        unrolled<STEPS - 1, TRANSPOSING && !COPIES>([&](int step) {
             if constexpr (MULTIPLIES)
                 product.read(slot, step + 1, size_k(p) - stage * TILE_K);
             if (COPIES && step < SLICES)
