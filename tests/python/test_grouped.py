@@ -96,6 +96,9 @@ def test_layouts(kind, layout):
 @pytest.mark.gpu
 def test_many_experts_and_a_group_of_several_bands():
     expect_dense_bits(torch.bfloat16, [index % 5 for index in range(1024)], 64, 64)
+    for masked in False, True:  # the unaligned kernel reads the counts 256 at a time
+        counts = [index % 5 for index in range(600)]
+        expect_dense_bits(torch.bfloat16, counts, 64, 64, layout=LAYOUTS["odd a"], masked=masked)
     expect_dense_bits(torch.bfloat16, [3, 9001, 5], 520, 64)
 
 

@@ -35,11 +35,15 @@ template <bool SUM> KM_DEVICE u32 over_lower_lanes(u32 value) {
     return value;
 }
 
-// Run by the first warp. A count or an offset is clamped to the range from 0 to M, and an offset that is
-// below an earlier one gives an empty group, so no value leads outside the operands.
-KM_DEVICE void fill_table(const km_gemm_params &p, GroupTable &table, u32 height) {
-    constexpr int PER_LANE = (MAX_GROUPS + KM_WARP - 1) / KM_WARP;
-    const int first = threadIdx.x * PER_LANE;
+// The groups that a lane takes at a time. The unaligned kernel has room for far more than most calls have.
+constexpr int PER_LANE = UNALIGNED ? 8 : (MAX_GROUPS + KM_WARP - 1) / KM_WARP;
+
+// Run by the first warp, for the groups from `first` on, which begin at `start`. Returns where the lane's own
+// groups end. A count or an offset is clamped to the range from 0 to M, and an offset that is below an
+// earlier one gives an empty group, so no value leads outside the operands.
+KM_DEVICE km_group_start fill_table(const km_gemm_params &p, GroupTable &table, u32 height, int first,
+                                    km_group_start start) {
+    first += threadIdx.x * PER_LANE;
     u32 rows[PER_LANE], largest = 0;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
@@ -51,6 +55,7 @@ KM_DEVICE void fill_table(const km_gemm_params &p, GroupTable &table, u32 height
     }
     if (p.groups_have_offsets) {
         u32 end = over_lower_lanes<false>(largest);
+        end = end > start.row ? end : start.row;
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             rows[i] = rows[i] > end ? rows[i] - end : 0;
@@ -62,7 +67,8 @@ KM_DEVICE void fill_table(const km_gemm_params &p, GroupTable &table, u32 height
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
         own = {own.row + rows[i], own.tile_row + (rows[i] + height - 1) / height};
-    km_group_start next = {over_lower_lanes<true>(own.row), over_lower_lanes<true>(own.tile_row)};
+    km_group_start next = {start.row + over_lower_lanes<true>(own.row),
+                           start.tile_row + over_lower_lanes<true>(own.tile_row)};
     if (first == 0)
         table[0] = next;
 #pragma unroll
@@ -71,6 +77,7 @@ KM_DEVICE void fill_table(const km_gemm_params &p, GroupTable &table, u32 height
         if (first + i < MAX_GROUPS)
             table[first + i + 1] = next;
     }
+    return next;
 }
 
 // Run by the first warp, in place of fill_table. The table lists the rows that have a group, each with that
@@ -90,7 +97,14 @@ KM_DEVICE void prepare_schedule(const km_gemm_params &p, u8 *table, int height) 
             wait_for_previous_kernel();
         if (p.choices.experts)
             return list_choices(p, *reinterpret_cast<GroupTable *>(table));
-        fill_table(p, *reinterpret_cast<GroupTable *>(table), height);
+        km_group_start start = {0, 0};
+#pragma unroll 1
+        for (int first = 0; first < MAX_GROUPS; first += PER_LANE * KM_WARP) {
+            const km_group_start end =
+                fill_table(p, *reinterpret_cast<GroupTable *>(table), height, first, start);
+            if constexpr (PER_LANE * KM_WARP < MAX_GROUPS)
+                start = {shuffle(end.row, KM_WARP - 1), shuffle(end.tile_row, KM_WARP - 1)};
+        }
     }
 }
 

@@ -42,25 +42,33 @@ KM_DEVICE void start_stages(const km_gemm_params &p) {
     wait_for_all_copies();
 }
 
-template <typename X> KM_DEVICE void finish_stages(const km_gemm_params &p) {
+template <typename X> KM_DEVICE int shift_of(const km_gemm_params &p, const Tile &tile, u32 line) {
+    const Lines<X> lines(p, tile);
+    return lines.is_needed(line) ? lines.misalignment(line) : 0;
+}
+
+// Finishes b's share of each stage, or else a's.
+KM_DEVICE void finish_stages(const km_gemm_params &p, bool of_b) {
     const u32 line = threadIdx.x % LINES;
+    const bool has_lines = of_b ? Lines<B>::exist(p) : Lines<A>::exist(p);
     Stage stage;
     for_each_tile(p, [&](const Tile &tile) {
-        const Lines<X> lines(p, tile);
-        const int shift = lines.is_needed(line) ? lines.misalignment(line) : 0;
+        const int shift = of_b ? shift_of<B>(p, tile, line) : shift_of<A>(p, tile, line);
 #pragma unroll 1
         for (int step = 0; step < stages_of_k(p); step++, stage.advance(p)) {
             barrier_wait(landed(stage), stage.parity);
-            if constexpr (X::PACKED) {
+            if (B::PACKED && of_b) {
                 if (line == 0) {
                     barrier_expect(stage.full(), B_LOADED_BYTES);
                     load_b(p, tile, step, stage);
                     continue;
                 }
-            } else if (!Lines<X>::exist(p)) {
-                copy_elements<X>(p, tile, step * TILE_K, stage);
+            } else if (!has_lines) {
+                copy_elements(p, tile, step * TILE_K, stage, of_b);
+            } else if (shift && of_b) {
+                shift_line<B>(p, stage, fresh(line), shift);
             } else if (shift) {
-                shift_line<X>(p, stage, line, shift);
+                shift_line<A>(p, stage, fresh(line), shift);
             }
             fence_async_proxy();
             barrier_arrive(stage.full());
@@ -71,8 +79,6 @@ template <typename X> KM_DEVICE void finish_stages(const km_gemm_params &p) {
 KM_DEVICE void produce(const km_gemm_params &p, int warp) {
     if (warp < 4)
         start_stages(p);
-    else if (warp < 8)
-        finish_stages<A>(p);
     else
-        finish_stages<B>(p);
+        finish_stages(p, warp >= 8);
 }
