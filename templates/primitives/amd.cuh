@@ -98,6 +98,10 @@ KM_DEVICE float max_nan(float a, float b) {
     return a != a || b != b ? __builtin_nanf("") : __builtin_fmaxf(a, b);
 }
 
+KM_DEVICE float min_nan(float a, float b) {
+    return a != a || b != b ? __builtin_nanf("") : __builtin_fminf(a, b);
+}
+
 KM_DEVICE float exp2_unit(float x) {
     return __builtin_amdgcn_exp2f(x);
 }

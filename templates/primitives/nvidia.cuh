@@ -110,6 +110,12 @@ KM_DEVICE float max_nan(float a, float b) {
     return larger;
 }
 
+KM_DEVICE float min_nan(float a, float b) {
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+}
+
 // The hardware's 2^x, which no compiler can vary: within 2 ulp, exact at 0, and 0 for results below 2^-126.
 KM_DEVICE float exp2_unit(float x) {
     float power;

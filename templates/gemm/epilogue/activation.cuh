@@ -14,8 +14,8 @@ enum {
 // The clamped kinds limit the gate from above, and up on both sides. NaN stays NaN.
 template <int KIND> KM_DEVICE void clamp_branches(float &gate, float &up, float limit) {
     if constexpr (KIND == ACTIVATION_CLAMPED_SILU || KIND == ACTIVATION_GPT_OSS) {
-        gate = gate > limit ? limit : gate;
-        up = up > limit ? limit : up < -limit ? -limit : up;
+        gate = min_nan(gate, limit);
+        up = max_nan(min_nan(up, limit), -limit);
     }
 }
 
