@@ -2,9 +2,10 @@
 
     python bench/mode.py [--seed N] [--only NAME...] [results.csv]
 
-Shapes are drawn from the seed, after a few fixed awkward ones. A time is the median of three runs of
-back-to-back calls by the wall clock, so it is the host's time or the GPU's, whichever is longer. Memory is
-the operands and the peak of one call. `--warm` leaves PyTorch out, and only fills the cache.
+Shapes are drawn from the seed, after a few fixed awkward ones. A time is the median of five runs of
+back-to-back calls by the wall clock, so it is the host's time or the GPU's, whichever is longer. The two
+contenders take turns. Memory is the operands and the peak of one call. `--warm` leaves PyTorch out, and only
+fills the cache.
 """
 
 import argparse
@@ -25,8 +26,10 @@ from torch.nn import functional
 import kmint
 
 BF16, F32 = torch.bfloat16, torch.float32
+CHANNELS_LAST = "channels last"  # as a note, it sets the layout of the operands
 DRAWS = 8  # for each operator; half are small and half large
 WARM_CALLS = 20  # enough for the mode to record a call, and replay it from then on
+ROUNDS = 5
 RUN_SECONDS = 0.002
 
 
@@ -87,7 +90,8 @@ def layer(name: str, draw: random.Random, large: bool) -> Case:
     if name == "convolution":
         channels, side, taps = size(draw, 32, 512, 32), size(draw, 7, 64), draw.choice([1, 3])
         shapes = [(64 if large else 1, channels, side, side), (size(draw, 32, 512, 32), channels, taps, taps)]
-        return Case(functools.partial(functional.conv2d, padding=taps // 2), shapes, BF16)
+        convolve = functools.partial(functional.conv2d, padding=taps // 2)
+        return Case(convolve, shapes, BF16, draw.choice(["", CHANNELS_LAST]))
     attention = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
     return {
         "mm": Case(torch.mm, [(rows, k), (k, n)], dtype),
@@ -135,7 +139,7 @@ def models(name: str) -> Iterator[Case]:
         yield Case(model.encoder, [(16, 80, 3000)], BF16, "Whisper-small's encoder")
     else:
         yield Case(model, [(64, 3, 224, 224)], BF16, "ResNet-50")
-        yield Case(model.to(memory_format=torch.channels_last), [(64, 3, 224, 224)], BF16, "channels last")
+        yield Case(model.to(memory_format=torch.channels_last), [(64, 3, 224, 224)], BF16, CHANNELS_LAST)
 
 
 MODELS = ["resnet", "whisper"]
@@ -161,32 +165,42 @@ def seconds(work: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(case: Case, operands: list[Tensor]) -> tuple[float, int]:
-    """Microseconds and bytes."""
-    work = functools.partial(case.function, *operands)
-    for _ in range(WARM_CALLS):
-        work()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    calls = math.ceil(RUN_SECONDS / seconds(work, 1))
-    memory = torch.cuda.max_memory_allocated() - before + sum(x.nbytes for x in operands)
-    return 1e6 * statistics.median(seconds(work, calls) for _ in range(3)), memory
+def prepare(work: Callable[[], object], invariant: bool) -> tuple[int, int]:
+    """How many calls make a run, and the bytes that one allocates."""
+    with kmint.batch_invariant(invariant):
+        seconds(work, WARM_CALLS if invariant else 2)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        once = seconds(work, 2)
+        return math.ceil(RUN_SECONDS / once), torch.cuda.max_memory_allocated() - before
+
+
+def microseconds(work: Callable[[], object], calls: int, invariant: bool) -> float:
+    with kmint.batch_invariant(invariant):
+        seconds(work, math.ceil(calls / 8))
+        return 1e6 * seconds(work, calls)
 
 
 def compare(name: str, case: Case, warm: bool) -> dict[str, object]:
     operands = [torch.randn(shape, device="cuda").to(case.dtype) for shape in case.shapes]
-    with kmint.batch_invariant():
-        ours = measure(case, operands)
-    stock = ours if warm else measure(case, operands)
+    if case.note == CHANNELS_LAST:
+        operands = [x.contiguous(memory_format=torch.channels_last) for x in operands]
+    work, contenders = functools.partial(case.function, *operands), (True,) if warm else (True, False)
+    calls, peaks = zip(*(prepare(work, invariant) for invariant in contenders), strict=True)
+    rounds = [
+        [microseconds(work, *run) for run in zip(calls, contenders, strict=True)] for _ in range(ROUNDS)
+    ]
+    times = [statistics.median(runs) for runs in zip(*rounds, strict=True)]
+    memories = [peak + sum(x.nbytes for x in operands) for peak in peaks]
     return {
         "op": name,
         "shapes": " ".join("x".join(map(str, shape)) for shape in case.shapes),
         "dtype": str(case.dtype).removeprefix("torch."),
         "note": case.note,
-        "pytorch_us": round(stock[0], 1),
-        "kmint_us": round(ours[0], 1),
-        "time_ratio": round(ours[0] / stock[0], 3),
-        "memory_ratio": round(ours[1] / stock[1], 2),
+        "pytorch_us": round(times[-1], 1),
+        "kmint_us": round(times[0], 1),
+        "time_ratio": round(times[0] / times[-1], 3),
+        "memory_ratio": round(memories[0] / memories[-1], 2),
     }
 
 

@@ -50,7 +50,7 @@ static km_copy_view view_of(const kmint_tensor4 *tensor, const int order[RANK]) 
 }
 
 static kmint_status lay_out_tiles(const kmint_tensor4 *out, km_copy_params *params) {
-    enum { SHORTEST = KM_COPY_TILE / KM_COPY_THREADS, USUAL = 32 };
+    enum { SHORTEST = KM_COPY_TILE / KM_COPY_THREADS, USUAL = 64 };
     const unsigned *sizes = params->out.sizes;
     params->transposes = sizes[1] > 1 && (sizes[0] == 1 || params->out.strides[1] < params->out.strides[0]);
     const int64_t least_height = km_min(km_max(km_ceil_pow2(sizes[1]), SHORTEST), USUAL);

@@ -4,7 +4,7 @@
 #include "primitives/divisor.h"
 
 /* A block copies a tile of KM_COPY_TILE elements, whose sides are powers of two up to KM_COPY_THREADS. */
-enum { KM_COPY_THREADS = 256, KM_COPY_TILE = 2048 };
+enum { KM_COPY_THREADS = 256, KM_COPY_TILE = 4096 };
 
 /* The host sorts the dimensions. The input's elements lie closest along 0, a tile spans 0 and 1, and the
  * output's elements lie closest along one of those two. Strides count elements. */

@@ -13,11 +13,11 @@ typedef struct shape {
     bool transposed; /* rows are adjacent in memory */
 } shape;
 
-/* One thread a row; a team within a warp; a block; several steps; rows at every misalignment; then spaced
- * teams of 1, 16 and 128. */
-static const shape shapes[] = {{2, 300, 5, false},   {1, 70, 100, false}, {2, 1, 4096, false},
-                               {1, 2, 24601, false}, {1, 9, 1201, false}, {3, 200, 8, true},
-                               {2, 20, 1400, true},  {1, 3, 4500, true}};
+/* Several rows a thread; one; a team within a warp; a block; several steps; rows at every misalignment; then
+ * spaced teams of 1, 16 and 128. */
+static const shape shapes[] = {{2, 1300, 5, false}, {2, 300, 13, false},  {1, 70, 100, false},
+                               {2, 1, 4096, false}, {1, 2, 24601, false}, {1, 9, 1201, false},
+                               {3, 200, 8, true},   {2, 20, 1400, true},  {1, 3, 4500, true}};
 
 static kmint_tensor allocate(shape s, kmint_dtype dtype, int64_t columns) {
     void *data = km_emulated_memory((size_t)(s.batch * s.rows * columns * km_dtype_bytes(dtype)));

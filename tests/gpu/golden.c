@@ -371,7 +371,7 @@ GOLDEN(cumsum, 0xe34a96ec0c955d2d) {
 }
 
 /* The copy puts three channels last, and fills them to 16 bytes. */
-GOLDEN(convolution, 0) {
+GOLDEN(convolution, 0xc86da78d25d152ff) {
     const kmint_dtype dtypes[] = {KMINT_BF16, KMINT_F32};
     for (size_t i = 0; i < KM_COUNT(dtypes); i++) {
         const kmint_tensor planes = normal(dtypes[i], 2, 3, 90);

@@ -33,7 +33,11 @@ static const km_operand operands[] = {
 };
 
 #define AXIS_SCALAR(axis, member)                                                                            \
-    { #axis "_" #member, offsetof(kmint_convolution_args, axis.member), KM_SCALAR_INT32 }
+    {                                                                                                        \
+#axis "_" #member,                                                                                   \
+            offsetof(kmint_convolution_args, axis) + offsetof(kmint_convolution_axis, member),               \
+            KM_SCALAR_INT32                                                                                  \
+    }
 #define AXIS_SCALARS(axis)                                                                                   \
     AXIS_SCALAR(axis, size), AXIS_SCALAR(axis, taps), AXIS_SCALAR(axis, stride), AXIS_SCALAR(axis, padding), \
         AXIS_SCALAR(axis, dilation)
@@ -122,7 +126,7 @@ static int64_t stride_of(const kmint_tensor4 *tensor, int dimension) {
 
 static kmint_status describe_input(const kmint_convolution_args *args, km_gemm_params *params) {
     const kmint_tensor4 *input = &args->input;
-    const int64_t per_packet = PACKET_BYTES / km_dtype_bytes(input->dtype);
+    const int64_t per_packet = input->dtype == KMINT_F32 ? PACKET_BYTES / 4 : PACKET_BYTES / 2;
     const int64_t image = stride_of(input, IMAGE), pixel = stride_of(input, PIXEL);
     if (input->strides[CHANNEL] != 1 || (uintptr_t)input->data % PACKET_BYTES ||
         (image | pixel | stride_of(input, GROUP) | input->shape[CHANNEL]) % per_packet ||

@@ -56,13 +56,10 @@ static const tiling fma_tilings[] = {{8, 16, 2, 2, 4, 1024, 3},
                                      {0}};
 
 /* A convolution has few columns, and often a short K. */
-static const tiling mma_sync_patch_tilings[] = {{32, 32, 2, 2, 4, 256, 4},
-                                                {64, 32, 2, 2, 4, 256, 4},
-                                                {64, 64, 2, 2, 4, 256, 3},
-                                                {128, 32, 4, 1, 0, 128, 3},
-                                                {128, 64, 2, 2, 0, 128, 3},
-                                                {128, 128, 2, 4, 0, 128, 3},
-                                                {0}};
+static const tiling mma_sync_patch_tilings[] = {{32, 32, 2, 2, 4, 256, 4},   {64, 32, 2, 2, 4, 256, 4},
+                                                {64, 64, 2, 2, 4, 256, 3},   {128, 32, 4, 1, 0, 128, 3},
+                                                {128, 64, 2, 2, 4, 128, 4},  {128, 128, 2, 2, 4, 256, 3},
+                                                {128, 256, 2, 4, 0, 128, 3}, {0}};
 static const tiling mfma_patch_tilings[] = {
     {32, 32, 2, 2, 0, 256, 2}, {64, 64, 2, 2, 0, 128, 2}, {128, 128, 2, 4, 0, 128, 2}, {0}};
 static const tiling fma_patch_tilings[] = {

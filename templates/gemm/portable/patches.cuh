@@ -69,7 +69,8 @@ template <int THREADS> struct PatchLoader : Loader<ATile, false, THREADS> {
                 inside &= u32(corners[pass].at[i]) + u32(tap.at[i]) < p.patches.axes[i].size;
             const Packet *from = input + (inside ? corners[pass].packet + tap.packet : 0);
             if constexpr (!Base::ASYNC)
-                this->in_transit[pass] = inside ? *from : Packet{};
+                this->in_transit[pass] =
+                    this->fetch(reinterpret_cast<const Element *>(from), inside ? PER_PACKET : 0);
 #if ASYNC_COPY
             else
                 copy_async(this->destination(tile, pass), reinterpret_cast<const u8 *>(from),

@@ -19,6 +19,9 @@ enum {
     KM_SUM_ROUND_BITS = 9    /* and so many for each thread of its team */
 };
 
+/* A row of at most so many columns is too little work for a thread, so each takes several such rows. */
+enum { KM_FEW_SUMMED_COLUMNS = 8, KM_FEW_SOFTMAX_COLUMNS = 4, KM_ROWS_PER_THREAD = 4 };
+
 /* [batch, rows, columns]. Strides count bytes. */
 typedef struct km_team_view {
     void *data; /* null for an operand that is absent */

@@ -50,15 +50,16 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         return present && (WHOLE_RUNS ? column < length : aligned && column + RUN <= length);
     }
 
-    KM_METHOD Run<TYPE> load(u32 column) const {
+    // Where a row is known to end within COUNT columns, no instruction is spent on the rest of the run.
+    template <int COUNT = RUN> KM_METHOD Run<TYPE> load(u32 column) const {
         Run<TYPE> run = {};
-        if (is_vectorized(column)) {
+        if (COUNT == RUN && is_vectorized(column)) {
             run = *run_at(column);
         } else if (!WHOLE_RUNS && present) {
             const u8 *from = reinterpret_cast<const u8 *>(element_at(column));
             const int left = int(length - column);
 #pragma unroll
-            for (int i = 0; i < RUN; i++, from += stride) {
+            for (int i = 0; i < COUNT; i++, from += stride) {
                 const u32 bits = i < left ? *reinterpret_cast<const element<TYPE> *>(from) : 0;
                 run.word[i / run.PER_WORD] |= bits << i % run.PER_WORD * run.BITS;
             }
@@ -97,14 +98,14 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
         return run;
     }
 
-    KM_METHOD void store(u32 column, const Run<TYPE> &run) const {
-        if (is_vectorized(column)) {
+    template <int COUNT = RUN> KM_METHOD void store(u32 column, const Run<TYPE> &run) const {
+        if (COUNT == RUN && is_vectorized(column)) {
             *run_at(column) = run;
         } else if (!WHOLE_RUNS && present) {
             u8 *to = reinterpret_cast<u8 *>(element_at(column));
             const int left = int(length - column);
 #pragma unroll
-            for (int i = 0; i < RUN; i++, to += stride)
+            for (int i = 0; i < COUNT; i++, to += stride)
                 if (i < left)
                     *reinterpret_cast<element<TYPE> *>(to) = run.bits(i);
         }

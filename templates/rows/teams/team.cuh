@@ -177,6 +177,34 @@ template <typename Work> KM_DEVICE void with_team(const km_team_params &p, Work 
         work(Team<false>(p));
 }
 
+// For spaced teams: whether the host has given each thread KM_ROWS_PER_THREAD rows.
+KM_DEVICE bool has_rows_per_thread(const km_team_params &p) {
+    return p.teams > KM_SPACED_THREADS;
+}
+
+// Calls work(team, run) for each of those rows, which have at most COLUMNS columns. A row is loaded while the
+// one before it is worked on.
+template <int COLUMNS, typename Work> KM_DEVICE void for_each_own_row(const km_team_params &p, Work work) {
+    Team<> next(p);
+    next.size = 1;
+    next.rank = next.first = 0;
+    u64 index = (u64(blockIdx.y) * gridDim.x + blockIdx.x) * p.teams + threadIdx.x;
+    next.take_row(index);
+    Run<IN_DTYPE> next_run = next.row_of<IN_DTYPE>(p.input).template load<COLUMNS>(0);
+#pragma unroll 1
+    for (int left = KM_ROWS_PER_THREAD; left > 0 && next.live; left--) {
+        const Team<> team = next;
+        const Run<IN_DTYPE> run = next_run;
+        index += KM_SPACED_THREADS;
+        next.row += KM_SPACED_THREADS;
+        if (next.row >= p.rows)
+            next.take_row(index);
+        if (left > 1)
+            next_run = next.row_of<IN_DTYPE>(p.input).template load<COLUMNS>(0);
+        work(team, run);
+    }
+}
+
 // These kernels are short, and use few registers and hardly any shared memory. So the next one, usually a
 // GEMM, may start to prefetch its weights even before the previous one has finished.
 KM_DEVICE void begin_after_previous_kernel() {

@@ -60,7 +60,7 @@ static kmint_status name_kernel(const char *template_name, const char *entry, co
 
 /* Sizes the teams that walk `span` columns each. No result depends on this. A team that spans warps sums
  * through shared memory, so beyond `cheap` threads it is no larger than it takes to fill the GPU. */
-static void pack_teams(int64_t span, int64_t cheap, km_capacity capacity, km_call *call) {
+static void pack_teams(int64_t span, int64_t cheap, int few_columns, km_capacity capacity, km_call *call) {
     enum { COALESCED_ROWS = 32 };
     const km_team_params *team = (const km_team_params *)call->params;
     const int64_t teams = (int64_t)team->all_rows * km_ceil_div(team->columns, span);
@@ -75,7 +75,7 @@ static void pack_teams(int64_t span, int64_t cheap, km_capacity capacity, km_cal
         size *= 2;
     while (size * size * RUN << KM_SUM_ROUND_BITS < span)
         size *= 2;
-    km_spaced_pack(size, RUN, span, call);
+    km_spaced_pack(size, RUN, span, few_columns, call);
 }
 
 #define SUMS_OP(op, its_fields, its_scalars, its_pack)                                                       \
@@ -216,7 +216,7 @@ static void pack_sums(const km_recipe *recipe, km_capacity capacity, km_call *ca
     const km_sum_params *params = (const km_sum_params *)call->params;
     const int64_t columns = params->team.columns;
     const int64_t span = params->slice_columns ? km_min(params->slice_columns, columns) : columns;
-    pack_teams(span, 32, capacity, call);
+    pack_teams(span, 32, KM_FEW_SUMMED_COLUMNS, capacity, call);
 }
 
 const km_op km_op_row_sum = SUMS_OP(row_sum, row_sum_fields, row_sum_scalars, pack_sums);
@@ -301,7 +301,7 @@ static kmint_status choose_layer_norm(const km_problem *problem, const km_arch *
 static void pack_layer_norm(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     (void)recipe;
     /* A team that takes its row in one step reads it only once. */
-    pack_teams(((const km_team_params *)call->params)->columns, KM_SPACED_THREADS, capacity, call);
+    pack_teams(((const km_team_params *)call->params)->columns, KM_SPACED_THREADS, 0, capacity, call);
 }
 
 const km_op km_op_layer_norm = SUMS_OP(layer_norm, fields, layer_norm_scalars, pack_layer_norm);

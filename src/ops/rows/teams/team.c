@@ -83,7 +83,7 @@ bool km_rows_are_adjacent(const km_team_params *team) {
     return team->input.row_stride > 0 && team->input.row_stride < team->input.column_stride;
 }
 
-void km_spaced_pack(int64_t size, int run, int64_t span, km_call *call) {
+void km_spaced_pack(int64_t size, int run, int64_t span, int few_columns, km_call *call) {
     enum { MOST_GRID_X = 1 << 20 }; /* HIP counts a grid's threads along each dimension in 32 bits */
     km_team_params *team = (km_team_params *)call->params;
     const int64_t teams = KM_SPACED_THREADS / size;
@@ -91,10 +91,10 @@ void km_spaced_pack(int64_t size, int run, int64_t span, km_call *call) {
     team->team_size = (unsigned)size;
     team->team_shift = (unsigned)__builtin_ctzll((uint64_t)size);
     team->spacing_shift = (unsigned)__builtin_ctzll((uint64_t)spacing);
-    team->teams = (unsigned)teams;
+    team->teams = (unsigned)teams * (team->columns <= (unsigned)few_columns ? KM_ROWS_PER_THREAD : 1);
     team->steps = (unsigned)km_ceil_div(span, size * run);
 
-    const int64_t blocks = km_ceil_div((int64_t)team->all_rows, teams);
+    const int64_t blocks = km_ceil_div((int64_t)team->all_rows, team->teams);
     call->grid[1] = (uint32_t)km_ceil_div(blocks, MOST_GRID_X);
     call->grid[0] = (uint32_t)km_ceil_div(blocks, call->grid[1]);
     call->grid[2] = (uint32_t)km_ceil_div(team->columns, span);

@@ -50,5 +50,5 @@ void km_spaced_choose(const km_spaced_kernel *kernel, int32_t dtype, int32_t out
 bool km_rows_are_adjacent(const km_team_params *team);
 
 /* Launches teams of `size` threads, a power of two, with runs of `run` columns. Each walks `span` columns: a
- * whole row, or a slice of a power of two. */
-void km_spaced_pack(int64_t size, int run, int64_t span, km_call *call);
+ * whole row, or a slice of a power of two. A thread takes several rows if they have at most `few_columns`. */
+void km_spaced_pack(int64_t size, int run, int64_t span, int few_columns, km_call *call);

@@ -107,7 +107,8 @@ static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     if (is_short(call->problem.field[KM_TILES_COLUMNS])) {
         const int64_t columns = ((const km_team_params *)call->params)->columns,
                       runs = km_ceil_div(columns, KM_LANE_VECTOR);
-        km_spaced_pack(km_min(km_ceil_pow2(runs), recipe->state[0]), KM_LANE_VECTOR, columns, call);
+        km_spaced_pack(km_min(km_ceil_pow2(runs), recipe->state[0]), KM_LANE_VECTOR, columns,
+                       KM_FEW_SOFTMAX_COLUMNS, call);
     } else {
         km_tiles_pack(recipe, capacity, call);
     }

@@ -12,10 +12,11 @@ from torch import Tensor
 from .._bridge import call
 
 # Rows are sliced once a thread block would have to read this many elements, and each block then reads at
-# least LEAST_PER_BLOCK. A launch is given about BLOCKS blocks.
+# least LEAST_PER_BLOCK. A launch is given about BLOCKS blocks, so that its last wave is a small part of it.
 MOST_PER_BLOCK = 1 << 16
 LEAST_PER_BLOCK = 1 << 13
-BLOCKS = 512
+BLOCKS = 2048
+RUNNING_BLOCKS = 512  # for running sums, whose every block first adds up the earlier slices
 
 # A block takes this many rows that are adjacent in memory.
 _COALESCED_ROWS = 32
@@ -24,7 +25,7 @@ _COALESCED_ROWS = 32
 LONGEST_ROW = 1 << 30
 
 
-def _slice_columns(rows: Tensor) -> int:
+def _slice_columns(rows: Tensor, blocks: int) -> int:
     """The length of the slices that give the whole GPU work, or 0 if whole rows do."""
     shape = rows.shape
     columns = shape[-1]
@@ -33,9 +34,9 @@ def _slice_columns(rows: Tensor) -> int:
     strides = rows.stride()
     rows_per_block = min(shape[-2], _COALESCED_ROWS) if 0 < strides[-2] < strides[-1] else 1
     per_block = columns * rows_per_block
-    if per_block < MOST_PER_BLOCK or rows.numel() > per_block * BLOCKS // 2:
+    if per_block < MOST_PER_BLOCK or rows.numel() > per_block * blocks // 2:
         return 0
-    return 1 << (max(rows.numel() // BLOCKS, LEAST_PER_BLOCK) // rows_per_block - 1).bit_length()
+    return 1 << (max(rows.numel() // blocks, LEAST_PER_BLOCK) // rows_per_block - 1).bit_length()
 
 
 def _slice_sums(rows: Tensor, width: int, terms: dict[str, Any]) -> Tensor:
@@ -54,7 +55,7 @@ def row_sums(
     `factor`, `squares` and `magnitudes`.
     """
     *leading, columns = rows.shape
-    width = _slice_columns(rows)
+    width = _slice_columns(rows, BLOCKS)
     if (width or columns > LONGEST_ROW) and terms.pop("about_mean", False):  # that needs whole rows
         terms["center"] = row_sums(rows, torch.float32, origin=terms.get("origin"), divisor=columns)
     if columns > LONGEST_ROW:
@@ -77,7 +78,7 @@ def running_sums(rows: Tensor, out: Tensor) -> None:
     """Writes the running sums of each row to `out`, which has the rows' dtype or FP32."""
     columns = rows.shape[-1]
     if columns <= LONGEST_ROW:
-        width = _slice_columns(rows)
+        width = _slice_columns(rows, RUNNING_BLOCKS)
         sums = _slice_sums(rows, width, {}) if width else None
         call("cumsum", input=rows, out=out, slice_columns=width, slice_sums=sums)
         return

@@ -19,28 +19,38 @@ KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team, StepSums<KM_SUM
     }
 }
 
+KM_DEVICE void scan_run(const Run<IN_DTYPE> &x, float (&running)[RUN]) {
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+        running[i] = add_rn(0.0f, x[i]); // a sum is never -0
+#pragma unroll
+    for (int width = 1; width < RUN; width *= 2) {
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+            if (i & width)
+                running[i] = add_rn(running[i / width * width - 1], running[i]);
+    }
+}
+
 KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
+    float running[RUN];
+    const auto result = [&] { return rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }); };
+    wait_for_previous_kernel();
+    if (has_rows_per_thread(p.team))
+        return for_each_own_row<KM_FEW_SUMMED_COLUMNS>(
+            p.team, [&](const Team<> &team, const Run<IN_DTYPE> &x) {
+                scan_run(x, running);
+                team.row_of<OUT_DTYPE>(p.team.out).store<KM_FEW_SUMMED_COLUMNS>(0, result());
+            });
+
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const auto out = team.row_of<OUT_DTYPE>(p.team.out);
     StepSums<KM_SUM_STEP_BITS> sums;
-    wait_for_previous_kernel();
     start_slice(p, team, sums);
 #pragma unroll 1
     for (u32 step = 0; step < p.team.steps; step++) {
-        const Run<IN_DTYPE> x = input.load_by_packets(team.column(step));
-        float running[RUN];
-#pragma unroll
-        for (int i = 0; i < RUN; i++)
-            running[i] = add_rn(0.0f, x[i]); // a sum is never -0
-#pragma unroll
-        for (int width = 1; width < RUN; width *= 2) {
-#pragma unroll
-            for (int i = 0; i < RUN; i++)
-                if (i & width)
-                    running[i] = add_rn(running[i / width * width - 1], running[i]);
-        }
-
+        scan_run(input.load_by_packets(team.column(step)), running);
         const auto add_to_all = [&](float left) {
 #pragma unroll
             for (float &value : running)
@@ -58,6 +68,6 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
             sums.for_each_before(blockIdx.z * p.team.steps + step, add_to_all);
             sums.push(blockIdx.z * p.team.steps + step, sum);
         }
-        out.store(team.column(step), rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }));
+        out.store(team.column(step), result());
     }
 }

@@ -19,20 +19,20 @@ KM_DEVICE Run<F32> finished_terms(const km_sum_params &p, const Team<> &team, u3
     return p.magnitudes ? rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); }) : terms;
 }
 
-KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(km_sum_params) p) {
-    Team<> team(p.team);
-    const auto input = team.row_of<IN_DTYPE>(p.team.input);
-    begin_after_previous_kernel();
+// Writes the result of the team's row. add_up(terms) sums terms(column, run) over the row's runs.
+template <typename AddUp>
+KM_DEVICE void write_result(const km_sum_params &p, const Team<> &team, AddUp add_up) {
+    auto *result = team.row_of<OUT_DTYPE>(p.team.out).element_at(blockIdx.z);
+    result = team.live && team.rank == 0 ? result : nullptr;
     const float origin = load_per_row<IN_DTYPE>(team, p.origin);
     float center = load_per_row<F32>(team, p.center), sum;
     // With `about_mean`, a first pass finds the centre.
 #pragma unroll 1
     for (bool is_last = !p.about_mean;; is_last = true) {
-        sum = sum_row(team, p.team.steps, [&](u32 column) {
-            const Run<IN_DTYPE> x = input.load_by_packets(column);
+        sum = add_up([&](u32 column, const Run<IN_DTYPE> &x) {
             Run<F32> terms = rounded_run<F32>([&](int i) { return x[i]; });
             if (p.origin.data || p.center.data || p.about_mean) {
-                const int left = int(input.length - column);
+                const int left = int(p.team.columns - column);
                 terms = rounded_run<F32>(
                     [&](int i) { return i < left ? add_rn(add_rn(x[i], -origin), -center) : 0.0f; });
             }
@@ -42,9 +42,26 @@ KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(
             break;
         center = div_rn(sum, float(p.team.columns));
     }
-    if (!team.live || team.rank != 0)
+    if (!result)
         return;
     const float quotient = p.divisor == 1.0f ? sum : div_rn(sum, p.divisor);
-    *team.row_of<OUT_DTYPE>(p.team.out).element_at(blockIdx.z) =
-        narrow<OUT_DTYPE>(p.root ? sqrt_rn(quotient) : quotient);
+    *result = narrow<OUT_DTYPE>(p.root ? sqrt_rn(quotient) : quotient);
+}
+
+KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(km_sum_params) p) {
+    begin_after_previous_kernel();
+    if (has_rows_per_thread(p.team))
+        return for_each_own_row<KM_FEW_SUMMED_COLUMNS>(
+            p.team, [&](const Team<> &team, const Run<IN_DTYPE> &x) {
+                write_result(p, team, [&](auto terms) {
+                    return add_rn(reduce_tree<KM_FEW_SUMMED_COLUMNS>(terms(0, x), add_rn),
+                                  0.0f); // a sum is never -0
+                });
+            });
+    Team<> team(p.team);
+    const auto input = team.row_of<IN_DTYPE>(p.team.input);
+    write_result(p, team, [&](auto terms) {
+        return sum_row(team, p.team.steps,
+                       [&](u32 column) { return terms(column, input.load_by_packets(column)); });
+    });
 }
