@@ -43,6 +43,17 @@ def test_a_rows_bits_depend_neither_on_the_batch_nor_on_the_layout(name, dtype, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sum", "var", "cumsum", "softmax", "log_softmax"])
+@pytest.mark.parametrize("columns", [2, 4, 7])
+def test_many_rows_of_few_columns(name, columns):
+    x = randn("cuda", 9, columns, 1301, dtype=F32).mT
+    with kmint.batch_invariant():
+        result = OPERATORS[name](x.contiguous())
+        assert same_bits(getattr(x.mT, name)(1), result.mT if result.dim() == 3 else result)
+    assert_close(result, OPERATORS[name](x.double()))
+
+
+@pytest.mark.gpu
 def test_masked_columns_at_the_end_change_no_bit():
     x = randn("cuda", 5, 3001, dtype=F32)
     with kmint.batch_invariant():
