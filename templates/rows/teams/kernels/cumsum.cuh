@@ -33,7 +33,7 @@ KM_DEVICE void scan_run(const Run<IN_DTYPE> &x, float (&running)[RUN]) {
 }
 
 KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
-    float running[RUN];
+    float running[RUN] = {};
     const auto result = [&] { return rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }); };
     wait_for_previous_kernel();
     if (has_rows_per_thread(p.team))
