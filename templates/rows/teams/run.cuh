@@ -88,8 +88,10 @@ template <int TYPE, bool WHOLE_RUNS> struct Row {
 #pragma unroll
         for (u32 by = 2; by > 0; by--) {
 #pragma unroll
-            for (u32 i = 0; i < WORDS + by; i++)
-                word[i] = skew & (4 * by) ? word[i + by] : word[i];
+            for (u32 i = 0; i < WORDS + by; i++) {
+                const u32 near = word[i], far = word[i + by];
+                word[i] = skew & (4 * by) ? far : near;
+            }
         }
         Run<TYPE> run;
 #pragma unroll

@@ -153,7 +153,11 @@ template <bool HELD = false> struct Team {
             of_warp[thread / KM_WARP] = value;
         sync_block();
         const u32 warps = size / KM_WARP;
-        return reduce_lanes(of_warp[(thread / KM_WARP) ^ (thread & (warps - 1))], warps, combine);
+        value = of_warp[(thread / KM_WARP) ^ (thread & (warps - 1))];
+#pragma unroll 1
+        for (u32 distance = 1; distance < warps; distance *= 2)
+            value = combine(value, shuffle_xor_float(value, distance));
+        return value;
     }
 };
 

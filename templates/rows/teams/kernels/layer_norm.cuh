@@ -32,11 +32,11 @@ template <bool ONE_STEP> KM_DEVICE void normalize(const km_layer_norm_params &p)
         const Run<F32> deviation = deviations(column);
         Run<F32> result = rounded_run<F32>([&](int i) { return mul_rn(deviation[i], rstd); });
         if (p.weight.data) {
-            const Run<IN_DTYPE> weight = team.row_of<IN_DTYPE>(p.weight).load(column);
+            const Run<IN_DTYPE> weight = team.row_of<IN_DTYPE>(fresh_params(p).weight).load(column);
             result = rounded_run<F32>([&](int i) { return mul_rn(result[i], weight[i]); });
         }
         if (p.bias.data) {
-            const Run<IN_DTYPE> bias = team.row_of<IN_DTYPE>(p.bias).load(column);
+            const Run<IN_DTYPE> bias = team.row_of<IN_DTYPE>(fresh_params(p).bias).load(column);
             result = rounded_run<F32>([&](int i) { return add_rn(result[i], bias[i]); });
         }
         team.row_of<OUT_DTYPE>(p.team.out).store(column, rounded_run<OUT_DTYPE>([&](int i) {

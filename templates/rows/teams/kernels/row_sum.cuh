@@ -9,14 +9,15 @@ template <int TYPE> KM_DEVICE float load_per_row(const Team<> &team, const km_te
     return team.live && view.data ? widen<TYPE>(*team.row_of<TYPE>(view).element_at(0)) : 0.0f;
 }
 
-KM_DEVICE Run<F32> finished_terms(const km_sum_params &p, const Team<> &team, u32 column, Run<F32> terms) {
+KM_DEVICE void finish_terms(const km_sum_params &p, const Team<> &team, u32 column, Run<F32> &terms) {
     if constexpr (HAS_FACTOR) {
         const Run<IN_DTYPE> factor = team.row_of<IN_DTYPE>(p.factor).load(column);
         terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], factor[i]); });
     }
     if (p.squares)
-        return rounded_run<F32>([&](int i) { return mul_rn(terms[i], terms[i]); });
-    return p.magnitudes ? rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); }) : terms;
+        terms = rounded_run<F32>([&](int i) { return mul_rn(terms[i], terms[i]); });
+    else if (p.magnitudes)
+        terms = rounded_run<F32>([&](int i) { return magnitude_of(terms[i]); });
 }
 
 // Writes the result of the team's row. add_up(terms) sums terms(column, run) over the row's runs.
@@ -32,11 +33,13 @@ KM_DEVICE void write_result(const km_sum_params &p, const Team<> &team, AddUp ad
         sum = add_up([&](u32 column, const Run<IN_DTYPE> &x) {
             Run<F32> terms = rounded_run<F32>([&](int i) { return x[i]; });
             if (p.origin.data || p.center.data || p.about_mean) {
-                const int left = int(p.team.columns - column);
+                const int left = int(fresh(p.team.columns - column));
                 terms = rounded_run<F32>(
                     [&](int i) { return i < left ? add_rn(add_rn(x[i], -origin), -center) : 0.0f; });
             }
-            return is_last ? finished_terms(p, team, column, terms) : terms;
+            if (is_last)
+                finish_terms(p, team, column, terms);
+            return terms;
         });
         if (is_last)
             break;
@@ -53,9 +56,9 @@ KM_KERNEL(KM_SPACED_THREADS, HAS_FACTOR ? 1 : 2) kmint_row_sum_kernel(KM_PARAMS(
     if (has_rows_per_thread(p.team))
         return for_each_own_row<KM_FEW_SUMMED_COLUMNS>(
             p.team, [&](const Team<> &team, const Run<IN_DTYPE> &x) {
-                write_result(p, team, [&](auto terms) {
-                    return add_rn(reduce_tree<KM_FEW_SUMMED_COLUMNS>(terms(0, x), add_rn),
-                                  0.0f); // a sum is never -0
+                write_result(fresh_params(p), team, [&](auto terms) {
+                    const float sum = reduce_tree<KM_FEW_SUMMED_COLUMNS>(terms(0, x), add_rn);
+                    return add_rn(sum, 0.0f); // a sum is never -0
                 });
             });
     Team<> team(p.team);
