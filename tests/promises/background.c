@@ -158,6 +158,13 @@ static void preload(int rank) {
     finish_rank();
 }
 
+/* NVRTC's own libstdc++ never frees its 71 KiB for exceptions. Once the copy of NVRTC has been unloaded, that
+ * is a leak, and no suppression can name it. */
+__attribute__((visibility("default"))) int leak_check_is_off(void) __asm__("__lsan_is_turned_off");
+int leak_check_is_off(void) {
+    return core_count == MANY_CORES;
+}
+
 static bool has_copy_of_compiler(void) {
     FILE *maps = fopen("/proc/self/maps", "re");
     char line[PATH_MAX];
@@ -189,7 +196,10 @@ static void preload_on_many_cores(int unused) {
                                "{\"problems\": [{\"op\": \"gemm\", \"n\": 64, \"k\": 128}, "
                                "{\"op\": \"gemm\", \"n\": 64, \"k\": 256, \"max_m\": 64}]}") == KMINT_OK);
     REQUIRE(pthread_timedjoin_np(watcher, NULL, &(struct timespec){.tv_sec = time(NULL) + 2}) == 0);
-    REQUIRE(!has_copy_of_compiler() && stats().compiled == stats().loaded);
+    REQUIRE(stats().compiled == stats().loaded);
+#ifndef __SANITIZE_THREAD__ /* which maps the file itself, to match a suppression */
+    REQUIRE(!has_copy_of_compiler());
+#endif
     REQUIRE(sigaction(SIGTERM, NULL, &action) == 0 && action.sa_sigaction == on_signal &&
             action.sa_flags & SA_SIGINFO);
     finish_rank();
