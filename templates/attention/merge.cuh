@@ -1,7 +1,8 @@
 // Folds the segments of split requests, whose partial results the kernel before this one left in the
 // workspace, and writes their outputs. A warp takes a run of columns of one row.
 //
-// The grid has blocks for split_queries queries of every request, and most of them may find nothing to do.
+// The grid has warps for at least split_queries queries of every request, and most of them may find nothing
+// to do. A request's rows go to its blocks in turn.
 #include "attention/numerics.cuh"
 #include "attention/schedule.cuh"
 
@@ -25,7 +26,7 @@ KM_DEVICE u32 first_partial_row_of(const km_attention_params &p, int request_ind
     if (own_rows == 0)
         return NOT_SPLIT;
     u32 before = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (int earlier = threadIdx.x % KM_WARP; earlier < request_index; earlier += KM_WARP)
         before = saturated(p, before + partial_rows_of(p, request_at(p, earlier), whole_segments));
     return first_partial_row(p, shuffle(warp_prefix_sum(before), KM_WARP - 1), own_rows);
@@ -80,7 +81,7 @@ KM_KERNEL(THREADS, 1) attention_merge(KM_PARAMS(km_attention_params) p) {
     release_next_kernel();
     const u32 request_blocks = gridDim.x / p.batch;
     const int request_index = blockIdx.x / request_blocks;
-    const u32 warp = shuffle((blockIdx.x % request_blocks * THREADS + threadIdx.x) / KM_WARP, 0);
+    const u32 warp = shuffle(threadIdx.x / KM_WARP * request_blocks + blockIdx.x % request_blocks, 0);
     const int row = warp / ROW_WARPS, query = row / p.heads, head = row % p.heads;
     const int column = warp % ROW_WARPS * WARP_COLUMNS + threadIdx.x % KM_WARP * LANE_COLUMNS;
 

@@ -68,8 +68,12 @@ struct OnlineSoftmax {
     // Step 2. Returns the weight.
     KM_METHOD float add_key(float score, float to_logit) {
         const float weight = exp2_unit(fma_rn(score, to_logit, -reference));
-        total = add_rn(total, weight);
+        add_weight(weight);
         return weight;
+    }
+
+    KM_METHOD void add_weight(float weight) {
+        total = add_rn(total, weight);
     }
 
     // The row's total, in each of the four lanes, which are `stride` apart.

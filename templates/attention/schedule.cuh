@@ -61,7 +61,7 @@ KM_DEVICE int whole_segments_of(const km_attention_params &p) {
     if (!KEEPS_EVEN_BATCHES_WHOLE || p.even_requests == 0)
         return p.whole_segments;
     u32 most = 0, all = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (int index = fresh(threadIdx.x) % KM_WARP; index < p.batch; index += KM_WARP) {
         const u32 segments = segments_of(p, request_at(p, index)).count;
         most = greater(most, segments);

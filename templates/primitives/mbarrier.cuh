@@ -35,6 +35,11 @@ KM_DEVICE void barrier_expect(u32 barrier, u32 bytes) {
                  : "memory");
 }
 
+// The same without arriving. This thread must arrive afterwards.
+KM_DEVICE void barrier_expect_more(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 // Returns once the phase of this parity is over. On a new barrier, that of parity 1 is.
 KM_DEVICE void barrier_wait(u32 barrier, u32 parity) {
     asm volatile(

@@ -26,6 +26,13 @@ Test(attention, nvidia) {
     check("sm_86", 128, KMINT_F32, KMINT_DTYPE_NONE, KM_ATTENTION_TALL_TILES, "FFMA LDS.128 LDGSTS");
 }
 
+Test(attention, hopper) {
+    const kmint_dtype none = KMINT_DTYPE_NONE;
+    check("sm_90a", 128, KMINT_BF16, none, KM_ATTENTION_TALL_TILES,
+          "HGMMA.64x128x16.F32.BF16 UTMALDG LDGSTS");
+    check("sm_90a", 128, KMINT_F16, none, KM_ATTENTION_SHORT_TILES, "HMMA.16816.F32 LDSM UTMALDG LDGSTS");
+}
+
 Test(attention, amd) {
     km_need_hiprtc();
     check("gfx942", 128, KMINT_BF16, KMINT_BOOL, KM_ATTENTION_TALL_TILES, "v_mfma_f32_16x16x16_bf16");

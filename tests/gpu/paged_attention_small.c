@@ -8,7 +8,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { HEADS = 4, QUERIES = 40, KEYS = 600, PAGE_SIZE = 8, PAGES = KEYS / PAGE_SIZE, BATCH = 3 };
+/* In pages of 24, some keys lie in the runs that TMA copies, and others do not. */
+enum { HEADS = 4, QUERIES = 40, KEYS = 600, PAGE_SIZE = 24, PAGES = KEYS / PAGE_SIZE, BATCH = 3 };
 
 static void *random_elements(kmint_dtype dtype, int64_t count) {
     static uint64_t state = 1;
@@ -56,7 +57,7 @@ static void run(kmint_context *context, kmint_paged_attention_args args, int32_t
         km_gpu_free(allocations[i]);
 }
 
-static void expect_a_decode_to_match_a_chunk(int64_t head_size, kmint_dtype cache_dtype, int64_t window) {
+static void expect_steps_to_match_a_chunk(int64_t head_size, kmint_dtype cache_dtype, int64_t window) {
     kmint_context *context = km_gpu_start();
     const int64_t value_size = km_min(head_size, 512), token = HEADS * value_size;
     kmint_paged_attention_args args = {
@@ -69,41 +70,48 @@ static void expect_a_decode_to_match_a_chunk(int64_t head_size, kmint_dtype cach
     args.value_cache = value_size < head_size ? args.key_cache : random_cache(cache_dtype, value_size);
     args.value_cache.shape[3] = value_size;
 
-    uint16_t *chunk = calloc(2 * (size_t)(QUERIES * token), sizeof *chunk), *decode = chunk + QUERIES * token;
+    uint16_t *chunk = calloc(2 * (size_t)(QUERIES * token), sizeof *chunk), *step = chunk + QUERIES * token;
     run(context, args, QUERIES, chunk);
-    run(context, args, 2, decode);
-    int64_t ordinary = 0, written = 0, different = 0;
-    for (int64_t i = 0; i < QUERIES * token; i++) {
+    int64_t ordinary = 0;
+    for (int64_t i = 0; i < QUERIES * token; i++)
         ordinary += isnormal(km_decode(KMINT_BF16, chunk[i]));
-        written += decode[i] != UINT16_MAX;
-        different += i >= (QUERIES - 2) * token && decode[i] != chunk[i];
-    }
     cr_expect_gt(ordinary, QUERIES * token * 99 / 100);
-    cr_expect_eq(written, 2 * token, "the decode wrote %ld elements, not %ld", written, 2 * token);
-    cr_expect_eq(different, 0, "%ld of the decode's %ld elements have other bits", different, 2 * token);
+
+    const int32_t short_and_medium[] = {2, 10};
+    for (size_t n = 0; n < KM_COUNT(short_and_medium); n++) {
+        const int32_t queries = short_and_medium[n];
+        run(context, args, queries, step);
+        int64_t written = 0, different = 0;
+        for (int64_t i = 0; i < QUERIES * token; i++) {
+            written += step[i] != UINT16_MAX;
+            different += i >= (QUERIES - queries) * token && step[i] != chunk[i];
+        }
+        cr_expect_eq(written, queries * token, "%d queries wrote %ld elements", queries, written);
+        cr_expect_eq(different, 0, "%ld elements of %d queries have other bits", different, queries);
+    }
     free(chunk);
 }
 
 Test(paged_attention_small, heads_of_128) {
-    expect_a_decode_to_match_a_chunk(128, KMINT_BF16, 0);
+    expect_steps_to_match_a_chunk(128, KMINT_BF16, 0);
 }
 
 Test(paged_attention_small, heads_of_64_in_a_window) {
-    expect_a_decode_to_match_a_chunk(64, KMINT_BF16, 150);
+    expect_steps_to_match_a_chunk(64, KMINT_BF16, 150);
 }
 
 Test(paged_attention_small, heads_of_256) {
-    expect_a_decode_to_match_a_chunk(256, KMINT_BF16, 0);
+    expect_steps_to_match_a_chunk(256, KMINT_BF16, 0);
 }
 
 Test(paged_attention_small, fp8) {
-    expect_a_decode_to_match_a_chunk(128, KMINT_E4M3, 0);
+    expect_steps_to_match_a_chunk(128, KMINT_E4M3, 0);
 }
 
 Test(paged_attention_small, mla) {
-    expect_a_decode_to_match_a_chunk(576, KMINT_BF16, 0);
+    expect_steps_to_match_a_chunk(576, KMINT_BF16, 0);
 }
 
 Test(paged_attention_small, unaligned) {
-    expect_a_decode_to_match_a_chunk(37, KMINT_BF16, 0);
+    expect_steps_to_match_a_chunk(37, KMINT_BF16, 0);
 }

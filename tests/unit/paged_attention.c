@@ -120,6 +120,9 @@ static void expect_kernels(kmint_paged_attention_args args, const char *wanted) 
 Test(paged_attention, only_calls_that_can_gain_are_split) {
     expect_kernels(call_of((shape){32, 8, 128, 1, 1, 32768}), "short merge");
     expect_kernels(call_of((shape){32, 8, 128, 1, 1, 512}), "short");
+    expect_kernels(call_of((shape){32, 8, 128, 1, 4, 32768}), "short merge");
+    expect_kernels(call_of((shape){32, 8, 128, 1, 5, 32768}), "medium merge");
+    expect_kernels(call_of((shape){32, 8, 128, 1, 16, 32768}), "medium merge");
     expect_kernels(call_of((shape){32, 8, 128, 1, 100, 32768}), "tall merge");
     expect_kernels(call_of((shape){32, 8, 128, 1, 4096, 32768}), "tall");
     expect_kernels(call_of((shape){32, 8, 128, 0, 1, 32768}), "");

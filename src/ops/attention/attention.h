@@ -24,15 +24,17 @@ enum {
 /* No result depends on which kind of tile computes it. */
 typedef enum km_attention_kernel {
     KM_ATTENTION_TALL_TILES,    /* for prefills and mixed batches */
-    KM_ATTENTION_SHORT_TILES,   /* for decoding: no request has over KM_MOST_SHORT_ROWS rows for a key head */
-    KM_ATTENTION_GENERAL_TILES, /* for any alignment and strides, which the two above need not take */
-    KM_ATTENTION_GENERAL_SHORT_TILES, /* the same, for decoding */
+    KM_ATTENTION_MEDIUM_TILES,  /* for verifying: no request has over KM_MEDIUM_TILE_ROWS rows for a key head
+                                 */
+    KM_ATTENTION_SHORT_TILES,   /* for decoding: none has over KM_SHORT_TILE_ROWS */
+    KM_ATTENTION_GENERAL_TILES, /* for any alignment and strides, which the three above need not take */
+    KM_ATTENTION_GENERAL_SHORT_TILES, /* the same, for up to two short tiles */
     KM_ATTENTION_MERGE,               /* after the tiles, if a request may be split */
     KM_ATTENTION_SPANS,               /* before the tiles, if there is a mask */
     KM_ATTENTION_ORDER                /* after the spans, if they differ between queries */
 } km_attention_kernel;
 
-enum { KM_SHORT_TILE_ROWS = 16, KM_MOST_SHORT_ROWS = 32 };
+enum { KM_SHORT_TILE_ROWS = 16, KM_MEDIUM_TILE_ROWS = 64 };
 
 /* The thread blocks for which `folded_sums` has room, each for 128 rows of up to 256 columns. */
 enum { KM_MOST_ATTENTION_BLOCKS = 144 };
@@ -80,7 +82,8 @@ void km_attention_add_launches(km_sequence *sequence, km_attention_params *p, km
 void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p, km_attention_kernel kernel,
                              kmint_dtype mask_dtype);
 
-/* ---- hopper.c: tall and short tiles of 16 bits without a mask, by a template in attention/hopper/ ---- */
+/* ---- hopper.c: tall, medium and short tiles of 16 bits without a mask, by a template in attention/hopper/
+ * ---- */
 void km_attention_choose_hopper(const int32_t *field, const km_arch *arch, km_recipe *recipe);
 void km_attention_pack_hopper(const km_recipe *recipe, km_capacity capacity, km_call *call);
 

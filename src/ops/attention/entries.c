@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/util.h"
 
-static const char *const kernels[] = {"tall",  "short", "general", "general_short",
-                                      "merge", "spans", "order",   NULL};
+static const char *const kernels[] = {"tall",  "medium", "short", "general", "general_short",
+                                      "merge", "spans",  "order", NULL};
 
 /* An op's fields. One that it does not have is named "". */
 #define FIELDS(largest_head, largest_value, cache_dtype, softcap)                                            \

@@ -8,6 +8,10 @@
 
 enum { MERGE_THREADS = 128, MERGE_LANE_COLUMNS = 4, MERGE_SEGMENTS_IN_FLIGHT = 16 };
 
+typedef struct merging {
+    int64_t row_warps, block_warps;
+} merging;
+
 static void choose_merge(const int32_t *field, const km_arch *arch, km_recipe *recipe) {
     const int32_t value_size = field[KM_ATTENTION_VALUE_SIZE];
     *recipe = (km_recipe){
@@ -20,16 +24,20 @@ static void choose_merge(const int32_t *field, const km_arch *arch, km_recipe *r
                       {"LANE_COLUMNS", MERGE_LANE_COLUMNS},
                       {"SEGMENTS_IN_FLIGHT", MERGE_SEGMENTS_IN_FLIGHT}},
         .block = {.threads = {MERGE_THREADS, 1, 1}, .dependent_launch = arch->dependent_launch}};
-    const int64_t row_threads = km_round_up(km_ceil_div(value_size, MERGE_LANE_COLUMNS), arch->warp);
-    memcpy(recipe->state, &row_threads, sizeof row_threads);
+    const merging merge = {km_ceil_div(value_size, MERGE_LANE_COLUMNS * (int64_t)arch->warp),
+                           MERGE_THREADS / arch->warp};
+    memcpy(recipe->state, &merge, sizeof merge);
 }
 
-static void pack_merge(const km_recipe *recipe, km_call *call) {
+/* One SM reads the partial results too slowly, so a few rows get a block for each warp. */
+static void pack_merge(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     const km_attention_params *p = (const km_attention_params *)call->params;
-    int64_t row_threads;
-    memcpy(&row_threads, recipe->state, sizeof row_threads);
-    call->grid[0] =
-        (uint32_t)(p->batch * km_ceil_div(row_threads * p->split_queries * p->heads, MERGE_THREADS));
+    merging merge;
+    memcpy(&merge, recipe->state, sizeof merge);
+    const int64_t warps = merge.row_warps * p->split_queries * p->heads;
+    const int64_t blocks =
+        km_max(km_ceil_div(warps, merge.block_warps), km_min(warps, capacity.sms / p->batch));
+    call->grid[0] = (uint32_t)(p->batch * blocks);
     call->grid[1] = call->grid[2] = 1;
 }
 
@@ -54,7 +62,7 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     static const char hopper[] = "attention/hopper/";
     if (call->problem.field[KM_ATTENTION_KERNEL] == KM_ATTENTION_MERGE)
-        pack_merge(recipe, call);
+        pack_merge(recipe, capacity, call);
     else if (call->problem.field[KM_ATTENTION_KERNEL] >= KM_ATTENTION_SPANS)
         km_attention_pack_mask(call);
     else if (strncmp(recipe->template_name, hopper, sizeof hopper - 1) == 0)

@@ -39,7 +39,7 @@ static int64_t split_queries_of(const km_attention_params *p, km_attention_load 
 static int64_t even_requests_of(const km_attention_params *p, km_attention_load load) {
     const int64_t places = km_round_up((int64_t)p->batch * p->key_heads.value, NOMINAL_SMS);
     const int64_t requests = km_ceil_div(places * 4 / 5, p->key_heads.value);
-    return requests <= p->batch && load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS ? requests : 0;
+    return requests <= p->batch && load.max_queries * p->group.value <= KM_MEDIUM_TILE_ROWS ? requests : 0;
 }
 
 /* Whether a call may fold segments whose sums have no room in shared memory. Only the device knows the
@@ -110,12 +110,15 @@ static bool number_rows(const km_attention_params *p, const km_attention_view *v
 static km_attention_kernel choose_tiles(const int32_t *field, km_attention_params *p,
                                         km_attention_load load) {
     const kmint_dtype cache = km_attention_cache_dtype(field);
-    const bool is_short = load.max_queries * p->group.value <= KM_MOST_SHORT_ROWS;
+    const int64_t rows = load.max_queries * p->group.value;
     const bool is_unusual = p->bounds.keys == 0 || p->scale <= 0 || p->key_repeats != p->value_repeats;
     if ((!p->folded_sums && needs_folded_sums(field, p)) || is_unusual || !is_aligned(field, p) ||
         !number_rows(p, &p->key, cache, &p->key_rows) || !number_rows(p, &p->value, cache, &p->value_rows))
-        return is_short ? KM_ATTENTION_GENERAL_SHORT_TILES : KM_ATTENTION_GENERAL_TILES;
-    return is_short ? KM_ATTENTION_SHORT_TILES : KM_ATTENTION_TALL_TILES;
+        return rows <= 2 * (int64_t)KM_SHORT_TILE_ROWS ? KM_ATTENTION_GENERAL_SHORT_TILES
+                                                       : KM_ATTENTION_GENERAL_TILES;
+    if (rows <= KM_SHORT_TILE_ROWS)
+        return KM_ATTENTION_SHORT_TILES;
+    return rows <= KM_MEDIUM_TILE_ROWS ? KM_ATTENTION_MEDIUM_TILES : KM_ATTENTION_TALL_TILES;
 }
 
 void km_attention_add_kernel(km_sequence *sequence, const km_attention_params *p, km_attention_kernel kernel,

@@ -1,5 +1,6 @@
 /* The recipes and grids of the portable kernel. templates/attention/portable/layout.cuh explains the
- * constants. It takes any alignment, so its general tiles are no different. */
+ * constants. It takes any alignment, so its general tiles are no different, and its medium tiles are short
+ * ones. */
 #include "ops/attention/attention.h"
 
 #include "attention/portable/row.h"
@@ -36,7 +37,7 @@ static int64_t shared_bytes(const int32_t *field, const tiling *tile) {
 /* The best tiling that the registers allow. */
 static tiling ideal_tiling(const int32_t *field, const km_arch *arch) {
     const int32_t kernel = field[KM_ATTENTION_KERNEL];
-    if (kernel == KM_ATTENTION_SHORT_TILES || kernel == KM_ATTENTION_GENERAL_SHORT_TILES)
+    if (kernel != KM_ATTENTION_TALL_TILES && kernel != KM_ATTENTION_GENERAL_TILES)
         return (tiling){KM_SHORT_TILE_ROWS, KM_SHORT_TILE_ROWS, .row_sharers = 4, .stage_keys = 64,
                         .stages = 3};
     const bool is_f32 = field[KM_ATTENTION_DTYPE] == KMINT_F32,

@@ -1,4 +1,4 @@
-// The list of a thread block's items. The loader's first warp plans them, and every warp walks their blocks.
+// The list of a thread block's items. One warp plans them, and every warp walks their blocks.
 //
 // A tile's queries share its values, and a weight of zero does not cancel a NaN or an infinity in a value
 // that only some of them see. So consumers mark as *suspect* an item of several queries whose sums are not
@@ -24,6 +24,10 @@ struct alignas(16) PlannedItem {
 static_assert(sizeof(PlannedItem) == LISTED_ITEM_BYTES);
 
 using ListPosition = RingPosition<ITEM_BARRIERS_AT>;
+
+KM_DEVICE ListPosition before_first_item() {
+    return {LISTED_ITEMS - 1, 1};
+}
 
 KM_DEVICE PlannedItem &listed_item(u32 index) {
     return shared_at<PlannedItem>(ITEMS_AT)[index];
@@ -56,62 +60,9 @@ KM_DEVICE QueryAndHead query_and_head(const km_attention_params &p, int key_head
     return {query, int(key_head * p.group.value + row)};
 }
 
-// One warp's walk through the schedule, for one pass.
-struct Planner {
-    u32 suspects;
-    u32 round = 0;
-    int rows_done = 0; // of an item that is being redone
-    Schedule<TILE_ROWS> schedule;
-
-    // Lists the item that follows the one at `position`.
-    KM_METHOD void plan_next(const km_attention_params &p, ListPosition position) {
-        position.advance(LISTED_ITEMS);
-        while (suspects && !(suspects >> round % 32 & 1))
-            round++;
-        Item item;
-        PlannedItem planned = {};
-        if (schedule.find(p, item_in_round(round), item))
-            planned = plan(p, item);
-        if (elect_one()) {
-            listed_item(position.index) = planned;
-            barrier_arrive(position.full());
-        }
-    }
-
-    KM_METHOD PlannedItem plan(const km_attention_params &p, const Item &item) {
-        const int first_row = item.first_row + rows_done;
-        const int tile_end = lesser(item.first_row + TILE_ROWS, item.request.queries * p.group.value);
-        const int first_query = query_and_head(p, 0, first_row).query;
-        const int end_row = suspects ? lesser((first_query + 1) * p.group.value, tile_end) : tile_end;
-        const int last_query = query_and_head(p, 0, end_row - 1).query;
-        const u32 suspect_bit = u32(last_query > first_query) << round % 32;
-        rows_done = end_row < tile_end ? end_row - item.first_row : 0;
-        round += rows_done == 0;
-
-        const auto blocks_up_to = [](u32 key) { return int((key + BLOCK_KEYS - 1) / BLOCK_KEYS); };
-        const KeyRange keys = keys_of_item(p, item, first_query, last_query);
-        const int first_block = u32(keys.first) / BLOCK_KEYS;
-        const int end_block = greater(blocks_up_to(keys.end), first_block + 1); // rows without keys get zeros
-        const int shared_first = visible_keys(p, item.request, last_query, last_query).first;
-        const u32 shared_end = visible_keys(p, item.request, first_query, first_query).end;
-        return {first_block,
-                end_block,
-                blocks_up_to(shared_first),
-                lesser(shared_end / BLOCK_KEYS, end_block - 1),
-                keys,
-                item.request_index,
-                item.key_head,
-                item.request,
-                first_row,
-                end_row,
-                item.partial_row,
-                suspect_bit};
-    }
-};
-
 // A warp's position in the blocks of the listed items. It starts at the end of an item before the first.
 struct BlockCursor {
-    ListPosition position = {LISTED_ITEMS - 1, 1};
+    ListPosition position = before_first_item();
     int block = 0, end_block = 0, first_plain_block, end_plain_block;
 
     KM_METHOD bool is_past_item() const {

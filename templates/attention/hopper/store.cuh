@@ -15,12 +15,13 @@ KM_DEVICE void mark_if_suspect(const PlannedItem &item, const Sums &sums) {
 
 KM_DEVICE void store_partial_row(const km_attention_params &p, const Sums &sums, int r, u32 partial_row,
                                  int first_column) {
-    const int column = first_column + threadIdx.x % 4 * 2;
+    const int column = first_column + threadIdx.x % 4 * LANE_DISTANCE;
     float2 *to =
         reinterpret_cast<float2 *>(p.partial_sums + partial_row * KM_PARTIAL_PITCH(VALUE_SIZE) + column);
 #pragma unroll
     for (int i = 0; i < THREAD_SUMS; i += 2)
-        to[i * 2] = {sums.at[accumulator_of(r, i)], sums.at[accumulator_of(r, i + 1)]};
+        to[i / 4 * 8 + i % 4 / 2 * PAIR_DISTANCE / 2] = {sums.at[accumulator_of(r, i)],
+                                                         sums.at[accumulator_of(r, i + 1)]};
     if (column == 0)
         reinterpret_cast<float2 *>(p.partial_states)[partial_row] = {sums.folded_rows[r].reference,
                                                                      sums.folded_rows[r].total};
@@ -32,11 +33,13 @@ KM_DEVICE void store_global_pair(void *to, u32 low, u32 high, bool writes) {
                  "r"(low), "r"(high), "r"(u32(writes)));
 }
 
-// Neighbouring lanes trade pairs, so that a row's four lanes write a whole sector of 32 bytes at a time.
+// A row's four lanes write a whole sector of 32 bytes at a time. For that, neighbours trade pairs that lie
+// apart.
 KM_DEVICE void store_output_row(const Sums &sums, int r, float factor, u16 *out, int first_column,
                                 bool exists) {
     const bool is_odd = threadIdx.x % 2;
-    const int column = first_column + is_odd * 8 + threadIdx.x % 4 / 2 * 4;
+    const int column =
+        first_column + (KEEPS_CODES ? threadIdx.x % 4 * 4 : is_odd * 8 + threadIdx.x % 4 / 2 * 4);
     const auto pair = [&](int i) {
         return narrow_pair<IN_DTYPE>(output_of(sums.at[accumulator_of(r, i)], factor),
                                      output_of(sums.at[accumulator_of(r, i + 1)], factor));
@@ -45,17 +48,20 @@ KM_DEVICE void store_output_row(const Sums &sums, int r, float factor, u16 *out,
     asm volatile("" : "+l"(out)); // keeps the compiler from recomputing it for every store
 #pragma unroll
     for (int i = 0; i < THREAD_SUMS; i += 4) {
-        const u32 low = pair(i), high = pair(i + 2);
-        const u32 traded = shuffle_xor(is_odd ? low : high, 1);
-        store_global_pair(out + i * 4, is_odd ? traded : low, is_odd ? high : traded,
+        u32 low = pair(i), high = pair(i + 2);
+        if constexpr (!KEEPS_CODES) {
+            const u32 traded = shuffle_xor(is_odd ? low : high, 1);
+            low = is_odd ? traded : low;
+            high = is_odd ? high : traded;
+        }
+        store_global_pair(out + i * 4, low, high,
                           exists && (VALUE_SIZE % 64 == 0 || column + i * 4 < VALUE_SIZE));
     }
 }
 
-// Call this once the item's last product is complete and its last segment closed.
+// Call this once the item's last segment is closed.
 KM_DEVICE void finish_item(const km_attention_params &p, const PlannedItem &item, int first_column,
-                           Sums &sums) {
-    sums.fold_into_registers(p);
+                           const Sums &sums) {
     if (item.suspect_bit)
         mark_if_suspect(item, sums);
 #pragma unroll

@@ -4,6 +4,7 @@
 // sums half of the columns. Only two stages fit, so a block is finished while the next one loads.
 #pragma once
 
+#include "attention/hopper/products.cuh"
 #include "attention/hopper/store.cuh"
 
 static_assert(CONSUMERS == 2);
@@ -32,12 +33,13 @@ struct Consumer {
         handover.wait_until_empty();
         finish_scores<0>(p, scale, cursor, queries, scores);
         softmax.raise_references(scale, scores);
-        softmax.compute_weights(scores, weights);
+        softmax.replace_with_weights(scores);
+        round_weights(scores, weights);
 
 #pragma unroll
         for (int k = 0; k < KEY_STEPS; k++)
             handed_over(k) = {{weights[k][0], weights[k][1], weights[k][2], weights[k][3]}};
-        const OnlineSoftmax &first = softmax.rows[0], &last = softmax.rows[THREAD_ROWS - 1];
+        const OnlineSoftmax &first = softmax.rows[0], &last = softmax.rows[1];
         handed_over(KEY_STEPS) = {{float_bits(first.reference), float_bits(first.total),
                                    float_bits(last.reference), float_bits(last.total)}};
         barrier_arrive(handover.full());
@@ -69,7 +71,7 @@ struct Consumer {
         else
             receive_weights(stage, weights);
         sums.rescale(softmax);
-        sums.start_product(weights, address_of(stage) + consumer * SUM_COLUMNS / 64 * STAGE_CHUNK_BYTES);
+        start_sums(weights, address_of(stage) + consumer * SUM_COLUMNS / 64 * STAGE_CHUNK_BYTES, sums);
         wgmma_wait<0>();
         pin(sums.at);
         release(stage);
@@ -85,7 +87,7 @@ struct Consumer {
             for (;; cursor.block++) {
                 step();
                 if (cursor.ends_segment()) {
-                    sums.close_segment(softmax.restart_if(true));
+                    sums.close_segment(p, softmax.restart_if(true));
                     if (cursor.ends_item())
                         break;
                     sums.put_away(p);
@@ -96,3 +98,8 @@ struct Consumer {
         }
     }
 };
+
+KM_DEVICE void consume(const km_attention_params &p, int warp) {
+    Consumer consumer(p, warp / 4);
+    for_each_pass([&](u32) { consumer.run_pass(); });
+}

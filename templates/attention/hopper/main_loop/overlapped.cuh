@@ -6,6 +6,7 @@
 // softmax under the others' products too.
 #pragma once
 
+#include "attention/hopper/products.cuh"
 #include "attention/hopper/store.cuh"
 
 constexpr int FIRST_TURN_BARRIER = 2;
@@ -49,7 +50,7 @@ struct Consumer {
     KM_METHOD void start_previous_product() {
         sums.rescale(softmax);
         acquire_in_turn(values);
-        sums.start_product(weights, address_of(values));
+        start_sums(weights, address_of(values), sums);
         pass_turn(consumer);
     }
 
@@ -75,7 +76,8 @@ struct Consumer {
         release(keys);
         softmax.raise_references(scale, scores);
         finish_previous_product();
-        softmax.compute_weights(scores, weights);
+        softmax.replace_with_weights(scores);
+        round_weights(scores, weights);
         return previous;
     }
 
@@ -123,7 +125,7 @@ struct Consumer {
             }
             if (!closes_segment)
                 continue;
-            sums.close_segment(closed);
+            sums.close_segment(p, closed);
             if (finishes_item)
                 finish_item(p, listed_item(previous_item), 0, sums);
             if (previous_ends_item)
@@ -133,3 +135,8 @@ struct Consumer {
         }
     }
 };
+
+KM_DEVICE void consume(const km_attention_params &p, int warp) {
+    Consumer consumer(p, warp / 4);
+    for_each_pass([&](u32) { consumer.run_pass(); });
+}
