@@ -38,7 +38,7 @@ static int compile(void *program, int count, const char *const *options) {
 }
 
 static int run_compiler(void) {
-    static const km_rtc rtc = {.create = create, .destroy = destroy, .compile = compile, .log_size = no_size};
+    static km_rtc rtc = {.create = create, .destroy = destroy, .compile = compile, .log_size = no_size};
     return km_rtc_compile(&rtc, &(km_unit){0}, (const char *const[]){NULL}, NULL, NULL);
 }
 
