@@ -215,10 +215,11 @@ static tiling choose_tiling(const km_gemm_shape *shape, const km_arch *arch) {
     tiling candidates[KM_COUNT(mma_sync_tilings)] = {0}, menu[KM_GEMM_MENU];
     size_t count = 0;
     const family *of = family_of(shape, arch);
-    for (const tiling *t = shape->patches ? of->patch_tilings : of->tilings; t->tile_m; t++) {
+    const tiling *t = shape->patches ? of->patch_tilings : of->tilings;
+    do {
         candidates[count] = *t;
         count += fit(&candidates[count], shape, arch);
-    }
+    } while ((++t)->tile_m);
     if (shape->patches)
         return cheapest(candidates, count, shape, arch);
     /* Groups are priced as a batch in which each has the mean count of rows. */
