@@ -3,7 +3,8 @@
     python throughput.py [RUN...]
 
 A run is a mode of SGLang, and after a plus, a value of KMINT_OPS. The weights are random, and the prompts are
-2000 random tokens, with 500 out. One server runs at a time, and takes 60 GB.
+2000 random tokens, with 500 out. One server runs at a time, and takes 60 GB. Run it with --layers 2 first:
+SGLang compiles some kernels when it first meets a batch size, which would count as serving time.
 """
 
 import argparse
@@ -57,10 +58,10 @@ def tokens_a_second(server: Server, concurrency: int, options: argparse.Namespac
 
 def warm_up(server: Server, options: argparse.Namespace) -> None:
     """The engine loads some kernels at their first call, and the benchmark warms up with only one request."""
-    prompts = [[token] * options.prompt for token in range(10, 15)]
-    server.call(
-        "/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 4, "temperature": 0}}
-    )
+    sampling = {"max_new_tokens": 2, "temperature": 0}
+    for count in 2, 3, 5:
+        prompts = [[10 * count + index] * options.prompt for index in range(count)]
+        server.call("/generate", {"input_ids": prompts, "sampling_params": sampling})
 
 
 def measure(run: str, model: str, options: argparse.Namespace) -> list[float]:
