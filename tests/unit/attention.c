@@ -56,6 +56,13 @@ Test(attention, refuses_what_it_cannot_honour) {
     args = good;
     args.workspace = (kmint_tensor){0};
     KM_ASSERT_FAILS(describe(&args), KMINT_ERROR_INVALID, "workspace has 0 bytes");
+    args = good;
+    args.log_sums = kmint_matrices(tensor(9, KMINT_F32, 2, 32, 5, 1).data, KMINT_F32, 2, 32, 5);
+    KM_ASSERT_FAILS(describe(&args), KMINT_ERROR_INVALID, "there must be no mask");
+    args.mask = (kmint_tensor4){0};
+    KM_ASSERT_OK(describe(&args));
+    args.log_sums.shape[2] = 4;
+    KM_ASSERT_FAILS(describe(&args), KMINT_ERROR_INVALID, "log_sums is [2, 32, 4]; it must be [2, 32, 5]");
     args = call_of(1 << 25, 1, KMINT_DTYPE_NONE);
     KM_ASSERT_FAILS(describe(&args), KMINT_ERROR_UNSUPPORTED, "rows in all");
 }

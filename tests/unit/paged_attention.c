@@ -209,6 +209,9 @@ Test(varlen_attention, speaks_of_its_own_arguments) {
                                         .out = kmint_matrices(address(5), KMINT_BF16, 900, 8, 32)};
     size_t bytes = 0;
     KM_ASSERT_OK(kmint_varlen_attention_workspace(&args, &bytes));
+    args.log_sums = kmint_matrix(address(6), KMINT_F32, 900, 8);
+    KM_ASSERT_FAILS(kmint_varlen_attention_workspace(&args, &bytes), KMINT_ERROR_INVALID, "[heads, tokens]");
+    args.log_sums = kmint_transposed(args.log_sums);
     args.starts.shape[0] = 0;
     KM_ASSERT_FAILS(kmint_varlen_attention_workspace(&args, &bytes), KMINT_ERROR_INVALID, ": starts is [0]");
     args.value.shape[1] = 1;

@@ -113,7 +113,7 @@ def _fused(call: Attention, grad: Tensor, wants_mask: bool) -> Gradients | None:
     query, key, value, grad = (_fused_operand(x, width) for x in given)
     sample = query.new_empty((1, 1, 8, width)).requires_grad_()
     supported = SDPAParams(sample, sample, sample, None, 0.0, call.causal, False)
-    # The flash kernel counts a causal mask from the bottom right, and ROCm's has other logarithms.
+    # The flash kernel counts a causal mask from the bottom right. ROCm's is untested with kmint's `log_sums`.
     flash = not torch.version.hip and (packed or not call.causal or query.shape[1] == key.shape[1])
     if flash and call.out is not None and call.log_sums is not None and can_use_flash_attention(supported):
         out = _fused_operand(call.out if packed else call.out.transpose(1, 2), width)
