@@ -5,6 +5,7 @@
 // there are registers for it, one more plans the items ahead of the loader.
 #pragma once
 
+#include "attention/hopper/guess.cuh"
 #include "attention/hopper/loader/loader.cuh"
 
 // A main loop offers consume(p, warp), which computes the listed items. The consumers' warps count from 0.
@@ -49,6 +50,8 @@ KM_KERNEL(THREAD_BOUND, 1) attention_hopper(KM_PARAMS(km_hopper_attention_params
         lower_register_limit<LOADER_REGISTERS>();
         load(params, warp);
     } else {
+        if constexpr (READS_KEYS_ONCE)
+            prefetch_likely_item(params.call, threadIdx.x - LOADER_THREADS);
         raise_register_limit<CONSUMER_REGISTERS>();
         consume(params.call, warp - LOADERS * 4);
     }

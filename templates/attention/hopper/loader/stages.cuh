@@ -96,7 +96,7 @@ KM_DEVICE void copy_runs(Stage stage, const km_attention_view &view, const void 
 #pragma unroll
         for (int column = 0; column < WIDTH; column += BOX_COLUMNS)
             load_box(to + row * 128 + offset_of(column), {map, column, numbers[row / KM_RUN_ROWS], head, 0},
-                     stage.full(), false);
+                     stage.full(), READS_KEYS_ONCE);
 }
 
 struct StageFiller {
