@@ -78,6 +78,11 @@ static kmint_status add_problem(const km_problem *problem, void *user) {
     return added ? add_kernel(to->list, kernel) : KMINT_OK;
 }
 
+kmint_status km_kernel_list_add_problem(km_kernel_list *list, const km_problem *problem,
+                                        const km_arch *arch) {
+    return add_problem(problem, &(destination){list, arch});
+}
+
 kmint_status km_kernel_list_add(km_kernel_list *list, const km_workload *workload, const km_arch *arch) {
     KM_TRY(km_workload_expand(workload, add_problem, &(destination){list, arch}));
     for (size_t i = 0; i < workload->user_kernel_count; i++)

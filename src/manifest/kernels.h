@@ -23,6 +23,9 @@ typedef struct km_kernel_list {
 
 /* Adds the workload's kernels for one architecture, leaving out those that the list has. */
 kmint_status km_kernel_list_add(km_kernel_list *list, const km_workload *workload, const km_arch *arch);
+
+/* Likewise for the kernel of one problem, whose op has one launch. */
+kmint_status km_kernel_list_add_problem(km_kernel_list *list, const km_problem *problem, const km_arch *arch);
 void km_kernel_list_free(km_kernel_list *list);
 
 /* Builds the kernel's unit, which the caller frees, and a request for it with the other fields zero. */

@@ -63,7 +63,8 @@ static km_pool *pool_of(kmint_context *context) {
     return context->ahead.pool;
 }
 
-void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry) {
+void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry,
+                      const km_call *next, int count) {
     if (!km_jit_compiles_ahead(context->jit))
         return;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -72,7 +73,7 @@ void km_compile_ahead(kmint_context *context, const km_device *device, const km_
     pthread_mutex_lock(&mutex);
     km_pool *pool = exiting ? NULL : pool_of(context);
     if (pool && km_workload_add(&workload, *entry) == KMINT_OK &&
-        km_pool_add(pool, &workload, device) == KMINT_OK)
+        km_pool_add(pool, next, count, &workload, device) == KMINT_OK)
         km_pool_start(pool, delay_after_miss);
     pthread_mutex_unlock(&mutex);
     km_workload_free(&workload);

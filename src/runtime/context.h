@@ -115,8 +115,10 @@ kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, 
 
 /* ---- ahead.c ---- */
 
-/* Starts to compile the entry's kernels in the background, if the context's settings ask for that. */
-void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry);
+/* Starts to compile the entry's kernels in the background, if the context's settings ask for that. Those of
+ * the `count` launches that the caller will make `next` come first. */
+void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry,
+                      const km_call *next, int count);
 void km_compile_ahead_finish(kmint_context *context);
 
 /* ---- seen.c ---- */

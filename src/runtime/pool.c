@@ -77,10 +77,15 @@ km_pool *km_pool_create(km_jit *jit, km_pool_kind kind) {
     return pool;
 }
 
-kmint_status km_pool_add(km_pool *pool, const km_workload *workload, const km_device *device) {
+kmint_status km_pool_add(km_pool *pool, const km_call *calls, int count, const km_workload *workload,
+                         const km_device *device) {
     pthread_mutex_lock(&pool->mutex);
     pool->driver_version = device->driver_version;
-    kmint_status status = km_kernel_list_add(&pool->list, workload, device->arch);
+    kmint_status status = KMINT_OK;
+    for (int i = 0; i < count && status == KMINT_OK; i++)
+        status = km_kernel_list_add_problem(&pool->list, &calls[i].problem, device->arch);
+    if (status == KMINT_OK)
+        status = km_kernel_list_add(&pool->list, workload, device->arch);
     if (status == KMINT_OK && pool->kind == KM_POOL_PRELOAD &&
         !(pool->code = calloc(pool->list.count + 1, sizeof *pool->code)))
         status = km_out_of_memory();

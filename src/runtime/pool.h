@@ -18,8 +18,10 @@ km_pool *km_pool_create(km_jit *jit, km_pool_kind kind);
 /* Stops the pool first. Accepts NULL. */
 void km_pool_destroy(km_pool *pool);
 
-/* Queues the workload's kernels that the pool has not had before. A preload's pool takes one workload. */
-kmint_status km_pool_add(km_pool *pool, const km_workload *workload, const km_device *device);
+/* Queues the kernels that the pool has not had before: those of `count` calls, and then the workload's. A
+ * preload's pool takes one workload. */
+kmint_status km_pool_add(km_pool *pool, const km_call *calls, int count, const km_workload *workload,
+                         const km_device *device);
 
 /* Starts threads, which end when the queue is empty. They compile nothing for the first `delay` seconds. */
 void km_pool_start(km_pool *pool, double delay);

@@ -5,21 +5,24 @@
 /* What a plan is made for. */
 typedef struct plan_request {
     const km_problem *problem;
-    const km_recipe *recipe; /* NULL for the op's own choice */
-    const km_problem *whole; /* the entry of the sequence that the problem is a part of, or NULL */
-    bool for_call;           /* only a call may fall back, or have its entry compiled ahead */
-    km_request kernel;       /* what its kernel's request starts from */
+    const km_recipe *recipe;  /* NULL for the op's own choice */
+    const km_sequence *whole; /* that the problem is a part of, or NULL */
+    int part;                 /* which of its launches */
+    bool for_call;            /* only a call may fall back, or have its entry compiled ahead */
+    km_request kernel;        /* what its kernel's request starts from */
 } plan_request;
 
 typedef struct missed_entry {
     kmint_context *context;
     const km_device *device;
     const km_problem *entry;
+    const km_call *next; /* the call's later launches */
+    int next_count;
 } missed_entry;
 
 static kmint_status compile_ahead(void *user) {
     const missed_entry *missed = user;
-    km_compile_ahead(missed->context, missed->device, missed->entry);
+    km_compile_ahead(missed->context, missed->device, missed->entry, missed->next, missed->next_count);
     return KMINT_OK;
 }
 
@@ -35,8 +38,12 @@ __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const
         draft.recipe = *request.recipe;
     else
         KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
-    const km_problem entry = request.whole ? *request.whole : draft.op->entry_of(problem);
-    missed_entry missed = {context, &device, &entry};
+    const km_problem entry = request.whole ? request.whole->entry : draft.op->entry_of(problem);
+    missed_entry missed = {context, &device, .entry = &entry};
+    if (request.whole) {
+        missed.next = request.whole->calls + request.part + 1;
+        missed.next_count = request.whole->count - request.part - 1;
+    }
     if (request.for_call)
         request.kernel = (km_request){.before_compile = compile_ahead, .user = &missed};
     const kmint_status status = km_plan_load(context, &device, &entry, request.kernel, &draft);
@@ -84,7 +91,7 @@ kmint_status km_plans_for_sequence(kmint_context *context, const km_sequence *se
         km_plan *found = find_for_call(context, &key);
         if (!found)
             KM_TRY(add_plan(context, &key,
-                            (plan_request){problem, .whole = &sequence->entry, .for_call = true}, &found));
+                            (plan_request){problem, .whole = sequence, .part = i, .for_call = true}, &found));
         plans[i] = found;
     }
     const km_plan *of_entry;

@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "jit/settings.h"
 #include "jit/user/source.h"
-#include "runtime/runtime.h"
+#include "runtime/context.h"
 #include "support/calls.h"
 #include "support/fake_cuda/state.h"
 #include "support/fallback.h"
@@ -70,6 +70,23 @@ static const km_arch *h100(void) {
     const km_arch *arch;
     KM_ASSERT_OK(km_arch_find("h100", &arch));
     return arch;
+}
+
+Test(compiling, a_calls_later_launches_are_compiled_before_the_rest_of_its_entry) {
+    const kmint_gemm_args args = km_small_gemm(24);
+    km_call next;
+    km_workload workload = {0};
+    KM_ASSERT_OK(km_op_gemm.describe(&args, &next));
+    KM_ASSERT_OK(km_workload_add(&workload, km_op_gemm.entry_of(&next.problem)));
+    context = km_server_context(KMINT_COMPILE_ON_MISS, &warnings);
+    km_pool *pool = km_pool_create(context->jit, KM_POOL_AHEAD);
+    KM_ASSERT_OK(km_pool_add(pool, &next, 1, &workload, &(km_device){.arch = h100()}));
+    cr_assert(km_pool_compile_next(pool));
+    km_pool_destroy(pool);
+    km_workload_free(&workload);
+
+    KM_ASSERT_OK(kmint_gemm(context, &args, NULL));
+    cr_assert(km_test_stats(context).compiled == 1 && km_test_stats(context).cache_hits == 1);
 }
 
 Test(compiling, two_seconds_of_waiting_are_reported_once_with_the_command_that_warms) {
