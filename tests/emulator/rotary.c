@@ -7,18 +7,25 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { TOKENS = 5, QUERY_HEADS = 5, KEY_HEADS = 2, VALUES = QUERY_HEADS + KEY_HEADS };
+enum { MOST_TOKENS = 1200, QUERY_HEADS = 5, KEY_HEADS = 2, VALUES = QUERY_HEADS + KEY_HEADS };
 enum { HEADS = VALUES + KEY_HEADS, LENGTH = 9, SLOTS = 7, UNWRITTEN = 77 };
 
-/* The last two are outside the table. */
-static const int64_t wide_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
-static const int32_t narrow_positions[TOKENS] = {3, 0, LENGTH - 1, LENGTH, -1};
-/* The second and the third are outside the cache. */
-static const int64_t wide_slots[TOKENS] = {SLOTS - 1, -1, SLOTS, 2, 0};
-static const int32_t narrow_slots[TOKENS] = {SLOTS - 1, -1, SLOTS, 2, 0};
+static int64_t wide_positions[MOST_TOKENS], wide_slots[MOST_TOKENS];
+static int32_t narrow_positions[MOST_TOKENS], narrow_slots[MOST_TOKENS];
+
+/* Some positions are outside the table, and most slots outside the cache. */
+static void fill_indices(void) {
+    static const int32_t positions[] = {3, 0, LENGTH - 1, LENGTH, -1}, slots[] = {SLOTS - 1, -1, SLOTS, 2, 0};
+    for (size_t i = 0; i < MOST_TOKENS; i++) {
+        wide_positions[i] = narrow_positions[i] = positions[i % KM_COUNT(positions)];
+        wide_slots[i] = narrow_slots[i] = i < KM_COUNT(slots) ? slots[i] : -1;
+    }
+}
+
+TestSuite(emulated_rotary, .init = fill_indices);
 
 typedef struct shape {
-    int64_t width, rotary_width;
+    int64_t tokens, width, rotary_width;
 } shape;
 
 static void *random_values(kmint_dtype dtype, int64_t count, uint64_t seed) {
@@ -28,12 +35,12 @@ static void *random_values(kmint_dtype dtype, int64_t count, uint64_t seed) {
     return data;
 }
 
-static kmint_tensor heads_of(char *fused, kmint_dtype dtype, int64_t width, int64_t first, int64_t heads) {
-    return (kmint_tensor){fused + first * width * km_dtype_bytes(dtype),
+static kmint_tensor heads_of(char *fused, kmint_dtype dtype, shape s, int64_t first, int64_t heads) {
+    return (kmint_tensor){fused + first * s.width * km_dtype_bytes(dtype),
                           dtype,
                           3,
-                          {TOKENS, heads, width},
-                          {HEADS * width, width, 1}};
+                          {s.tokens, heads, s.width},
+                          {HEADS * s.width, s.width, 1}};
 }
 
 /* Element `i` of the fused tensor after the call. Its last heads, the values, stay as they are. */
@@ -74,7 +81,7 @@ static int count_miscached(const kmint_tensor *cache, const kmint_tensor *heads)
     int wrong = 0;
     for (int64_t i = 0, slot = cache->strides[0]; cache->data && i < SLOTS * slot; i++) {
         double wanted = UNWRITTEN;
-        for (int token = 0; token < TOKENS; token++)
+        for (int token = 0; token < heads->shape[0]; token++)
             if (wide_slots[token] == i / slot)
                 wanted = km_get(heads->data, heads->dtype, (size_t)(token * heads->strides[0] + i % slot));
         wrong += differ(km_get(cache->data, cache->dtype, (size_t)i), wanted);
@@ -83,7 +90,7 @@ static int count_miscached(const kmint_tensor *cache, const kmint_tensor *heads)
 }
 
 static void check(const char *target, kmint_dtype dtype, shape s, int variant) {
-    const int64_t count = s.width * HEADS * TOKENS;
+    const int64_t count = s.width * HEADS * s.tokens;
     const bool in_place = variant & 2;
     char *before = random_values(dtype, count, 1), *after = random_values(dtype, count, 1);
     for (int64_t i = 0; !in_place && i < count; i++)
@@ -91,20 +98,20 @@ static void check(const char *target, kmint_dtype dtype, shape s, int variant) {
             km_put(after, dtype, (size_t)i, UNWRITTEN);
     char *input = in_place ? after : before;
     kmint_rotary_args args = {.size = sizeof args,
-                              .query = heads_of(input, dtype, s.width, 0, QUERY_HEADS),
-                              .key = heads_of(input, dtype, s.width, QUERY_HEADS, KEY_HEADS),
-                              .positions = in_place ? kmint_vector(wide_positions, KMINT_I64, TOKENS)
-                                                    : kmint_vector(narrow_positions, KMINT_I32, TOKENS),
+                              .query = heads_of(input, dtype, s, 0, QUERY_HEADS),
+                              .key = heads_of(input, dtype, s, QUERY_HEADS, KEY_HEADS),
+                              .positions = in_place ? kmint_vector(wide_positions, KMINT_I64, s.tokens)
+                                                    : kmint_vector(narrow_positions, KMINT_I32, s.tokens),
                               .table = kmint_matrix(random_values(KMINT_F32, LENGTH * s.rotary_width, 2),
                                                     KMINT_F32, LENGTH, s.rotary_width),
-                              .query_out = heads_of(after, dtype, s.width, 0, QUERY_HEADS),
-                              .key_out = heads_of(after, dtype, s.width, QUERY_HEADS, KEY_HEADS),
+                              .query_out = heads_of(after, dtype, s, 0, QUERY_HEADS),
+                              .key_out = heads_of(after, dtype, s, QUERY_HEADS, KEY_HEADS),
                               .interleaved = variant & 1,
                               .inverse = variant >> 2 & 1};
     if (variant & 8) {
-        args.value = heads_of(input, dtype, s.width, VALUES, KEY_HEADS);
-        args.slots = args.inverse ? kmint_vector(wide_slots, KMINT_I64, TOKENS)
-                                  : kmint_vector(narrow_slots, KMINT_I32, TOKENS);
+        args.value = heads_of(input, dtype, s, VALUES, KEY_HEADS);
+        args.slots = args.inverse ? kmint_vector(wide_slots, KMINT_I64, s.tokens)
+                                  : kmint_vector(narrow_slots, KMINT_I32, s.tokens);
         args.key_cache = new_cache(dtype, s.width);
         args.value_cache = new_cache(dtype, s.width);
     }
@@ -124,10 +131,16 @@ static void check(const char *target, kmint_dtype dtype, shape s, int variant) {
 
 static void check_shapes(const char *target, kmint_dtype dtype) {
     /* Whole runs; idle lanes and unturned columns; partial runs; a single pair; several steps. */
-    static const shape shapes[] = {{128, 128}, {192, 48}, {80, 20}, {21, 18}, {2, 2}, {1056, 1040}};
+    static const shape shapes[] = {{5, 128, 128}, {5, 192, 48}, {5, 80, 20},
+                                   {5, 21, 18},   {5, 2, 2},    {5, 1056, 1040}};
     for (size_t i = 0; i < KM_COUNT(shapes); i++)
         for (int variant = 0; variant < 16; variant++)
             check(target, dtype, shapes[i], variant);
+    /* With this many tokens, a team takes several heads. */
+    for (int variant = 1; variant < 16; variant += 3) {
+        check(target, dtype, (shape){MOST_TOKENS, 24, 16}, variant);
+        check(target, dtype, (shape){MOST_TOKENS, 21, 18}, variant);
+    }
 }
 
 Test(emulated_rotary, warp_32) {

@@ -108,13 +108,13 @@ typedef struct km_route_params {
 enum { KM_ROTARY_THREADS = 128 }; /* in a block */
 
 typedef struct km_rotary_params {
-    km_team_params team; /* a batch is a token, whose rows are its query, key and value heads */
+    km_team_params team; /* a batch is a token, and its rows are the teams of its query, key and value */
     km_team_view key, key_out, positions, table;
     km_team_view value, slots, key_cache, value_cache; /* a cache's batch is a slot */
     unsigned cache_slots;                              /* zero without a cache */
-    unsigned query_heads;
-    unsigned turned_heads; /* the query's and the key's */
-    unsigned pairs;        /* of columns that are turned, in each head */
+    unsigned query_heads, key_heads, heads_per_team;
+    unsigned query_teams, key_teams; /* for each token. The value has as many as the key */
+    unsigned pairs;                  /* of columns that are turned, in each head */
     unsigned table_rows;
     unsigned positions_are_i64, slots_are_i64, interleaved, inverse;
 } km_rotary_params;

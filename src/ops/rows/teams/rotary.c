@@ -9,6 +9,10 @@
 /* A team has a thread for each run of pairs, up to the lanes of the narrowest warp. */
 enum { RUN = 8, LARGEST_TEAM = 32 };
 
+/* From MANY_HEADS in a call, which fill a GPU, a team takes SHARING_HEADS, so that they share a load of
+ * angles. */
+enum { MANY_HEADS = 8192, SHARING_HEADS = 4 };
+
 enum { DTYPE };
 
 static const km_field fields[] = {[DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE}, {0}};
@@ -104,8 +108,7 @@ static kmint_status describe(const void *arguments, km_call *call) {
     const bool has_key = km_tensor_given(&args->key);
     const bool has_cache = km_tensor_given(&args->slots);
     const int64_t tokens = args->query.shape[0], key_heads = has_key ? args->key.shape[1] : 0;
-    const int64_t turned_heads = args->query.shape[1] + key_heads;
-    const int64_t heads = turned_heads + (has_cache ? key_heads : 0);
+    const int64_t query_heads = args->query.shape[1], heads = query_heads + (1 + has_cache) * key_heads;
     const int64_t pairs = args->table.shape[1] / 2, runs = km_ceil_div(pairs, RUN);
     const int64_t team_size = km_min(km_ceil_pow2(runs), LARGEST_TEAM);
     /* Threads are counted in 32 bits. */
@@ -115,11 +118,15 @@ static kmint_status describe(const void *arguments, km_call *call) {
                        " heads each; at this width a call takes %" PRId64 " heads in all",
                        tokens, heads, KM_LARGEST_SIZE / team_size);
 
+    const int64_t heads_per_team = tokens * heads < MANY_HEADS ? 1 : SHARING_HEADS;
     km_rotary_params *params = (km_rotary_params *)call->params;
     *params = (km_rotary_params){.team = km_team_start(&args->query, args->query.shape[2]),
                                  .positions = km_team_view_of(&(km_team_params){0}, &args->positions),
-                                 .query_heads = (unsigned)args->query.shape[1],
-                                 .turned_heads = (unsigned)turned_heads,
+                                 .query_heads = (unsigned)query_heads,
+                                 .key_heads = (unsigned)key_heads,
+                                 .heads_per_team = (unsigned)heads_per_team,
+                                 .query_teams = (unsigned)km_ceil_div(query_heads, heads_per_team),
+                                 .key_teams = (unsigned)km_ceil_div(key_heads, heads_per_team),
                                  .pairs = (unsigned)pairs,
                                  .table_rows = (unsigned)args->table.shape[0],
                                  .positions_are_i64 = args->positions.dtype == KMINT_I64,
@@ -140,8 +147,8 @@ static kmint_status describe(const void *arguments, km_call *call) {
         params->slots_are_i64 = args->slots.dtype == KMINT_I64;
         params->cache_slots = (unsigned)args->key_cache.shape[0];
     }
-    team->rows = (unsigned)heads;
-    team->all_rows = (uint64_t)(tokens * heads);
+    team->rows = params->query_teams + (1U + has_cache) * params->key_teams;
+    team->all_rows = (uint64_t)tokens * team->rows;
     team->team_size = (unsigned)team_size;
     team->team_shift = (unsigned)__builtin_ctz(team->team_size);
     team->teams = KM_ROTARY_THREADS / team->team_size;

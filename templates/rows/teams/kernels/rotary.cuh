@@ -1,4 +1,4 @@
-// The rotary embedding of queries and keys. A row is one head of one token, and a team of lanes takes it.
+// The rotary embedding of queries and keys. A team of lanes takes a few adjacent heads of one token.
 // Each pair of columns (x, y) is turned by its angle at the token's position, in FP32, and rounded once:
 //     x' = fma(x, cos, -rn(y * sin))    y' = fma(y, cos, rn(x * sin))
 // With a KV cache, a turned key also goes to its token's slot, and further teams copy the values there.
@@ -40,10 +40,18 @@ KM_DEVICE u64 index_of(u32 token, const km_team_view &vector, bool is_i64) {
 
 template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> team) {
     using Head = Row<IN_DTYPE, HELD>;
-    const bool is_query = team.row < p.query_heads, is_value = team.row >= p.turned_heads;
-    team.row -= is_query ? 0 : is_value ? p.turned_heads : p.query_heads;
-    const Head input = team.template row_of<IN_DTYPE>(is_query ? p.team.input : is_value ? p.value : p.key);
-    const Head out = team.template row_of<IN_DTYPE>(is_query ? p.team.out : p.key_out, !is_value);
+    const bool is_query = team.row < p.query_teams, is_value = team.row >= p.query_teams + p.key_teams;
+    team.row -= is_query ? 0 : p.query_teams + (is_value ? p.key_teams : 0);
+    team.row *= p.heads_per_team;
+    const u32 heads = smaller(p.heads_per_team, (is_query ? p.query_heads : p.key_heads) - team.row);
+    // Each of these gives the team's i-th head.
+    const auto heads_of = [&](const km_team_view &view, bool present) {
+        return [first = team.template row_of<IN_DTYPE>(view, present), stride = view.row_stride](u32 i) {
+            return Head{first.start + i * stride, first.stride, first.length, first.present};
+        };
+    };
+    const auto input = heads_of(is_query ? p.team.input : is_value ? p.value : p.key, true);
+    const auto out = heads_of(is_query ? p.team.out : p.key_out, !is_value);
     const u32 first_end = p.interleaved ? 2 * p.pairs : p.pairs, second_start = p.interleaved ? RUN : p.pairs;
     const auto first_column = [&](u32 pair) { return p.interleaved ? 2 * pair : pair; };
     const auto load = [&](const Head &head, u32 pair) {
@@ -54,8 +62,8 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
         columns_of(head, 0, first_end).store(first_column(pair), pairs.first);
         columns_of(head, second_start, 2 * p.pairs).store(first_column(pair), pairs.second);
     };
-    const auto copy_unturned = [&](const Head &to) {
-        const Head unturned = columns_of(input, 2 * p.pairs, input.length);
+    const auto copy_unturned = [&](const Head &from, const Head &to) {
+        const Head unturned = columns_of(from, 2 * p.pairs, from.length);
 #pragma unroll 1
         for (u32 step = 0; team.column(step) < unturned.length; step++)
             columns_of(to, 2 * p.pairs, to.length).store(team.column(step), unturned.load(team.column(step)));
@@ -65,7 +73,7 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
         return;
 
     // These loads need not wait for the position.
-    const auto inputs = hold_runs(team, [&](u32 pair) { return load(input, pair); });
+    const auto first_head = hold_runs(team, [&](u32 pair) { return load(input(0), pair); });
     const u64 slot =
         !is_query && p.cache_slots ? index_of(team.batch, p.slots, p.slots_are_i64) : p.cache_slots;
     const u64 position = index_of(team.batch, p.positions, p.positions_are_i64);
@@ -75,28 +83,36 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
                                    p.table.column_stride, 2 * p.pairs, !is_value};
     const float sin_factor = !in_table ? bits_float(0x7fffffffu) : p.inverse ? -1.0f : 1.0f;
     team.batch = u32(slot);
-    const Head cached =
-        team.template row_of<IN_DTYPE>(is_value ? p.value_cache : p.key_cache, slot < p.cache_slots);
+    const auto cached = heads_of(is_value ? p.value_cache : p.key_cache, slot < p.cache_slots);
 
     team.walk([&](int held, u32 pair) {
         const Run<F32> cos = columns_of(angles, 0, p.pairs).load(pair);
         const Run<F32> stored_sin = columns_of(angles, p.pairs, 2 * p.pairs).load(pair);
         const Run<F32> sin = rounded_run<F32>([&](int i) { return mul_rn(stored_sin[i], sin_factor); });
-        const Pairs in = inputs(held, pair);
-        const Pairs result = is_value        ? in
-                             : p.interleaved ? turn<true>(in, cos, sin)
-                                             : turn<false>(in, cos, sin);
-        store(out, pair, result);
-        store(cached, pair, result);
+        Pairs next = HELD ? first_head(held, pair) : Pairs{}; // a team that holds runs loads a head ahead
+#pragma unroll 1
+        for (u32 i = 0; i < heads; i++) {
+            Pairs pairs = HELD ? next : load(input(i), pair);
+            if (HELD && i + 1 < heads)
+                next = load(input(i + 1), pair);
+            if (!is_value)
+                pairs = p.interleaved ? turn<true>(pairs, cos, sin) : turn<false>(pairs, cos, sin);
+            store(out(i), pair, pairs);
+            store(cached(i), pair, pairs);
+        }
     });
 
-    if (out.present && out.start != input.start)
-        copy_unturned(out);
-    if (cached.present)
-        copy_unturned(cached);
+#pragma unroll 1
+    for (u32 i = 0; 2 * p.pairs < p.team.columns && i < heads; i++) {
+        if (!is_value && out(i).start != input(i).start)
+            copy_unturned(input(i), out(i));
+        if (cached(i).present)
+            copy_unturned(input(i), cached(i));
+    }
 }
 
-// Other architectures need more registers than seven blocks on an SM would leave.
-KM_KERNEL(KM_ROTARY_THREADS, KM_ARCH == 90 ? 7 : 5) kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
+// As many blocks on an SM as leave enough registers.
+KM_KERNEL(KM_ROTARY_THREADS, KM_ARCH == 90 && IN_DTYPE != F32 ? 5 : 4)
+kmint_rotary_kernel(KM_PARAMS(km_rotary_params) p) {
     with_team(p.team, [&](const auto &team) { embed(p, team); });
 }
