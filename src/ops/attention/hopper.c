@@ -89,7 +89,7 @@ static void choose_stages(const km_arch *arch, tiling *tile) {
 
     /* A short tile has a ring of keys and one of values. */
     const int rings = is_short(tile) && !tile->values_in_keys ? 2 : 1;
-    const int64_t bytes = stage_chunks(tile) * 64 * tile->block_keys * tile->cache_bytes;
+    const int64_t bytes = km_max(stage_chunks(tile) * 64 * tile->block_keys * tile->cache_bytes, 1);
     const int64_t wanted = km_max(km_ceil_div(MOST_BYTES_IN_FLIGHT, bytes), FEWEST_OVERLAPPED_STAGES);
     tile->stages = (int)km_min(km_round_up(wanted, rings), MOST_STAGES);
     while (shared_bytes(tile) > arch->shared_bytes)

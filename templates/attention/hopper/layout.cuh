@@ -23,7 +23,8 @@ KM_CONSTANT(SHARED_BYTES);
 
 constexpr bool SHORT_TILE = TILE_ROWS == 16;
 constexpr int LOADER_THREADS = LOADERS * 128, THREADS = (LOADERS + CONSUMERS + PLANNERS) * 128;
-// Short and medium tiles, the ones with a planner, hold all of a request's rows.
+// Short and medium tiles, the ones with a planner, hold all of a request's rows. Their keys should not push
+// the partial results, the page table and the code out of L2.
 constexpr bool READS_KEYS_ONCE = PLANNERS;
 constexpr int KEY_CHUNKS = (HEAD_SIZE + 63) / 64, VALUE_CHUNKS = (VALUE_SIZE + 63) / 64;
 

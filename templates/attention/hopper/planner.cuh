@@ -56,8 +56,9 @@ KM_DEVICE void list_after(ListPosition position, const PlannedItem &item) {
     }
 }
 
-// For a warpgroup that only plans. An item takes about a microsecond, in which a loader would issue no copy.
-// It lists an item once the loader has taken the one before, which that tells on the entry's empty barrier.
+// For a warpgroup that only plans. Planning an item takes about a microsecond, in which a loader would issue
+// no copy. An item is listed once the loader has taken the one before, and arrived on that entry's empty
+// barrier.
 KM_DEVICE void plan_ahead(const km_attention_params &p, int warp) {
     ListPosition position = before_first_item();
     for_each_pass([&](u32 suspects) {

@@ -2,8 +2,8 @@
 // which the consumers read: each block's keys, and then the values of the block before, even if that was
 // another item's.
 //
-// Copies arrive on a barrier once they have landed. The PTX ISA asks for a proxy fence between such writes
-// and wgmma. None follows here, as in CUTLASS's cp.async main loop for sm_90.
+// cp.async's copies arrive on a barrier once they have landed. The PTX ISA asks for a proxy fence between
+// such writes and wgmma. None follows here, as in CUTLASS's cp.async main loop for sm_90.
 #pragma once
 
 #include "attention/hopper/loader/queries.cuh"
