@@ -632,7 +632,7 @@ typedef struct kmint_sum_args {
     int32_t root;        /* nonzero for the square root of that quotient */
 
     /* Optional, so that many blocks share a long row: a power of two from 16 up, which cuts each row into at
-     * most 16384 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
+     * most 65535 slices of that many columns. kmint_row_sum then writes a column of `out` for each slice. If
      * those are FP32, their kmint_row_sum has the bits of the whole row's, and its `out` may be BF16 or FP16
      * too. kmint_cumsum needs them as `slice_sums`. */
     int64_t slice_columns;

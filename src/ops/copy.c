@@ -7,6 +7,10 @@
 enum { DTYPE };
 enum { RANK = 4 };
 
+/* Along a dimension up to this long, a warp covers several whole lines. It then reads and writes adjacent
+ * elements along both of a tile's sides. */
+enum { VERY_SHORT = 8 };
+
 static const km_field fields[] = {[DTYPE] = {.name = "dtype", .kind = KM_FIELD_DTYPE}, {0}};
 
 static const km_operand operands[] = {
@@ -52,9 +56,10 @@ static km_copy_view view_of(const kmint_tensor4 *tensor, const int order[RANK]) 
 static kmint_status lay_out_tiles(const kmint_tensor4 *out, km_copy_params *params) {
     enum { SHORTEST = KM_COPY_TILE / KM_COPY_THREADS, USUAL = 64 };
     const unsigned *sizes = params->out.sizes;
-    params->transposes = sizes[1] > 1 && (sizes[0] == 1 || params->out.strides[1] < params->out.strides[0]);
+    const bool is_very_short = sizes[0] <= VERY_SHORT;
+    params->transposes = !is_very_short && params->out.strides[1] < params->out.strides[0];
     const int64_t least_height = km_min(km_max(km_ceil_pow2(sizes[1]), SHORTEST), USUAL);
-    const int64_t width = km_min(km_max(km_ceil_pow2(sizes[0]), SHORTEST), KM_COPY_TILE / least_height);
+    const int64_t width = km_min(km_ceil_pow2(sizes[0]), KM_COPY_TILE / least_height);
     const int64_t sides[RANK] = {width, KM_COPY_TILE / width, 1, 1};
     int64_t tiles = 1;
     for (int i = 0; i < RANK; i++) {
@@ -92,6 +97,11 @@ static kmint_status describe(const void *arguments, km_call *call) {
     int order[RANK] = {0, 1, 2, 3};
     move_closest(input, order, 0);
     move_closest(out, order, 1);
+    if (size_of(out, order[1]) <= VERY_SHORT && size_of(out, order[1]) < size_of(out, order[0])) {
+        const int longer = order[0];
+        order[0] = order[1];
+        order[1] = longer;
+    }
     km_copy_params *params = (km_copy_params *)call->params;
     *params = (km_copy_params){.input = view_of(input, order), .out = view_of(out, order)};
     KM_TRY(lay_out_tiles(out, params));

@@ -19,7 +19,7 @@ template <int FAST> struct Walk {
     KM_METHOD Walk(const km_copy_params &p, const km_copy_view &view, const u32 (&corner)[4]) {
         const u32 shift = p.tile_shifts[FAST], lines = KM_COPY_THREADS >> shift;
         const u32 along = threadIdx.x % (1u << shift), line = threadIdx.x >> shift;
-        const u32 pitches[] = {1, (1u << p.tile_shifts[0]) + 1};
+        const u32 pitches[] = {1, (1u << p.tile_shifts[0]) + p.transposes};
         const u32 fast = corner[FAST] + along, slow = corner[SLOW] + line;
         slot = along * pitches[FAST] + line * pitches[SLOW];
         slot_step = lines * pitches[SLOW];

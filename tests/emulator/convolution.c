@@ -49,11 +49,11 @@ static void unravel(int64_t number, const int64_t *shape, int rank, int64_t *ind
 static const int in_order[] = {0, 1, 2, 3}, in_planes[] = {0, 2, 3, 1}, reversed[] = {3, 2, 1, 0};
 
 Test(emulated_copy, any_layout_with_zeros_around_it) {
-    static const int64_t shapes[][2][4] = {{{2, 70, 1, 75}, {2, 70, 1, 80}},
-                                           {{3, 300, 2, 3}, {3, 300, 2, 8}},
-                                           {{1, 1, 1, 5000}, {1, 1, 1, 5000}},
-                                           {{1, 1, 1, 1}, {2, 3, 4, 5}},
-                                           {{2, 0, 3, 4}, {2, 9, 3, 4}}};
+    static const int64_t shapes[][2][4] = {
+        {{2, 70, 1, 75}, {2, 70, 1, 80}},   {{3, 300, 2, 3}, {3, 300, 2, 8}},
+        {{1, 1, 1, 5000}, {1, 1, 1, 5000}}, {{2, 2500, 1, 2}, {2, 2500, 1, 2}},
+        {{1, 300, 1, 9}, {1, 300, 1, 9}},   {{1, 1, 1, 1}, {2, 3, 4, 5}},
+        {{2, 0, 3, 4}, {2, 9, 3, 4}}};
     const int *const orders[] = {in_order, in_planes, reversed};
     for (size_t i = 0; i < 9 * KM_COUNT(shapes); i++) {
         const kmint_dtype dtype = i % 2 ? KMINT_F32 : KMINT_F16;
@@ -164,8 +164,10 @@ static void check_layer(const layer *l, kmint_dtype dtype, km_emulation emulatio
 }
 
 static void check_layers(const char *target, kmint_dtype dtype) {
+    static const int filters[KM_COUNT(layers)] = {96, 512, 192};
     for (size_t i = 0; i < 4 * KM_COUNT(layers); i++)
-        check_layer(&layers[i / 4], dtype, (km_emulation){target, i % 3 == 0, enlarge, i & 2 ? 512 : 0, NULL},
+        check_layer(&layers[i / 4], dtype,
+                    (km_emulation){target, i % 3 == 0, enlarge, i & 2 ? filters[i / 4] : 0, NULL},
                     i & 1 ? in_planes : in_order);
 }
 

@@ -195,7 +195,7 @@ static void check_family(const char *target, kmint_dtype dtype) {
         check_softmax(input, KM_OP_SOFTMAX, emulation);
         check_greedy(input, emulation);
         check_mean(input, emulation);
-        static const int64_t short_widths[] = {1, 3, 21, 128, 509, 512};
+        static const int64_t short_widths[] = {1, 3, 21, 70, 128, 509, 512};
         for (size_t i = 0; i < 2 * KM_COUNT(short_widths); i++)
             check_short_softmax(input, short_widths[i / 2], i % 2, emulation);
     }

@@ -15,7 +15,7 @@ typedef struct shape {
 
 /* Several rows a thread; one; a team within a warp; a block; several steps; rows at every misalignment; then
  * spaced teams of 1, 16 and 128. */
-static const shape shapes[] = {{2, 1300, 5, false}, {2, 300, 13, false},  {1, 70, 100, false},
+static const shape shapes[] = {{2, 2300, 5, false}, {2, 300, 13, false},  {1, 70, 100, false},
                                {2, 1, 4096, false}, {1, 2, 24601, false}, {1, 9, 1201, false},
                                {3, 200, 8, true},   {2, 20, 1400, true},  {1, 3, 4500, true}};
 

@@ -97,7 +97,6 @@ Test(sums, the_largest_launches_cover_their_rows_within_the_kernels_limits) {
         cr_expect_geq(params->steps * team * 16, columns);
         cr_expect_geq((int64_t)call.grid[0] * call.grid[1] * (KM_SPACED_THREADS / team), rows);
         cr_expect_leq((int64_t)call.grid[0] * KM_SPACED_THREADS, UINT32_MAX);
-        cr_expect_leq(params->steps, team << KM_SUM_ROUND_BITS);
         cr_expect_leq(call.grid[1], UINT16_MAX);
     }
 }

@@ -8,7 +8,8 @@
 
 #define OP "convolution"
 
-/* A problem's fields. PIXELS, of all images and groups, and FILTERS, of one group, are powers of two. */
+/* A problem's fields. PIXELS, of all images and groups, is a power of two. FILTERS, of one group, is a
+ * multiple of FEWEST_FILTERS. */
 enum { DTYPE, PIXELS, FILTERS };
 enum { FEWEST_PIXELS = 256, MOST_PIXELS = 1 << 16, FEWEST_FILTERS = 32, MOST_FILTERS = 512 };
 
@@ -55,7 +56,7 @@ static kmint_status complete(km_problem *entry) {
 
 static kmint_status expand(const km_problem *entry, km_problem_visitor visit, void *user) {
     for (int32_t pixels = FEWEST_PIXELS; pixels <= MOST_PIXELS; pixels *= 2)
-        for (int32_t filters = FEWEST_FILTERS; filters <= MOST_FILTERS; filters *= 2)
+        for (int32_t filters = FEWEST_FILTERS; filters <= MOST_FILTERS; filters += FEWEST_FILTERS)
             KM_TRY(visit(&(km_problem){KM_OP_CONVOLUTION, {entry->field[DTYPE], pixels, filters}}, user));
     return KMINT_OK;
 }
@@ -161,8 +162,8 @@ static void describe_out(const kmint_tensor4 *out, km_gemm_params *params) {
     params->patches.out_image_stride = image;
 }
 
-static int32_t bucket(int64_t count, int64_t least, int64_t most) {
-    return (int32_t)km_min(km_max(km_ceil_pow2(count), least), most);
+static int32_t pixels_bucket(int64_t count) {
+    return (int32_t)km_min(km_max(km_ceil_pow2(count), FEWEST_PIXELS), MOST_PIXELS);
 }
 
 static kmint_status describe(const void *arguments, km_call *call) {
@@ -198,8 +199,8 @@ static kmint_status describe(const void *arguments, km_call *call) {
     call->problem =
         (km_problem){KM_OP_CONVOLUTION,
                      {[DTYPE] = dtype,
-                      [PIXELS] = bucket((int64_t)params->batch * params->m, FEWEST_PIXELS, MOST_PIXELS),
-                      [FILTERS] = bucket(params->n, FEWEST_FILTERS, MOST_FILTERS)}};
+                      [PIXELS] = pixels_bucket((int64_t)params->batch * params->m),
+                      [FILTERS] = (int32_t)km_min(km_round_up(params->n, FEWEST_FILTERS), MOST_FILTERS)}};
     return KMINT_OK;
 }
 

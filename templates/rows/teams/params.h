@@ -15,12 +15,16 @@ enum {
 enum {
     KM_SLICE_TEAM = 16,      /* with runs of 8, one step covers the 128 columns that share a block scale */
     KM_SPACED_THREADS = 512, /* in a block of spaced teams */
-    KM_SUM_STEP_BITS = 18,   /* the sum of a row takes at most 2 to this power of steps */
-    KM_SUM_ROUND_BITS = 9    /* and so many for each thread of its team */
+    KM_TEAM_BUFFERS = 2,     /* in its shared memory, each of a float for every thread */
+    KM_SUM_STEP_BITS = 18    /* the sum of a row takes at most 2 to this power of steps */
 };
 
-/* A row of at most so many columns is too little work for a thread, so each takes several such rows. */
-enum { KM_FEW_SUMMED_COLUMNS = 8, KM_FEW_SOFTMAX_COLUMNS = 4, KM_ROWS_PER_THREAD = 4 };
+/* A row of at most so many columns, or in a softmax of one run, is too little work for a thread. So each
+ * takes several such rows. */
+enum { KM_FEW_SUMMED_COLUMNS = 8, KM_ROWS_PER_THREAD = 8 };
+
+/* In the softmax of rows that are adjacent in memory, a thread may take so many adjacent columns. */
+enum { KM_SOFTMAX_STRETCH = 32 };
 
 /* [batch, rows, columns]. Strides count bytes. */
 typedef struct km_team_view {
@@ -88,6 +92,7 @@ typedef struct km_layer_norm_params {
 typedef struct km_short_softmax_params {
     km_team_params team;
     unsigned log_probabilities;
+    unsigned in_stretches; /* a thread's runs are adjacent, and make one KM_SOFTMAX_STRETCH */
 } km_short_softmax_params;
 
 enum { KM_ROUTE_WARPS = 4 }; /* in a block of the router; each has a token */

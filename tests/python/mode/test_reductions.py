@@ -85,7 +85,7 @@ def test_rows_that_are_too_long_for_one_launch(device, monkeypatch, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["sum", "var"])
-def test_a_team_that_takes_several_rounds_of_steps_gives_the_same_bits(monkeypatch, name):
+def test_slices_change_no_bit_of_a_very_long_row(monkeypatch, name):
     for x in (randn("cuda", 2, 13_000_001, dtype=F32), randn("cuda", 400_001, 40, dtype=F32).T):
         with kmint.batch_invariant(), monkeypatch.context() as patch:
             sliced = OPERATORS[name](x)

@@ -10,9 +10,6 @@
 
 enum { RUN = 16 };
 
-/* A team of any size can add up half of so many sums of slices, as a running sum needs. */
-enum { MOST_SLICES = 2 * RUN << KM_SUM_ROUND_BITS };
-
 /* A problem's fields. OUT_DTYPE is zero for the same as the input's. Only row_mean has COLUMNS, and only
  * row_sum FACTOR. */
 enum { COLUMNS, DTYPE, OUT_DTYPE, FACTOR };
@@ -53,8 +50,10 @@ static kmint_status start_call(const char *op, km_op_id kernel, const kmint_tens
 
 static kmint_status name_kernel(const char *template_name, const char *entry, const km_problem *problem,
                                 const km_arch *arch, km_recipe *recipe) {
-    const km_spaced_kernel kernel = {template_name, entry, RUN, .held_steps = 1};
+    const km_spaced_kernel kernel = {template_name, entry, RUN, 1, {"HAS_FACTOR", problem->field[FACTOR]}};
     km_spaced_choose(&kernel, problem->field[DTYPE], problem->field[OUT_DTYPE], arch, recipe);
+    recipe->block.shared_bytes +=
+        (KM_SUM_STEP_BITS + 1) * sizeof(float[KM_SPACED_THREADS]); /* for StepSums */
     return KMINT_OK;
 }
 
@@ -64,17 +63,16 @@ static void pack_teams(int64_t span, int64_t cheap, int few_columns, km_capacity
     enum { COALESCED_ROWS = 32 };
     const km_team_params *team = (const km_team_params *)call->params;
     const int64_t teams = (int64_t)team->all_rows * km_ceil_div(team->columns, span);
-    int64_t size = km_ceil_pow2(km_ceil_div(2 * (int64_t)capacity.sms * KM_SPACED_THREADS, teams));
+    const int64_t blocks_per_sm = span < team->columns ? 8 : 2;
+    int64_t size = km_ceil_pow2(km_ceil_div(blocks_per_sm * capacity.sms * KM_SPACED_THREADS, teams));
     if (km_rows_are_adjacent(team))
         size = km_min(size, KM_SPACED_THREADS / km_min(km_ceil_pow2(team->rows), COALESCED_ROWS));
-    else /* a block's teams take different rows */
-        size = km_max(km_max(size, cheap), KM_SPACED_THREADS / km_ceil_pow2((int64_t)team->all_rows));
+    else
+        size = km_max(size, cheap);
+    /* A block's teams take different rows, and a running sum counts the steps of the whole row. */
+    size = km_max(size, KM_SPACED_THREADS / km_ceil_pow2((int64_t)team->all_rows));
+    size = km_max(size, km_ceil_pow2(km_ceil_div(team->columns, RUN)) >> KM_SUM_STEP_BITS);
     size = km_min(size, km_min(km_ceil_pow2(km_ceil_div(span, RUN)), KM_SPACED_THREADS));
-    /* The limits on steps. A running sum counts those of the whole row. */
-    while (size * RUN << KM_SUM_STEP_BITS < team->columns && size * RUN < span)
-        size *= 2;
-    while (size * size * RUN << KM_SUM_ROUND_BITS < span)
-        size *= 2;
     km_spaced_pack(size, RUN, span, few_columns, call);
 }
 
@@ -129,12 +127,12 @@ static kmint_status count_slices(const char *op, const kmint_sum_args *args, int
     const int64_t width = args->slice_columns;
     const bool in_range = width >= RUN && width <= KM_LARGEST_SIZE;
     *slices = in_range ? km_ceil_div(km_columns_of(&args->input), width) : 1;
-    if (width != 0 && (!in_range || km_ceil_pow2(width) != width || *slices > MOST_SLICES))
+    if (width != 0 && (!in_range || km_ceil_pow2(width) != width || *slices > UINT16_MAX))
         return km_fail(KMINT_ERROR_INVALID,
                        "%s: input is %s and slice_columns is %" PRId64
                        "; it must be a power of two from %d up that "
                        "makes at most %d slices",
-                       op, km_shape_text(&args->input).text, width, RUN, MOST_SLICES);
+                       op, km_shape_text(&args->input).text, width, RUN, UINT16_MAX);
     return KMINT_OK;
 }
 
@@ -167,13 +165,7 @@ static kmint_status describe_row_sum(const void *arguments, km_call *call) {
 }
 
 static kmint_status choose_row_sum(const km_problem *problem, const km_arch *arch, km_recipe *recipe) {
-    const km_spaced_kernel kernel = {"rows/teams/kernels/row_sum.cuh",
-                                     "kmint_row_sum_kernel",
-                                     RUN,
-                                     1,
-                                     {"HAS_FACTOR", problem->field[FACTOR]}};
-    km_spaced_choose(&kernel, problem->field[DTYPE], problem->field[OUT_DTYPE], arch, recipe);
-    return KMINT_OK;
+    return name_kernel("rows/teams/kernels/row_sum.cuh", "kmint_row_sum_kernel", problem, arch, recipe);
 }
 
 /* The first member that is set and that only row_sum takes, or NULL. */

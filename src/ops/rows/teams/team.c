@@ -75,7 +75,7 @@ void km_spaced_choose(const km_spaced_kernel *kernel, int32_t dtype, int32_t out
                                   {"OUT_DTYPE", out_dtype ? out_dtype : dtype},
                                   kernel->constant},
                     .block = {.threads = {KM_SPACED_THREADS, 1, 1},
-                              .shared_bytes = 2 * sizeof(float) * KM_SPACED_THREADS,
+                              .shared_bytes = KM_TEAM_BUFFERS * sizeof(float) * KM_SPACED_THREADS,
                               .dependent_launch = arch->dependent_launch}};
 }
 

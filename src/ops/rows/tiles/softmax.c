@@ -105,10 +105,13 @@ static kmint_status choose(const km_problem *problem, const km_arch *arch, km_re
 
 static void pack(const km_recipe *recipe, km_capacity capacity, km_call *call) {
     if (is_short(call->problem.field[KM_TILES_COLUMNS])) {
-        const int64_t columns = ((const km_team_params *)call->params)->columns,
-                      runs = km_ceil_div(columns, KM_LANE_VECTOR);
-        km_spaced_pack(km_min(km_ceil_pow2(runs), recipe->state[0]), KM_LANE_VECTOR, columns,
-                       KM_FEW_SOFTMAX_COLUMNS, call);
+        km_short_softmax_params *params = (km_short_softmax_params *)call->params;
+        const int64_t columns = params->team.columns, warp = recipe->state[0];
+        /* Spaced threads meet at barriers, so each takes more columns. A single step holds the row. */
+        params->in_stretches = km_rows_are_adjacent(&params->team) && columns <= warp * KM_LANE_VECTOR;
+        const int run = params->in_stretches ? KM_SOFTMAX_STRETCH : KM_LANE_VECTOR;
+        km_spaced_pack(km_min(km_ceil_pow2(km_ceil_div(columns, run)), warp), run, columns, KM_LANE_VECTOR,
+                       call);
     } else {
         km_tiles_pack(recipe, capacity, call);
     }

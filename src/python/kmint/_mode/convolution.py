@@ -70,6 +70,9 @@ def _packed(x: Tensor) -> Tensor:
         return x
     *leading, channels = x.shape
     shape = *leading, channels + -channels % (_PACKET_BYTES // x.itemsize)
+    if x.is_contiguous():  # the kernel's tiles span only two dimensions
+        rows = x.view(-1, channels)
+        return call("copy", input=rows, out=((len(rows), shape[-1]), x.dtype, x.device))[0].view(shape)
     return call("copy", input=x, out=(shape, x.dtype, x.device))[0]
 
 

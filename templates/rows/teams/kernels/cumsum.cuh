@@ -3,19 +3,22 @@
 // sums of values that are not negative never fall.
 #include "rows/teams/tree.cuh"
 
-// Gives `sums` the subtrees to the left of the block's slice. Each set bit of the slice's number stands for
-// one, which is the sum of a power of two of earlier slices.
-KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team, StepSums<KM_SUM_STEP_BITS> &sums) {
+// Gives StepSums the subtrees to the left of the block's slice. Each set bit of the slice's number stands for
+// one, which is the sum of a power of two of earlier slices. The largest comes first, since adding one up
+// overwrites the levels below its own.
+KM_DEVICE void start_slice(const km_sum_params &p, Team<> &team) {
     const u32 slice_start = team.first - team.rank * RUN;
 #pragma unroll 1
-    for (u32 end = blockIdx.z; end != 0; end &= end - 1) {
-        const u32 count = end & -end;
+    for (u32 start = 0, count = 1 << 15; start < blockIdx.z; count /= 2) {
+        if (!(blockIdx.z & count))
+            continue;
         Row<F32, false> earlier = team.row_of<F32>(p.slice_sums);
-        earlier.start += (end - count) * earlier.stride;
+        earlier.start += start * earlier.stride;
         earlier.length = team.live ? count : 0;
         const float sum = sum_row(team, (count - 1) / (team.size * RUN) + 1,
                                   [&](u32 column) { return earlier.load(column - slice_start); });
-        sums.set(count_bits(count * p.team.steps - 1), sum);
+        StepSums::level(count_bits(count * p.team.steps - 1)) = sum;
+        start += count;
     }
 }
 
@@ -32,7 +35,7 @@ KM_DEVICE void scan_run(const Run<IN_DTYPE> &x, float (&running)[RUN]) {
     }
 }
 
-KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
+KM_KERNEL(KM_SPACED_THREADS, 2) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) {
     float running[RUN] = {};
     const auto result = [&] { return rounded_run<OUT_DTYPE>([&](int i) { return running[i]; }); };
     wait_for_previous_kernel();
@@ -46,8 +49,7 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const auto out = team.row_of<OUT_DTYPE>(p.team.out);
-    StepSums<KM_SUM_STEP_BITS> sums;
-    start_slice(p, team, sums);
+    start_slice(p, team);
 #pragma unroll 1
     for (u32 step = 0; step < p.team.steps; step++) {
         scan_run(input.load_by_packets(team.column(step)), running);
@@ -65,8 +67,8 @@ KM_KERNEL(KM_SPACED_THREADS, 1) kmint_cumsum_kernel(KM_PARAMS(km_sum_params) p) 
             sum = add_rn(sum, sibling);
         }
         if (p.team.steps > 1 || blockIdx.z > 0) {
-            sums.for_each_before(blockIdx.z * p.team.steps + step, add_to_all);
-            sums.push(blockIdx.z * p.team.steps + step, sum);
+            StepSums::for_each_before(blockIdx.z * p.team.steps + step, add_to_all);
+            StepSums::push(blockIdx.z * p.team.steps + step, sum);
         }
         out.store(team.column(step), result());
     }

@@ -1,19 +1,20 @@
 // LayerNorm of each row, in FP32 and in three passes: the mean, the variance about that mean, and the output.
-// A row that takes one step is read once, and stays in registers.
+// A 16-bit row that takes one step is read once, and stays in registers. An FP32 one would not fit beside the
+// weights, and is read again from the cache.
 #include "rows/teams/tree.cuh"
 
-template <bool ONE_STEP> KM_DEVICE void normalize(const km_layer_norm_params &p) {
+KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
     Team<> team(p.team);
     const auto input = team.row_of<IN_DTYPE>(p.team.input);
     const float count = float(p.team.columns);
-    const u32 steps = ONE_STEP ? 1 : p.team.steps;
+    const u32 steps = p.team.steps;
     wait_for_previous_kernel();
     Run<IN_DTYPE> x;
     const float mean =
         div_rn(sum_row(team, steps, [&](u32 column) { return x = input.load(column); }), count);
 
     const auto deviations = [&](u32 column) {
-        if constexpr (!ONE_STEP)
+        if (steps > 1 || IN_DTYPE == F32)
             x = input.load(column);
         const int left = int(input.length - column);
         return rounded_run<F32>([&](int i) { return i < left ? add_rn(x[i], -mean) : 0.0f; });
@@ -43,11 +44,4 @@ template <bool ONE_STEP> KM_DEVICE void normalize(const km_layer_norm_params &p)
                                                      return result[i];
                                                  }));
     }
-}
-
-KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_params) p) {
-    if (p.team.steps == 1)
-        normalize<true>(p);
-    else
-        normalize<false>(p);
 }
