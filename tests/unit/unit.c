@@ -137,8 +137,8 @@ Test(unit, a_recipe_holds_only_the_files_that_it_reaches) {
     km_buffer names = {0};
     for (size_t i = 0; i < unit.header_count; i++)
         km_buffer_printf(&names, "%s ", unit.headers[i].name);
-    cr_assert_str_eq(names.data,
-                     "gemm/params.h primitives/amd.cuh primitives/divisor.h primitives/types.cuh ");
+    cr_assert_str_eq(names.data, "gemm/params.h gemm/schedule/choices.h primitives/amd.cuh "
+                                 "primitives/divisor.h primitives/types.cuh ");
     km_buffer_free(&names);
     km_unit_free(&unit);
 }
