@@ -46,6 +46,11 @@ KM_DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Starts the cache line at this address of global memory on its way to L2.
+KM_DEVICE void prefetch_line(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // A volatile store. The compiler would gather plain ones at the end of an unrolled loop, and hold all their
 // values in registers until then.
 KM_DEVICE void store_word(u32 to, u32 word) {

@@ -7,6 +7,8 @@ template <int DTYPE> KM_DEVICE u32 add_pair(u32 a, u32 b) {
     u32 sums;
     if constexpr (DTYPE == F16)
         asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+    else if constexpr (KM_ARCH >= 90)
+        asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
     else // a * 1 + b, since sm_80 has no BF16 add
         asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(a), "r"(0x3f803f80), "r"(b));
     return sums;

@@ -64,7 +64,8 @@ static void assert_compiles(variant v) {
      * empty one in its place. */
     const int found = occurrences(text, fp8 ? "QGMMA" : "HGMMA");
     const int per_block = constant(&recipe, "FLEXIBLE") ? 2 : 4; /* wide ones loop over a pair */
-    const int per_stage = per_block * constant(&recipe, "K_BLOCKS") * constant(&recipe, "MMAS");
+    const int passes = v.packing.format && constant(&recipe, "TILE_P") == 16 ? 2 : 1; /* of one loop */
+    const int per_stage = per_block * constant(&recipe, "K_BLOCKS") * constant(&recipe, "MMAS") / passes;
     cr_assert(found > 0 && found % per_stage == 0, "%s has %d wgmma, but a stage takes %d", compiled.name,
               found, per_stage);
     cr_expect(!strstr(text, "GMMA.64x8x16.F16 RZ"), "%s has an empty wgmma", compiled.name);
@@ -120,6 +121,8 @@ COMPILES(grouped_fp8_prefill, 32768, 7168, 256, 256, .a = KMINT_E4M3, .block_sca
 COMPILES(int4_one_token, 1, 4096, 4096, .packing = {KMINT_WEIGHT_INT4, 128})
 COMPILES(int4_prefill, 1024, 28672, 4096, .a = KMINT_F16, .gate = true,
          .packing = {KMINT_WEIGHT_INT4_ZEROS, 128})
+COMPILES(nvfp4_narrow_layer, 16, 1280, 8192, .packing = {KMINT_WEIGHT_NVFP4, 16})
+COMPILES(int4_experts_one_token, 8, 512, 7168, 512, .packing = {KMINT_WEIGHT_INT4_ZEROS, 32}, FIRST_PRODUCT)
 COMPILES(nvfp4_unaligned, 1, 16, 16, .unaligned = true, .packing = {KMINT_WEIGHT_NVFP4, 16})
 COMPILES(mxfp4_experts_decode, 256, 5760, 2880, 128, .packing = {KMINT_WEIGHT_MXFP4, 32}, FIRST_PRODUCT)
 COMPILES(int4_experts_prefill, 32768, 7168, 256, 384, .grouped = true, .packing = {KMINT_WEIGHT_INT4, 32})

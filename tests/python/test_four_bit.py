@@ -29,7 +29,14 @@ def test_linear_has_the_bits_of_the_expansion(device, kind, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "n", "k", "activation"),
-    [("int4-128", 4096, 4096, None), ("mxfp4", 5760, 2880, "gpt_oss"), ("zeros-128", 28672, 1024, "silu")],
+    [
+        ("int4-128", 4096, 4096, None),
+        ("mxfp4", 5760, 2880, "gpt_oss"),
+        ("zeros-128", 28672, 1024, "silu"),
+        ("nvfp4", 1272, 8176, None),
+        ("int4-all", 1024, 3952, None),
+        ("int4-32", 1024, 4096, "gpt_oss"),
+    ],
 )
 def test_a_token_has_the_same_bits_alone_and_among_4096(kind, n, k, activation):
     weight, x, bias = Quantized.random("cuda", kind, n, k), randn("cuda", 4096, k), randn("cuda", n)

@@ -73,8 +73,9 @@ static int64_t open_bucket(int64_t size) {
 /* A dense layer's buckets are much finer than its kernels are many, because which kernel is best turns on how
  * the last wave of tiles falls. */
 int64_t km_gemm_m_bucket(const km_gemm_shape *shape, int64_t m) {
-    if (shape->grouped)
-        return km_min(km_ceil_pow2(km_max(m, 8)), km_ceil_pow2(shape->batch) * LARGEST_GROUP_ROWS);
+    if (shape->grouped) /* A packed b's best tile differs between one token's 4 experts and its 8. */
+        return km_min(km_ceil_pow2(km_max(m, shape->packing.format ? 4 : 8)),
+                      km_ceil_pow2(shape->batch) * LARGEST_GROUP_ROWS);
     if (shape->open)
         return open_bucket(m);
     if (m > KM_GEMM_LARGEST_M / 2)

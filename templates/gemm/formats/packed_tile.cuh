@@ -28,6 +28,14 @@ template <int ROWS, int DEPTH> struct PackedTile {
             index = row % 8;
         }
 
+        // The row of a column that is a multiple of 16 further on, or of 8 unless rows alternate.
+        KM_METHOD Row operator+(int columns) const {
+            Row other = *this;
+            other.codes += columns / 8 * CODE_BYTES;
+            other.scales += columns / 8 * SCALE_BYTES;
+            return other;
+        }
+
         // The words that a lane takes of the stage's block-th 64 of K.
         struct alignas(8) Words {
             u32 word[2];

@@ -22,12 +22,13 @@ KM_CONSTANT(WHOLE_K_BLOCKS); // K has no partial block, so one TMA box can hold 
 KM_CONSTANT(SCALE_RUN);      // a run of this many columns of a tile's output shares its block scales
 
 // The warpgroups.
-KM_CONSTANT(PRODUCERS);  // warpgroups that load
-KM_CONSTANT(CONSUMERS);  // warpgroups that multiply
-KM_CONSTANT(MMAS);       // sets of 64 rows of P that each consumer takes
-KM_CONSTANT(PARTIALS);   // partial sums of FP8 that a consumer has in flight
-KM_CONSTANT(RELAY);      // with a packed b: the consumers share the same rows, and take turns along K
-KM_CONSTANT(WIDTH_STEP); // with a packed b: a short tile takes a wgmma that is narrower by a multiple of this
+KM_CONSTANT(PRODUCERS); // warpgroups that load
+KM_CONSTANT(CONSUMERS); // warpgroups that multiply
+KM_CONSTANT(MMAS);      // sets of 64 rows of P that each consumer takes
+KM_CONSTANT(PARTIALS);  // partial sums of FP8 that a consumer has in flight
+KM_CONSTANT(RELAY);     // with a packed b: the consumers share the same rows, and take turns along K
+KM_CONSTANT(
+    WIDTH_STEP); // with a packed b: a short tile takes a wgmma that is narrower by this, or twice this
 KM_CONSTANT(PRODUCER_REGISTERS); // per thread, after setmaxnreg; 0 where no registers need to be handed over
 KM_CONSTANT(CONSUMER_REGISTERS); // likewise
 
@@ -61,12 +62,15 @@ constexpr int TILE_N = SWAP ? TILE_P : TILE_Q;
 constexpr int BLOCK_K = 128 / AFormat::bytes(1);
 constexpr int TILE_K = K_BLOCKS * BLOCK_K;
 
-// A packed tile of 32 rows gives each warp 8 of its 16, which halves the expanding that a wgmma must wait
-// for.
-constexpr bool HALF_ROWS = BFormat::PACKED && TILE_P == 32;
+// A packed tile of 32 rows or fewer leaves out each thread's second row, which halves the expanding that a
+// wgmma must wait for. One of 16 halves it again: a warp's lower 16 lanes expand the first half of a stage,
+// and the others the second half of the same four rows.
+constexpr bool HALF_ROWS = BFormat::PACKED && TILE_P <= 32;
+constexpr bool QUARTER_ROWS = BFormat::PACKED && TILE_P == 16;
 
 static_assert(!BFormat::PACKED || (SWAP && !FLEXIBLE && CLUSTER == 1 && A_K_MAJOR));
-static_assert(!HALF_ROWS || (BRANCHES == 1 && !SUBTILE_Q));
+static_assert(!HALF_ROWS || !SUBTILE_Q);
+static_assert(!QUARTER_ROWS || (RELAY && BRANCHES == 1));
 static_assert(!FLEXIBLE || (SWAP && !FP8 && A_K_MAJOR && K_BLOCKS == 1 && CLUSTER == 1));
 static_assert(!GROUPED || (CLUSTER == 1 && A_K_MAJOR && !DEFERRED_SUBTILES));
 static_assert(TILE_N % (8 * BRANCHES) == 0 && (BRANCHES == 1 || B_K_MAJOR));

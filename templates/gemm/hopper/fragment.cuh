@@ -9,6 +9,9 @@
 constexpr int SUMS = TILE_Q / 2; // per thread and wgmma
 using Sums = float[MMAS][SUMS];
 
+// Where a warp has only four rows of the output, its upper 16 lanes end up with none.
+constexpr bool FOUR_ROWS_A_WARP = QUARTER_ROWS || (HALF_ROWS && BRANCHES > 1);
+
 // A consumer thread's place in its tile.
 struct Place {
     int consumer;
@@ -20,12 +23,25 @@ struct Place {
         return RELAY ? 0 : (mma * CONSUMERS + consumer) * 64;
     }
     KM_METHOD int p_row(int mma, int half) const {
-        return HALF_ROWS ? warp * 8 + lane / 4 : first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
+        if constexpr (FOUR_ROWS_A_WARP)
+            return TileColumn::of(QUARTER_ROWS ? 0 : half, warp * 4 + lane / 4 % 4);
+        if constexpr (HALF_ROWS)
+            return warp * 8 + lane / 4;
+        return first_p_row(mma) + warp * 16 + half * 8 + lane / 4;
     }
     KM_METHOD int q_row() const {
         return lane % 4 * 2;
     }
 };
+
+// With HALF_ROWS and a gate, a warp's lower 16 lanes multiply four rows of the gate, and the others the same
+// rows of up. This gives the lower lanes the sums of both, as if they had multiplied two rows each.
+KM_DEVICE void gather_branches(Sums &sums) {
+#pragma unroll
+    for (int i = 0; i < SUMS; i++)
+        if (i % 4 >= 2)
+            sums[0][i] = bits_float(shuffle_xor(float_bits(sums[0][i - 2]), 16));
+}
 
 // Whether a consumer's mma-th set of rows lies past the last of a group's tile.
 KM_DEVICE bool is_idle(const km_gemm_params &p, const Tile &tile, Place place, int mma) {

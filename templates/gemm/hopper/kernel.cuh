@@ -64,6 +64,8 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
         if (!has_sums(stage, place))
             return;
 #endif
+        if constexpr (HALF_ROWS && BRANCHES > 1)
+            gather_branches(sums);
         outputs.prepare(p);
         store.write(p, tile, outputs, sums);
     });
@@ -73,6 +75,10 @@ KM_DEVICE void consume(const km_gemm_params &p, Place place) {
 KM_KERNEL((PRODUCERS + CONSUMERS) * 128, 1) kmint_gemm(KM_PARAMS(km_gemm_params) p) {
     // The shuffle tells the compiler that a warp agrees on this, which keeps addresses in uniform registers.
     const int warp = shuffle(threadIdx.x / 32, 0);
+#if B_FORMAT && !MAX_GROUPS
+    if (warp / 4 == PRODUCERS)
+        prefetch_codes(p);
+#endif
     set_up(p, warp);
     if (warp < PRODUCERS * 4) {
         if constexpr (PRODUCER_REGISTERS > 0)

@@ -12,6 +12,8 @@ constexpr int OUT_ITEMS = 2 * OUT_HALVES; // per thread and octet
 
 // The output's row along P for a thread's item, counted from its wgmma's first.
 KM_DEVICE int out_p_row(Place place, int item) {
+    if constexpr (FOUR_ROWS_A_WARP)
+        return place.lane < 16 ? place.warp * 4 + place.lane / 4 : TILE_P;
     return (place.warp * OUT_HALVES + item / 2) * 8 + place.lane / 4;
 }
 
@@ -20,7 +22,7 @@ KM_DEVICE int out_p_row(Place place, int item) {
 struct Outputs {
     static constexpr bool Q_SCALED = Q::SCALING == KM_SCALING_OUTER;
     static constexpr int SHARE = (TILE_Q + 127) / 128;
-    float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2];
+    float p_scale[MMAS][2], q_scale[SHARE], p_bias[MMAS][2] = {};
     u32 p_bias_bits[MMAS][2], q_bias_bits[SHARE];
     Place place;
 
@@ -31,7 +33,15 @@ struct Outputs {
         bias_bits = X::IS_B ? load_bias_bits(p, tile, row) : 0;
     }
 
+    // A packed b's short tiles are bound by the count of instructions, so one test skips all of a missing
+    // bias.
+    static KM_METHOD bool is_bare(const km_gemm_params &p) {
+        return B::PACKED && !OUTER_SCALED && !p.bias;
+    }
+
     KM_METHOD Outputs(const km_gemm_params &p, const Tile &tile, Place where) : place(where) {
+        if (is_bare(p))
+            return;
 #pragma unroll
         for (int i = 0; i < MMAS * 2; i++)
             load<P>(p, tile, place.p_row(i / 2, i % 2), p_scale[i / 2][i % 2], p_bias_bits[i / 2][i % 2]);
@@ -46,6 +56,8 @@ struct Outputs {
 
     // Call after the main loop.
     KM_METHOD void prepare(const km_gemm_params &p) {
+        if (is_bare(p))
+            return;
         if constexpr (P::IS_B) {
 #pragma unroll
             for (int i = 0; i < MMAS * 2; i++)

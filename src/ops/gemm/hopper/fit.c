@@ -37,10 +37,11 @@ static int registers_needed(const km_tiling *tiling, const km_gemm_shape *shape)
     const int per_subtile =
         ceil_div(tiling->subtile_q, 16) * 2 * deferred_bytes / (tiling->swap ? km_gemm_branches(shape) : 1);
     const int deferred = tiling->deferred > 0 ? tiling->deferred * per_subtile + 8 : 0;
-    /* A relay holds a whole stage of expanded operands, and the other loop two batches of two. */
+    /* A relay holds a whole stage of expanded operands, and the other packed loop two batches of two. */
+    if (km_tiling_relays(tiling))
+        return sums + 16 * tiling->k_blocks / (tiling->p == 16 ? 2 : 1) + 28;
     if (shape->packing.format)
-        return sums + deferred +
-               km_tiling_mmas(tiling) * (16 * (km_tiling_relays(tiling) ? tiling->k_blocks : 1) + 12) + 36;
+        return sums + deferred + 44 * km_tiling_mmas(tiling) + 20;
     /* A gate's temporaries are needed before its deferred subtiles are made, and fewer of them afterwards. */
     if (!km_dtype_is_fp8(shape->a) && shape->activation)
         return sums + (int)km_max(deferred + 32, 48);
@@ -73,8 +74,9 @@ km_registers km_tiling_registers(const km_tiling *tiling, const km_gemm_shape *s
 }
 
 static bool fits_registers(const km_tiling *tiling, const km_gemm_shape *shape) {
-    /* Three consumers leave a gathering producer too few. */
-    if (shape->gather && tiling->consumers > 2 && km_tiling_registers(tiling, shape).consumer)
+    /* Three consumers leave a producer too few to gather more than one pass of rows. */
+    if (shape->gather && km_tile_m(tiling) > 16 && tiling->consumers > 2 &&
+        km_tiling_registers(tiling, shape).consumer)
         return false;
     /* ptxas wants room for one instruction's operands even before the hand-over. */
     if (registers_at_launch(tiling, shape) < tiling->q / 2 + 26)
@@ -112,14 +114,16 @@ static int choose_k_blocks(const km_tiling *tiling, const km_gemm_shape *shape, 
  * Each stage costs about as much as half a K block, and so does padding past K. */
 static int choose_packed_k_blocks(km_tiling tiling, const km_gemm_shape *shape, int budget, int blocks_of_k) {
     int best = 2, least = INT32_MAX;
+    /* Few rows of a make a stage's own cost count for more. One that is a whole tile needs a short ring. */
+    const int usual_bytes = 2 * budget / (2 * KM_ENOUGH_STAGES + (tiling.q <= 64 ? 1 : 2));
     for (tiling.k_blocks = 1; tiling.k_blocks <= 8; tiling.k_blocks++) {
         const int k = tiling.k_blocks * KM_CODE_BLOCK_K;
+        const int most_bytes =
+            tiling.k_blocks == blocks_of_k && tiling.q <= 16 ? budget * 3 / 10 : usual_bytes;
         const int cost = ceil_div(blocks_of_k, tiling.k_blocks) * (2 * tiling.k_blocks + 1);
         if ((k < shape->packing.group || k % km_max(shape->packing.group, 1) == 0) &&
             km_scale_bytes(shape->packing, k) % 16 == 0 &&
-            (tiling.k_blocks == 1 ||
-             km_tiling_stage_bytes(&tiling, shape) <= budget / (KM_ENOUGH_STAGES + 1)) &&
-            cost < least) {
+            (tiling.k_blocks == 1 || km_tiling_stage_bytes(&tiling, shape) <= most_bytes) && cost < least) {
             best = tiling.k_blocks;
             least = cost;
         }
@@ -227,6 +231,8 @@ static bool fit_widest(km_tiling *tiling, const km_gemm_shape *shape, const km_a
         choose_partials(tiling, shape);
     if (!tiling->deferred && can_defer(shape))
         choose_deferred(tiling, shape);
+    if (!tiling->prefetch && shape->packing.format && !shape->grouped)
+        tiling->prefetch = -1; /* such a kernel prefetches without TMA */
     if (!tiling->prefetch)
         tiling->prefetch = (int)km_min(KM_PREFETCH_BYTES / (km_tile_n(tiling) * tiling->k_blocks *
                                                             (shape->packing.format ? 32 : 128)),

@@ -8,11 +8,11 @@
 
 _Static_assert(sizeof(km_hopper_state) <= KM_RECIPE_STATE_BYTES, "a recipe holds the state");
 
-/* The distance between the widths of a packed kernel's wgmma. Only groups' wide tiles have several. */
+/* The distance between the widths of a packed kernel's wgmma. Only groups' tiles have several. */
 static int width_step(const km_tiling *tiling, const km_gemm_shape *shape) {
-    const bool several =
-        shape->grouped && !shape->unaligned && tiling->q % 32 == 0 && !km_tiling_relays(tiling);
-    return !several ? tiling->q : tiling->q % 64 || tiling->q < 192 ? 32 : 64;
+    const bool several = shape->grouped && !shape->unaligned && !km_tiling_relays(tiling);
+    const int step = tiling->q > 32 ? 32 : tiling->q > 16 ? 16 : 8;
+    return several && tiling->q % step == 0 ? step : tiling->q;
 }
 
 static void write_prelude(const km_recipe *recipe, km_buffer *source) {
@@ -23,7 +23,7 @@ static void write_prelude(const km_recipe *recipe, km_buffer *source) {
     km_wgmma widest = {km_tiling_widest(&state.tiling).q, swap ? shape->b : shape->a,
                        swap ? shape->a : shape->b, shape->packing.format != 0};
     if (shape->packing.format)
-        for (; widest.width > 0; widest.width -= width_step(&state.tiling, shape))
+        for (int i = 0; i < 3 && widest.width > 0; i++, widest.width -= width_step(&state.tiling, shape))
             km_wgmma_write(&widest, 1, source);
     else if (!state.tiling.most_q)
         km_wgmma_write(&widest, 1, source);

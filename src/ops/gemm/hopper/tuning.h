@@ -101,14 +101,22 @@ enum {
     KM_LISTED_TILES = 256,
 };
 
-/* The constants of the model in packed.c, in cycles of an SM. They come from sweeps of INT4. */
+/* The constants of the model in packed.c, in cycles of an SM. They come from sweeps of every format. */
 enum {
-    /* To expand 64 rows by 16 of K. */
-    KM_EXPANDING_CYCLES = 21,
-    /* The least that a wgmma takes with P in registers. */
-    KM_NARROWEST_WGMMA_CYCLES = 13,
-    /* More for each wgmma of a consumer that has the SM to itself, with no other to fill its waits. */
-    KM_LONE_CONSUMER_CYCLES = 4,
-    KM_PACKED_STAGE_CYCLES = 30,
+    /* What 16 of K takes beyond expanding and the rows of a: in a relay; */
+    KM_RELAY_CYCLES = 12,
+    /* for a consumer that has the SM to itself, with no other to fill its waits; */
+    KM_LONE_CONSUMER_CYCLES = 17,
+    /* and with several consumers, for each set of 64 rows of b and once more for all of them. */
+    KM_PACKED_SET_CYCLES = 6,
+    KM_PACKED_STEP_CYCLES = 8,
+    /* A stage, for each set of 64 rows of b. */
+    KM_PACKED_STAGE_CYCLES = 28,
     KM_PACKED_TILE_CYCLES = 500,
 };
+/* More for each row of a that a wgmma has. */
+#define KM_PACKED_COLUMN_CYCLES 0.28
+/* The share of the expanding that even the widest wgmma does not hide. */
+#define KM_UNHIDDEN_EXPANDING 0.15
+/* A third consumer in a relay expands while the other two hand the sums on. */
+#define KM_THIRD_RELAY_FACTOR 0.9

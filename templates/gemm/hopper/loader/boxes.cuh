@@ -83,6 +83,24 @@ KM_DEVICE void load_b(const km_gemm_params &p, const Tile &tile, int step, Stage
     });
 }
 
+#if B_FORMAT && !MAX_GROUPS
+// Run by a warpgroup as the block begins: starts a packed b's first stage on its way to L2. TMA could do so
+// only once it has fetched its tensor map, which takes about as long as the stage itself.
+KM_DEVICE void prefetch_codes(const km_gemm_params &p) {
+    constexpr int LINE = 128, LINES = BTile::CODE_BYTES / LINE;
+    const Tile tile = own_tile(p, blockIdx.x);
+    const int codes = code_bytes(size_k(p));
+#pragma unroll
+    for (u32 i = threadIdx.x % 128; i < BTile::OCTETS * (LINES + 1); i += 128) {
+        const u32 octet = i / (LINES + 1), line = i % (LINES + 1);
+        const int row =
+            ALTERNATING ? min(2 * tile.n + 8 * int(octet), size_n(p) - 1) : b_row(p, tile, 8 * octet);
+        prefetch_line(address<const u8>(p.b, 0, row & -8, 0) +
+                      (line < LINES ? min(int(line) * LINE, codes) : codes));
+    }
+}
+#endif
+
 // Run by one thread: starts b on its way to L2 while the previous kernel drains. Unlike a load, this is safe
 // even if that kernel is still writing b.
 KM_DEVICE void prefetch_b(const km_gemm_params &p) {

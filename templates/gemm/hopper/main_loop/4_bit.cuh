@@ -16,7 +16,10 @@ struct BlockOfCodes {
     KM_METHOD BlockOfCodes(const u8 *tile, Place place, int block, int k_left) {
 #pragma unroll
         for (int i = 0; i < MMAS * ROWS; i++) {
-            const BTile::Row row(tile, place.p_row(i / ROWS, i % ROWS));
+            // A constant distance from the first row costs no instruction.
+            const int half = HALF_ROWS ? place.lane / 16 : ALTERNATING ? i % ROWS : 0;
+            const BTile::Row row = BTile::Row(tile, place.p_row(0, half)) +
+                                   (i / ROWS * CONSUMERS * 64 + (ALTERNATING ? 0 : i % ROWS * 8));
             words[i / ROWS][i % ROWS] = row.words(place.lane % 4, block);
 #pragma unroll
             for (int step = 0; step < 4; step += STEPS_PER_SCALE)
@@ -97,7 +100,8 @@ KM_DEVICE void multiply_rows(const km_gemm_params &p, Place place, Stage &stage,
     release(previous, place);
 }
 
-// A group's tile takes the narrowest wgmma that covers its rows, of those WIDTH_STEP apart.
+// A group's tile takes the narrowest wgmma that covers its rows, of up to three that are WIDTH_STEP apart.
+// Each adds to the time to compile.
 template <int WIDTH = TILE_Q, typename OnStep>
 KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, Stage &stage, Sums &sums,
                         OnStep on_step) {
@@ -105,7 +109,7 @@ KM_DEVICE void multiply(const km_gemm_params &p, const Tile &tile, Place place, 
         clear(sums);
         pin(sums);
     }
-    if constexpr (WIDTH > WIDTH_STEP) {
+    if constexpr (WIDTH > WIDTH_STEP && WIDTH + 2 * WIDTH_STEP > TILE_Q) {
         if (live_rows(p, tile) <= WIDTH - WIDTH_STEP)
             return multiply<WIDTH - WIDTH_STEP>(p, tile, place, stage, sums, on_step);
     }

@@ -26,6 +26,10 @@ struct Descriptors {
         return moved(first_p, P::at<TRANSPOSED>(params, mma * CONSUMERS * 64, step));
     }
     template <bool TRANSPOSED = !Q::K_MAJOR> KM_METHOD u64 q(int step) const {
+        // With several sets of packed rows, instructions count for more than latency, and this form takes
+        // fewer.
+        if constexpr (B::PACKED && TILE_P > 64)
+            return first_q + Q::at<TRANSPOSED>(params, 0, step / 4 * 4) + step % 4 * 2;
         return moved(first_q, Q::at<TRANSPOSED>(params, 0, step));
     }
 };
