@@ -24,9 +24,14 @@ KM_DEVICE int size_k(const km_gemm_params &p) {
     return SHAPE_K ? SHAPE_K : p.k;
 }
 
+// moe always sorts for FP8, whose kernels have no registers to spare.
+KM_DEVICE bool has_choices(const km_gemm_params &p) {
+    return !FP8 && p.choices.experts;
+}
+
 // The row of a, and of its scales, behind row m of the product.
 KM_DEVICE int a_row(const km_gemm_params &p, int m) {
-    return !GATHER ? m : p.choices.experts ? 0 : p.a_index[m];
+    return !GATHER ? m : has_choices(p) ? 0 : p.a_index[m];
 }
 
 KM_DEVICE int smaller(int x, int y) {

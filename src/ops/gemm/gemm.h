@@ -51,7 +51,7 @@ typedef struct km_product {
     /* For `moe`, whose offsets come from its sort: */
     bool gather;
     const int32_t *a_index; /* with `gather`: for each row of out, its row of a and of a's scales */
-    km_choices choices;     /* optional, in place of offsets and a_index: no more of them than groups */
+    km_choices choices;     /* may replace offsets and a_index, except in FP8; no more than the groups */
     bool k_major_only;      /* any other b takes the unaligned kernel, which an entry of moe covers */
     bool offsets_are_ready; /* see groups_are_ready in km_gemm_params */
 } km_product;

@@ -95,7 +95,7 @@ KM_DEVICE void prepare_schedule(const km_gemm_params &p, u8 *table, int height) 
     if (threadIdx.x < KM_WARP) {
         if (!p.groups_are_ready)
             wait_for_previous_kernel();
-        if (p.choices.experts)
+        if (has_choices(p))
             return list_choices(p, *reinterpret_cast<GroupTable *>(table));
         km_group_start start = {0, 0};
 #pragma unroll 1
@@ -118,7 +118,7 @@ KM_DEVICE Tile tile_at(const km_gemm_params &p, const u8 *table, u32 index, int 
     const km_group_start *starts = reinterpret_cast<const km_group_start *>(table);
     const u32 tiles_n = p.tiles_n, tile_row = index / tiles_n;
     const int first_n = int(index - tile_row * tiles_n) * width;
-    if (p.choices.experts)
+    if (has_choices(p))
         return {int(starts[tile_row].tile_row), int(starts[tile_row].row), first_n, 1};
 
     int group = 0;
