@@ -14,7 +14,8 @@ from kmint._mode.shapes import ShapeBudget
 ROUTED = {
     **dict.fromkeys(("mm", "mv", "dot", "addmm", "addmm.decomposed", "addmv", "bmm", "baddbmm"), "gemm"),
     **dict.fromkeys(("matmul", "nn.functional.linear", "vdot"), "gemm"),
-    **{f"nn.functional.conv{kind}{rank}d": "gemm" for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **{f"nn.functional.conv{rank}d": "convolution" for rank in (1, 2, 3)},
+    **{f"nn.functional.conv_transpose{rank}d": "gemm" for rank in (1, 2, 3)},
     "nn.functional.scaled_dot_product_attention": "attention",
     "softmax": "softmax",
     **dict.fromkeys(("log_softmax", "nn.functional.cross_entropy"), "log_softmax"),

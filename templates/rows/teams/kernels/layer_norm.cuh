@@ -40,8 +40,7 @@ KM_KERNEL(KM_SPACED_THREADS, 2) kmint_layer_norm_kernel(KM_PARAMS(km_layer_norm_
             const Run<IN_DTYPE> bias = team.row_of<IN_DTYPE>(fresh_params(p).bias).load(column);
             result = rounded_run<F32>([&](int i) { return add_rn(result[i], bias[i]); });
         }
-        team.row_of<OUT_DTYPE>(p.team.out).store(column, rounded_run<OUT_DTYPE>([&](int i) {
-                                                     return result[i];
-                                                 }));
+        const auto rounded = rounded_run<OUT_DTYPE>([&](int i) { return result[i]; });
+        team.row_of<OUT_DTYPE>(p.team.out).store(column, rounded);
     }
 }
