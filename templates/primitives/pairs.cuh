@@ -55,3 +55,13 @@ KM_DEVICE u32 and_or(u32 bits, u32 mask, u32 others) {
     return (bits & mask) | others;
 #endif
 }
+
+// The bits of `inside` where the mask is set, and those of `outside` elsewhere. Likewise one instruction.
+KM_DEVICE u32 select_bits(u32 mask, u32 inside, u32 outside) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(inside) : "r"(mask), "r"(outside));
+    return inside;
+#else
+    return (inside & mask) | (outside & ~mask);
+#endif
+}

@@ -24,9 +24,7 @@ KM_DEVICE u32 pack_e2m1_pair(u32 byte, int pair) {
     return pair == 0 ? tiny : pair == 1 ? tiny >> 6 : rotate_left(tiny, 6);
 }
 
-// Two BF16 times 2^EXPONENT and then times `factors`, as B_DTYPE. Both products must be exact or overflow.
+// Two BF16 times 2^EXPONENT and then times `factors`. Both products must be exact or overflow.
 template <int EXPONENT> KM_DEVICE u32 scale_e2m1_pair(u32 tiny, u32 factors) {
-    const u32 exact = mul_pair<BF16>(mul_pair<BF16>(tiny, (127 + EXPONENT) * 0x00800080), factors);
-    return B_DTYPE == BF16 ? exact
-                           : narrow_pair<F16>(bits_float(exact << 16), bits_float(exact & 0xffff0000));
+    return mul_pair<BF16>(mul_pair<BF16>(tiny, (127 + EXPONENT) * 0x00800080), factors);
 }

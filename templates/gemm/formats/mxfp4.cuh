@@ -18,7 +18,9 @@ struct Codes {
     }
 
     KM_DEVICE u32 expand(u32 word, int pair, Scale scale) {
-        return scale_e2m1_pair<125>(tiny_e2m1_pair(word, pair), scale.factors);
+        const u32 exact = scale_e2m1_pair<125>(tiny_e2m1_pair(word, pair), scale.factors);
+        return B_DTYPE == BF16 ? exact
+                               : narrow_pair<F16>(bits_float(exact << 16), bits_float(exact & 0xffff0000));
     }
 
     // Twice 4 or 6 has no code, but 6 then overflows as they do.

@@ -9,7 +9,8 @@
 static double expanding_instructions(const km_gemm_shape *shape) {
     const km_packing packing = shape->packing;
     const int per_scale = packing.format == KMINT_WEIGHT_INT4 ? 1 : km_is_int4(packing) ? 3 : 2;
-    const int of_codes = km_is_int4(packing) ? 15 : shape->b == KMINT_BF16 ? 17 : 29;
+    const int fp4_in_f16 = packing.format == KMINT_WEIGHT_MXFP4 ? 29 : 21;
+    const int of_codes = km_is_int4(packing) ? 15 : shape->b == KMINT_BF16 ? 17 : fp4_in_f16;
     return of_codes + (packing.group ? 32.0 * per_scale / packing.group : 0);
 }
 
