@@ -85,7 +85,7 @@ static void expect_same_bits_in_every_batch(kmint_dtype weight_dtype, int64_t hi
     for (int64_t i = 0; i < MOST_TOKENS * hidden; i++)
         ordinary += isnormal(km_decode(KMINT_BF16, all[i]));
     cr_expect_gt(ordinary, MOST_TOKENS * hidden * 8 / 10);
-    for (int64_t tokens = 3; tokens < MOST_TOKENS; tokens *= 8) {
+    for (int64_t tokens = 1; tokens < MOST_TOKENS / 2; tokens *= 5) {
         run(context, args, tokens, some);
         cr_expect_arr_eq(some, all, (size_t)(tokens * hidden) * sizeof *all, "%ld tokens have other bits",
                          tokens);
