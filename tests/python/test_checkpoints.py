@@ -1,5 +1,7 @@
 """Each converter reads a weight back from its checkpoint's layout."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from checks import same_bits
@@ -71,6 +73,30 @@ def test_gpt_oss(device):
     weight = Quantized.random(device, "mxfp4", N, K)
     packed = checkpoints.from_gpt_oss(weight.bytes.view(N, K // 32, 16), weight.scales)
     assert_holds(packed, weight.expanded(BF16))
+
+
+def from_modelopt(weight, weight_scale, weight_scale_2):
+    return kmint.pack_weight(weight, weight_scale, format="nvfp4", global_scale=weight_scale_2)
+
+
+LIBRARIES = {
+    "auto-gptq": checkpoints.from_gptq,
+    "autoawq": checkpoints.from_awq,
+    "compressed-tensors int4": checkpoints.from_compressed_tensors,
+    "compressed-tensors mxfp4": checkpoints.from_compressed_tensors,
+    "compressed-tensors nvfp4": checkpoints.from_compressed_tensors,
+    "modelopt": from_modelopt,
+    "transformers gpt-oss": checkpoints.from_gpt_oss,
+}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_what_a_formats_own_library_packed(device, library):
+    """The file holds random weights, and what AutoGPTQ 0.7.1, AutoAWQ 0.2.9, compressed-tensors 0.21.0 and
+    ModelOpt 0.49.0 packed them into. For gpt-oss, it holds what transformers 5.17.0 expanded."""
+    saved = torch.load(Path(__file__).with_name("library_checkpoints.pt"), device, weights_only=True)
+    tensors, weight = saved[library]
+    assert_holds(LIBRARIES[library](*tensors), weight)
 
 
 def test_act_order_and_cut_groups_are_refused(device):
