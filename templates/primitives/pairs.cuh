@@ -46,6 +46,24 @@ KM_DEVICE u32 twice(u16 bits) {
 #endif
 }
 
+// The same for the lower or the upper element of a pair.
+KM_DEVICE u32 half_twice(u32 pair, bool upper) {
+    u16 low = u16(pair), high = u16(pair >> 16);
+#ifdef __CUDA_ARCH__
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+#endif
+    return twice(upper ? high : low);
+}
+
+// The pair whose elements have these two low bytes, and this high one.
+KM_DEVICE u32 pair_of_bytes(u16 low, u8 high) {
+#ifdef __CUDA_ARCH__
+    return __byte_perm(low, high, 0x4140);
+#else
+    return (low & 0xffu) | u32(low >> 8) << 16 | high * 0x01000100u;
+#endif
+}
+
 // (bits & mask) | others. With two constants, NVIDIA's compiler would make two instructions of it.
 KM_DEVICE u32 and_or(u32 bits, u32 mask, u32 others) {
 #ifdef __CUDA_ARCH__

@@ -62,6 +62,8 @@ int64_t km_code_bytes(int64_t k) {
 }
 
 int64_t km_scale_bytes(km_packing packing, int64_t k) {
+    if (km_is_int4(packing) && packing.group == 32) /* these groups come in interleaved pairs */
+        k = km_round_up(k, 64);
     return (packing.group ? km_ceil_div(k, packing.group) : 1) * km_group_bytes(packing);
 }
 

@@ -8,12 +8,13 @@
 #include "gemm/formats/e2m1.cuh"
 
 struct Codes {
+    static constexpr int INTERLEAVED = 1;
     using GivenScale = u8;
     struct Scale {
         u32 factors; // a BF16, twice
     };
 
-    KM_DEVICE Scale read_scale(const u8 *group, u32 row) {
+    KM_DEVICE Scale read_scale(const u8 *group, u32 row, int) {
         return {group[row] * 0x00800080u};
     }
 
@@ -34,7 +35,7 @@ struct Codes {
         return scale == 255 ? 0 : pack_e2m1_pair(byte, pair);
     }
 
-    KM_DEVICE void write_scale(u8 *group, u32 row, GivenScale scale, u8) {
+    KM_DEVICE void write_scale(u8 *group, u32 row, int, GivenScale scale, u8) {
         group[row] = scale < 254 ? scale + 1 : scale;
     }
 };

@@ -11,12 +11,13 @@
 #include "gemm/formats/e2m1.cuh"
 
 struct Codes {
+    static constexpr int INTERLEAVED = 1;
     using GivenScale = u8;
     struct Scale {
         u32 factors; // a BF16, twice
     };
 
-    KM_DEVICE Scale read_scale(const u8 *group, u32 row) {
+    KM_DEVICE Scale read_scale(const u8 *group, u32 row, int) {
         constexpr u32 LOWER = B_DTYPE == BF16 ? 0 : 112 - 14; // the exponent
         return {group[row] * 0x00100010u + (0x70007000u - LOWER * 0x00800080)};
     }
@@ -34,7 +35,7 @@ struct Codes {
         return pack_e2m1_pair((scale & 0x7f ? byte : byte & 0x88) ^ (scale & 0x80 ? 0x88 : 0), pair);
     }
 
-    KM_DEVICE void write_scale(u8 *group, u32 row, GivenScale scale, u8) {
+    KM_DEVICE void write_scale(u8 *group, u32 row, int, GivenScale scale, u8) {
         // In E4M3's place in a float, its bits are worth 2^-120 of the scale, even where they are subnormal.
         const u32 magnitude = scale & 0x7f;
         const float value = mul_rn(bits_float(magnitude << 20), 0x1p120f);

@@ -32,9 +32,10 @@ KM_KERNEL(KM_PACK_THREADS, 1) kmint_pack_weight_kernel(KM_PARAMS(km_pack_params)
     sync_block();
     const int groups = group_offset(p.k - 1) / B_GROUP_BYTES + 1;
     for (int i = threadIdx.x; i < groups * 8; i += KM_PACK_THREADS) {
-        const int row = i % 8, group = i / 8, n = octet * 8 + row;
+        const int row = i % 8, group = i / 8, n = octet * 8 + row, which = group % Codes::INTERLEAVED;
         if (n < p.n)
-            Codes::write_scale(scales + group * B_GROUP_BYTES, row, scale_of(n, group * B_GROUP),
+            Codes::write_scale(scales + (group - which) * B_GROUP_BYTES, row, which,
+                               scale_of(n, group * B_GROUP),
                                p.zeros.data ? *address<const u8>(p.zeros, expert, n, group) : 0);
     }
 }

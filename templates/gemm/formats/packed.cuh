@@ -4,14 +4,16 @@
 // mma.sync or wgmma takes for two instructions, so a lane expands its own operand in registers. A format
 // offers:
 //
-//   Scale, read_scale(group, row)     a row's scale, from the bytes of its octet's group
+//   INTERLEAVED                       how many of an octet's groups share their bytes
+//   Scale                             what expand needs of a scale
+//   read_scale(groups, row, which)    a row's, for the which-th of such groups
 //   expand(word, pair, scale)         the pair as two values of B_DTYPE. This is the format's definition
 //
 // and, to pack a weight:
 //
 //   GivenScale                        a scale as checkpoints hold it
 //   pack_pair(byte, pair, scale)      the bits of the word for a byte of a checkpoint's codes
-//   write_scale(group, row, scale, zero)
+//   write_scale(groups, row, which, scale, zero)
 #pragma once
 
 #include "gemm/formats/packed.h"

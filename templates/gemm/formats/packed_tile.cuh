@@ -45,11 +45,13 @@ template <int ROWS, int DEPTH> struct PackedTile {
                 codes + code_offset(index, quad, 0))[block * KM_CODE_BLOCK_BYTES / 8];
         }
 
-        // The scale at k in a stage that has k_left of K from its start on. Past the end of K, a group's
-        // scale is zero as loaded. One for all of K must be made so, or it could overflow where a has only
-        // zeros.
-        KM_METHOD Codes::Scale scale(int k, int k_left) const {
-            Codes::Scale found = Codes::read_scale(scales + group_offset(k), index);
+        // The scale at k of the block-th 64 of K, in a stage that has k_left of K from its start on. Past the
+        // end of K, a group's scale is zero as loaded. One for all of K must be made so, or it could overflow
+        // where a has only zeros.
+        KM_METHOD Codes::Scale scale(int block, int k, int k_left) const {
+            const int which = k / 32 % Codes::INTERLEAVED;
+            k += block * KM_CODE_BLOCK_K;
+            Codes::Scale found = Codes::read_scale(scales + group_offset(k - 32 * which), index, which);
             if (!B_GROUP && (!SHAPE_K || SHAPE_K % DEPTH) && k >= k_left)
                 found.factors = 0;
             return found;

@@ -70,5 +70,6 @@ template <int THREADS> struct PackedLoader {
 KM_DEVICE u32 expanded_pair(u32 tile, u32 column, int first, u32 pair, u32 quad, int k_left) {
     const BTile::Row row(shared_memory() + tile, column);
     const u32 word = row.words(quad, first / KM_CODE_BLOCK_K).word[first / 32 % 2];
-    return Codes::expand(word, first % 32 / 8 + pair, row.scale(first + 8 * pair, k_left));
+    return Codes::expand(word, first % 32 / 8 + pair,
+                         row.scale(first / KM_CODE_BLOCK_K, first % KM_CODE_BLOCK_K + 8 * pair, k_left));
 }

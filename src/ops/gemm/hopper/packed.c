@@ -11,7 +11,8 @@ static double expanding_instructions(const km_gemm_shape *shape) {
     const int per_scale = packing.format == KMINT_WEIGHT_INT4 ? 1 : km_is_int4(packing) ? 3 : 2;
     const int fp4_in_f16 = packing.format == KMINT_WEIGHT_MXFP4 ? 29 : 21;
     const int of_codes = km_is_int4(packing) ? 15 : shape->b == KMINT_BF16 ? 17 : fp4_in_f16;
-    return of_codes + (packing.group ? 32.0 * per_scale / packing.group : 0);
+    const int64_t k_per_load = km_is_int4(packing) ? km_max(packing.group, 64) : packing.group;
+    return of_codes + (packing.group ? 32.0 * per_scale / (double)k_per_load : 0);
 }
 
 /* One SM's cycles for 16 of K. Expanding takes a cycle an instruction, and overlaps only with a wide wgmma.

@@ -23,8 +23,7 @@ struct BlockOfCodes {
             words[i / ROWS][i % ROWS] = row.words(place.lane % 4, block);
 #pragma unroll
             for (int step = 0; step < 4; step += STEPS_PER_SCALE)
-                scales[i / ROWS][i % ROWS][step / STEPS_PER_SCALE] =
-                    row.scale(block * BLOCK_K + step * 16, k_left);
+                scales[i / ROWS][i % ROWS][step / STEPS_PER_SCALE] = row.scale(block, step * 16, k_left);
         }
     }
 
