@@ -239,6 +239,12 @@ def randomize(model: torch.nn.Module) -> None:
         else:
             # If attention's output outweighed the embedding, all tokens would choose the same experts.
             parameter.normal_(0, 1 if "embed" in name and not is_tied else 0.02)
+        if (
+            parameter.dtype == torch.uint8
+            and model.config.model_type == "gpt_oss"
+            and name.endswith("w2_weight")
+        ):
+            parameter[..., model.config.intermediate_size // 2 :] = 0  # the engine's padding
     if "Eagle" in type(model).__name__:
         _imitate_target(model)
 

@@ -147,8 +147,12 @@ def measure(server_args: Any, port_args: Any, *_: Any) -> None:
     with turns.alone():
         for name, contexts in DECODES.items():
             emit(**{f"decode {name}": timing.replay_microseconds(model.decode_graph(contexts))})
-    if not prefills and not options.kernels:
-        return
+    if prefills or options.kernels:
+        profile(model, prefills)
+    turns.wait_for_the_others()
+
+
+def profile(model: Model, prefills: dict[str, tuple[int, int]]) -> None:
     timing.kernel_microseconds(lambda: None)  # the profiler starts slowly, and must not be on for the above
     with turns.alone():
         for name, sizes in prefills.items():

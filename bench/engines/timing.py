@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -15,12 +16,22 @@ sys.path.append(str(Path(__file__).parents[1]))
 import harness
 
 
+def _shared_lock(name: str) -> TextIO:
+    file = Path(tempfile.gettempdir(), f"kmint-bench-engines.{name}").open("w")  # noqa: SIM115
+    fcntl.flock(file, fcntl.LOCK_SH)
+    return file
+
+
 class Turns:
     """Runs may start side by side, since loading takes far longer than timing."""
 
     def __init__(self) -> None:
-        self._file = Path(tempfile.gettempdir(), "kmint-bench-engines.lock").open("w")  # noqa: SIM115
-        fcntl.flock(self._file, fcntl.LOCK_SH)
+        self._file, self._unfinished = _shared_lock("lock"), _shared_lock("unfinished")
+
+    def wait_for_the_others(self) -> None:
+        """Call it last. A process that frees its GPU memory would disturb the runs that are still timing."""
+        fcntl.flock(self._unfinished, fcntl.LOCK_EX)
+        fcntl.flock(self._unfinished, fcntl.LOCK_UN)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
