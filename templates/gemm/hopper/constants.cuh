@@ -22,13 +22,12 @@ KM_CONSTANT(WHOLE_K_BLOCKS); // K has no partial block, so one TMA box can hold 
 KM_CONSTANT(SCALE_RUN);      // a run of this many columns of a tile's output shares its block scales
 
 // The warpgroups.
-KM_CONSTANT(PRODUCERS); // warpgroups that load
-KM_CONSTANT(CONSUMERS); // warpgroups that multiply
-KM_CONSTANT(MMAS);      // sets of 64 rows of P that each consumer takes
-KM_CONSTANT(PARTIALS);  // partial sums of FP8 that a consumer has in flight
-KM_CONSTANT(RELAY);     // with a packed b: the consumers share the same rows, and take turns along K
-KM_CONSTANT(
-    WIDTH_STEP); // with a packed b: a short tile takes a wgmma that is narrower by this, or twice this
+KM_CONSTANT(PRODUCERS);  // warpgroups that load
+KM_CONSTANT(CONSUMERS);  // warpgroups that multiply
+KM_CONSTANT(MMAS);       // sets of 64 rows of P that each consumer takes
+KM_CONSTANT(PARTIALS);   // partial sums of FP8 that a consumer has in flight
+KM_CONSTANT(RELAY);      // with a packed b: the consumers share the same rows, and take turns along K
+KM_CONSTANT(WIDTH_STEP); // with a packed b: the distance between the widths of wgmma that a tile may take
 KM_CONSTANT(PRODUCER_REGISTERS); // per thread, after setmaxnreg; 0 where no registers need to be handed over
 KM_CONSTANT(CONSUMER_REGISTERS); // likewise
 

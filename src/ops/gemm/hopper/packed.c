@@ -15,8 +15,7 @@ static double expanding_instructions(const km_gemm_shape *shape) {
     return of_codes + (packing.group ? 32.0 * per_scale / (double)k_per_load : 0);
 }
 
-/* One SM's cycles for 16 of K. Expanding takes a cycle an instruction, and overlaps only with a wide wgmma.
- */
+/* One SM's cycles for 16 of K. Expanding takes a cycle an instruction, which only a wide wgmma hides. */
 static double cycles_per_step(const km_tiling *tiling, const km_gemm_shape *shape) {
     const double expanding = expanding_instructions(shape) * fmin(tiling->p / 64.0, 1);
     const double others =
@@ -37,8 +36,7 @@ static double cost(const km_tiling *tiling, int64_t groups, int64_t rows, const 
     const int64_t stages = km_ceil_div(shape->k, tiling->k_blocks * KM_CODE_BLOCK_K);
     const double tile = (double)stages * 4 * tiling->k_blocks * cycles_per_step(tiling, shape) +
                         KM_PACKED_TILE_CYCLES + tiling->p * tiling->q / 16.0;
-    /* Beyond one token's few groups, their count is only a guess, so the last wave is taken to be half empty.
-     */
+    /* For more than one token the count of groups is a guess, so the last wave is taken as half empty. */
     const double guessed_waves = fmax((double)tiles / arch->sms + 0.5, 1);
     return tile * (groups > 8 ? guessed_waves : (double)km_ceil_div(tiles, arch->sms));
 }
@@ -46,6 +44,7 @@ static double cost(const km_tiling *tiling, int64_t groups, int64_t rows, const 
 /* The cheapest of the tilings with q rows of a, or `best` if that is cheaper still. */
 static km_tiling cheaper_with_q(km_tiling best, int q, int64_t groups, int64_t rows,
                                 const km_gemm_shape *shape, const km_arch *arch) {
+    /* A relay has its K blocks given: as many as its registers hold. */
     static const struct {
         int p, consumers, k_blocks, most_q;
     } kinds[] = {{16, 2, 16, 16},  {32, 2, 8, 32},  {32, 3, 8, 8},   {32, 1, 0, 64},

@@ -1,6 +1,6 @@
 // The 4-bit main loop for a narrow tile, whose time is that of its one chain of dependent wgmma.
 //
-// The consumers share the same rows of P, and take the ring's stages in turn. One expands a whole stage into
+// The consumers share the same rows of P, and take the ring's stages in turn. Each expands a whole stage into
 // registers while another multiplies, and they hand the sums on through shared memory, so K stays in order.
 #pragma once
 
