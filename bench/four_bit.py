@@ -1,7 +1,7 @@
 """Times linear layers and expert layers with 4-bit weights, after a plain kernel, beside their peers.
 
 Writes one CSV row per case and contender. four_bit_report.py summarises it. Marlin is SGLang's, and Humming
-is the package humming-kernels.
+is the package humming-kernels. The peer 16_bit is kmint with weights that are not packed.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from four_bit_cases import GROUPS, TOKENS, Layer, Weight, drawn_layers, standard
 import kmint
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PEERS = ["marlin", "humming", "humming_invariant", "16_bit"]
+PEERS = ["marlin", "humming", "humming_invariant"]
 HUMMING_MODES = {"humming": False, "humming_invariant": True}
 MOST_INVARIANT_TOKENS = 64  # beyond which Humming's two modes differ little
 
@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=list(GROUPS), default=list(GROUPS))
     parser.add_argument("--dtypes", nargs="+", choices=list(DTYPES), default=["bf16"])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "16_bit"], default=PEERS)
     parser.add_argument(
         "--draw", type=int, metavar="SEED", help="random layers in place of the standard ones"
     )
