@@ -30,7 +30,7 @@ KM_KERNEL(THREAD_BOUND, 1) attention_hopper(KM_PARAMS(km_hopper_attention_params
         prefetch_map(params.value_map);
     }
     if (warp == 1 && elect_one())
-        Stage::set_up<STAGES>(LOADER_THREADS, SUMMING_THREADS / 32);
+        Stage::set_up<STAGES>(LOADER_THREADS, STAGE_READERS);
     if (warp == 2 && elect_one())
         ListPosition::set_up<LISTED_ITEMS>(1, 1);
     if (warp == 3 && elect_one()) {

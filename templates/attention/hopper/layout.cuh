@@ -106,9 +106,12 @@ KM_DEVICE void acquire(Stage stage) {
         fence_async_proxy();
 }
 
-// Tells the loader that this consumer warp has read a stage or the query buffer.
+// Tells the loader that a stage or the query buffer has been read. wgmma reads for a whole warp, so one lane
+// speaks for it. In a short tile, each lane answers for its own reads.
+constexpr int STAGE_READERS = SHORT_TILE ? SUMMING_THREADS : SUMMING_THREADS / 32;
+
 template <int OFFSET> KM_DEVICE void release(RingPosition<OFFSET> position, bool condition = true) {
-    barrier_arrive_if(position.empty(), condition && threadIdx.x % 32 == 0);
+    barrier_arrive_if(position.empty(), condition && (SHORT_TILE || threadIdx.x % 32 == 0));
 }
 
 KM_DEVICE int lane_index() {

@@ -37,7 +37,6 @@ struct Scorer {
                     *shared_at<u32>(stage.index * STAGE_BYTES + step / 4 * QUERY_CHUNK_BYTES +
                                     word % 2 * 8 * 128 + swizzled<128>(lane_index() / 4 * 128 + column * 2));
             }
-        __syncwarp();
         release(stage);
         stage = after(stage);
     }
@@ -70,7 +69,6 @@ struct Scorer {
     KM_METHOD void make_scores(OwnScores &scores) {
         stage.wait_until_full();
         multiply(scores);
-        __syncwarp();
         release(stage, !VALUES_IN_KEYS);
         stage = after(stage);
 #pragma unroll

@@ -87,7 +87,6 @@ struct Summer {
             add_codes(weights, values);
         else
             add_values(weights, values);
-        __syncwarp();
         release(stage);
         stage = after(stage);
     }
