@@ -1,4 +1,4 @@
-"""Prints the times and ratios of docs/serving.md from the output of sglang_model.py and vllm_model.py.
+"""Prints the times and ratios of docs/serving.md from the output of steps.py and vllm_model.py.
 
 python report.py results.jsonl [--csv times.csv]
 """
