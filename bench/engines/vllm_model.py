@@ -58,8 +58,12 @@ def start(is_timed: bool) -> Any:
         graphs["cudagraph_mode"] = "FULL_DECODE_ONLY"
     else:
         graphs["prefill_cudagraph_capture_token_sizes"] = [16, 128, 512]
+    overrides, quantization = {}, config.get("quantization_config", {})
+    if quantization.get("quant_method") == "gptq":  # only a checkpoint would show that routers keep 16 bits
+        overrides["quantization_config"] = quantization | {"modules_in_block_to_quantize": ["_proj"]}
     return LLM(
         write_config(options.model),
+        hf_overrides=overrides,
         load_format="dummy",
         skip_tokenizer_init=True,
         attention_backend="FLASH_ATTN",

@@ -183,6 +183,14 @@ def test_experts_that_kmint_cannot_run_keep_their_weights_and_their_padding(devi
     )
 
 
+def test_compressed_tensors_mxfp4_experts_are_packed_by_their_base_class(device, survey):
+    layer, *_ = expert_layer(device, "gpt_oss")
+    method = layer.quant_method = method_of("PackedMxfp4MoEMethod", moe=moe_config())
+    assert hooked("Mxfp4MoEMethod.process_weights_after_loading")(method, layer) is None
+    survey.visit(layer, four_bit.adopt)
+    assert survey.taken == {"moe_4bit": 1}
+
+
 def test_mxfp4_experts_are_padded_only_to_whole_groups():
     method = method_of("GptOssMxfp4MoEMethod", moe=moe_config("swigluoai"))
     assert four_bit._unpadded_sizes(method, 2880, 360, BF16, None) == (2880, 384)

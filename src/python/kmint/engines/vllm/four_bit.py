@@ -20,7 +20,15 @@ _METHODS = f"{LAYERS}.quantization"
 _SCHEMES = f"{_METHODS}.compressed_tensors.schemes.compressed_tensors"
 _COMPRESSED_MOE = f"{_METHODS}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 _MXFP4_GROUP = 32
-_MXFP4_METHODS = ("GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod")
+# These differ only in their activations and their tensors' names, and share the hooked methods.
+_MXFP4_SCHEMES = ("CompressedTensorsW4A4Mxfp4", "CompressedTensorsW4A8Mxfp4")
+_MXFP4_METHODS = (
+    "GptOssMxfp4MoEMethod",
+    "Mxfp4MoEMethod",
+    "PackedMxfp4MoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
+)
 
 
 def _gate_of(method: Any) -> tuple[str, float | None]:
@@ -155,7 +163,12 @@ def _compressed_int4(scheme: Any, layer: Any) -> Packed:
     return four_bit.from_compressed_int4(layer, scheme.symmetric)
 
 
-@_converts("linear_4bit", f"{_SCHEMES}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4", "apply_weights")
+@_converts(
+    "linear_4bit",
+    f"{_SCHEMES}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4",
+    "apply_weights",
+    only=lambda scheme, _: type(scheme).__name__ in _MXFP4_SCHEMES,
+)
 def _compressed_mxfp4(scheme: Any, layer: Any) -> Packed:
     return four_bit.from_mxfp4(layer, "weight_packed")
 
