@@ -23,7 +23,7 @@ enum { FEWEST_THREADS_FOR_COPY = 7 };
 
 /* Compiles ahead start this far apart, which is about the time of one parse. So no queue forms at NVRTC's
  * parser, in which a caller's own compile would have to wait. */
-static const double seconds_between_starts = 0.04;
+static const double seconds_between_starts = 0.06;
 
 /* Added to the niceness of threads that compile ahead. A caller may come to wait for one of them, and no
  * thread may raise its priority again, so on a busy machine they must still get a fair part of a core. */
