@@ -8,6 +8,7 @@
 
 #define KM_DEVICE static __device__ __forceinline__
 #define KM_METHOD __device__ __forceinline__
+#define KM_CALLED KM_DEVICE // a call would need scratch memory
 // HIP's second bound counts waves per SIMD rather than blocks.
 #define KM_KERNEL(threads, blocks_per_sm) extern "C" __global__ __launch_bounds__(threads) void
 #define KM_PARAMS(type) const type
@@ -59,6 +60,17 @@ KM_DEVICE u32 warp_max(u32 value) {
         value = other > value ? other : value;
     }
     return value;
+}
+
+KM_DEVICE u32 warp_add(u32 value) {
+#pragma unroll
+    for (int distance = 1; distance < KM_WARP; distance *= 2)
+        value += shuffle_xor(value, distance);
+    return value;
+}
+
+KM_DEVICE u64 multiply_high(u64 a, u64 b) {
+    return u64(static_cast<unsigned __int128>(a) * b >> 64);
 }
 
 KM_DEVICE u32 fetch_add(u32 *counter, u32 amount) {

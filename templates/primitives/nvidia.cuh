@@ -5,6 +5,10 @@
 
 #define KM_DEVICE static __device__ __forceinline__
 #define KM_METHOD __device__ __forceinline__
+// A real call, for a large function that a kernel uses in several places: each inlined copy adds to the
+// compile time. Pass it values, and offsets in shared memory. A pointer to a local would move that out of
+// registers.
+#define KM_CALLED static __device__ __noinline__
 #define KM_KERNEL(threads, blocks_per_sm) extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void
 #define KM_PARAMS(type) const __grid_constant__ type
 
@@ -49,6 +53,15 @@ template <typename Params> KM_DEVICE const Params &fresh_params(const Params &pa
 
 KM_DEVICE u32 warp_max(u32 value) {
     return __reduce_max_sync(~0u, value);
+}
+
+KM_DEVICE u32 warp_add(u32 value) {
+    return __reduce_add_sync(~0u, value);
+}
+
+// The high half of a 128-bit product.
+KM_DEVICE u64 multiply_high(u64 a, u64 b) {
+    return __umul64hi(a, b);
 }
 
 // Adds to a counter in shared memory, and returns what it held.

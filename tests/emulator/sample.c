@@ -57,8 +57,8 @@ Test(emulated_sample, warp_64) {
 }
 
 Test(emulated_sample, a_biased_draw_is_caught) {
-    const km_mutation bias = {"rows/tiles/kernels/sample/distribution.cuh", "kept_mass) + 1",
-                              "kept_mass - kept_mass / 16) + 1"};
+    const km_mutation bias = {"rows/tiles/kernels/sample/distribution.cuh", "{1, settings(p).random}",
+                              "{1, settings(p).random / 16 * 15}"};
     cr_expect_gt(
         count_wrong(KMINT_F32, COLUMNS, 2, 4, 0, (km_emulation){.target = "sm_86", .mutation = &bias}), 0);
 }

@@ -11,6 +11,12 @@
 #include "primitives/distributed_memory.cuh"
 #endif
 
+// Declares a large function that kernels use in several places. A kernel that can spare the registers may
+// define this as KM_CALLED, and then compiles faster.
+#ifndef REPEATED_STEP
+#define REPEATED_STEP KM_DEVICE
+#endif
+
 // The start of dynamic shared memory.
 struct alignas(16) Header {
     u64 mbarrier;
@@ -23,6 +29,10 @@ static_assert(sizeof(Header) == KM_TILES_HEADER_BYTES, "the host lays out what f
 
 template <typename T> KM_DEVICE T *shared_at(u32 offset) {
     return reinterpret_cast<T *>(shared_memory() + offset);
+}
+
+KM_DEVICE u32 shared_offset(const void *variable) {
+    return u32(static_cast<const u8 *>(variable) - shared_memory());
 }
 
 KM_DEVICE Header &header() {

@@ -6,6 +6,11 @@
 #include "rows/shared/warp.cuh"
 #include "rows/tiles/reduction.cuh"
 
+// The sum over a warp of amounts below 2^48.
+KM_DEVICE u64 warp_amount(u64 amount) {
+    return (u64(warp_add(u32(amount >> 24))) << 24) + warp_add(u32(amount) & 0xffffff);
+}
+
 // Where a running sum first reaches a target of at least 1.
 struct Crossing {
     u32 index;     // of the item that takes it there, or NEVER
@@ -22,6 +27,15 @@ KM_DEVICE Crossing warp_crossing(u64 amount, u64 running, u64 target) {
     const u32 source = smaller<u32>(lane, KM_WARP - 1);
     return {lane, target - shuffle_u64(before, source), shuffle_u64(amount, source)};
 }
+
+// A sum to reach: `amount`, plus `share` / 2^64 of a total that is not known yet.
+struct Target {
+    u64 amount, share = 0;
+
+    KM_METHOD u64 of(u64 total) const {
+        return amount + multiply_high(share, total);
+    }
+};
 
 struct alignas(16) Histogram {
     static constexpr u32 GROUP = 32; // the search has two levels: 32 groups of 32 bins
@@ -70,9 +84,12 @@ struct alignas(16) Histogram {
         return u64(high[bin]) << 32 | low[bin];
     }
 
-    // The bin in which the sum over all blocks, taken from bin 0 up, reaches target_of(total). Every thread
-    // of the row's blocks calls this after its last `add`, and all get the same answer.
-    template <typename Target> KM_METHOD Crossing find(u32 warps, Target target_of) {
+    // The bin in which the sum over all blocks, taken from bin 0 up, reaches the target. Every thread of the
+    // row's blocks calls this after its last `add`, and all get the same answer.
+    KM_METHOD Crossing find(u32 warps, Target target);
+
+    // The work of `find`, which it leaves in `found` and `total`.
+    KM_METHOD void search(u32 warps, Target target) {
         const u32 lane = fresh(threadIdx.x) % KM_WARP;
         sync_block();
 #pragma unroll 1
@@ -94,7 +111,7 @@ struct alignas(16) Histogram {
             const u64 in_group = over_blocks([&](const Histogram &one) { return one.groups[lane]; });
             const u64 running = warp_scan(in_group);
             const u64 all = shuffle_u64(running, KM_WARP - 1);
-            Crossing crossing = warp_crossing(in_group, running, target_of(all));
+            Crossing crossing = warp_crossing(in_group, running, target.of(all));
             if (crossing.index != Crossing::NEVER) {
                 const u32 first = crossing.index * GROUP;
                 const u64 in_bin = over_blocks([&](const Histogram &one) { return one.at(first + lane); });
@@ -107,7 +124,6 @@ struct alignas(16) Histogram {
             }
         }
         sync_row_for_reading();
-        return found;
     }
 
     // The sum of what `read` takes from each block's histogram, in the first GROUP lanes.
@@ -129,6 +145,15 @@ struct alignas(16) Histogram {
         return sum;
     }
 };
+
+REPEATED_STEP void search_histogram(u32 offset, u32 warps, Target target) {
+    shared_at<Histogram>(offset)->search(warps, target);
+}
+
+KM_METHOD Crossing Histogram::find(u32 warps, Target target) {
+    search_histogram(shared_offset(this), warps, target);
+    return found;
+}
 
 // Merges a thread's consecutive additions to one bin. Among equal values all lanes add to the same bin, and a
 // warp's atomics on one address run one at a time.

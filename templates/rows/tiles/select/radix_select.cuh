@@ -11,7 +11,7 @@
 // A measure is a struct with:
 //   of(x)       an element's amount, as an integer
 //   least(x)    a lower bound on the amount of any element that is at least x
-//   WEIGHTED    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
+//   weighted    false if every amount is 1. If true, -inf must have an amount of 0, and the pass that lists a
 //               window also adds up the amounts above it, for each part of the row
 #pragma once
 
@@ -19,7 +19,7 @@
 #include "rows/tiles/walk.cuh"
 
 struct Count {
-    static constexpr bool WEIGHTED = false;
+    static constexpr bool weighted = false;
 
     KM_METHOD u64 of(float) const {
         return 1;
@@ -80,6 +80,13 @@ struct Window {
 // and a warp's atomics on one address run one at a time.
 template <typename Measure, typename BinOf>
 KM_DEVICE void add_tile(Histogram &histogram, const Values &values, const Measure &measure, BinOf bin_of) {
+    if (!measure.weighted) {
+#pragma unroll
+        for (const float x : values.at)
+            if (const u32 bin = bin_of(x); bin < KM_RADIX_BINS - 1)
+                fetch_add(&histogram.low[bin], 1);
+        return;
+    }
     constexpr int BATCH = 8;
 #pragma unroll
     for (int first = 0; first < KM_LANE_VALUES; first += BATCH) {
@@ -89,16 +96,11 @@ KM_DEVICE void add_tile(Histogram &histogram, const Values &values, const Measur
         for (int i = 0; i < BATCH; i++) {
             const float x = values.at[first + i];
             const u32 bin = bin_of(x);
-            const bool counted = bin < KM_RADIX_BINS - 1;
-            if constexpr (Measure::WEIGHTED) { // an atomic on the lane's spare bin is cheaper than a branch
-                bins[i] = counted ? bin : KM_RADIX_BINS + lane_index();
-                amounts[i] = measure.of(x);
-            } else if (counted) {
-                fetch_add(&histogram.low[bin], 1);
-            }
+            // An atomic on the lane's spare bin is cheaper than a branch.
+            bins[i] = bin < KM_RADIX_BINS - 1 ? bin : KM_RADIX_BINS + lane_index();
+            amounts[i] = measure.of(x);
         }
-        if constexpr (Measure::WEIGHTED)
-            histogram.add(bins, amounts);
+        histogram.add(bins, amounts);
     }
 }
 
@@ -122,7 +124,7 @@ struct RadixSelect {
         memory.bins.clear(row.params.warps);
         sync_block();
         row.sweep([&](u32, const Values &values) { add_tile(memory.bins, values, measure, bin_of); });
-        const Crossing crossing = memory.bins.find(row.params.warps, [&](u64) { return target; });
+        const Crossing crossing = memory.bins.find(row.params.warps, {target});
         return crossing.index == Crossing::NEVER ? Crossing{KM_RADIX_BINS - 1, crossing.remaining, ~u64(0)}
                                                  : crossing;
     }
@@ -144,7 +146,7 @@ struct RadixSelect {
     // A pass over the row that counts the window's keys into their bins, and lists as many as fit.
     template <typename Measure> KM_METHOD void list_window(const Window &window, const Measure &measure) {
         RadixMemory &memory = radix_memory(row.params);
-        if (Measure::WEIGHTED)
+        if (measure.weighted)
             memory.parts.clear(row.params.warps);
         if (fresh(threadIdx.x) == 0)
             memory.list_size = 0;
@@ -156,13 +158,19 @@ struct RadixSelect {
             // Comparing floats places all but a few values. Only the others need their keys.
             u64 above = 0;
             u32 undecided = 0;
+            const auto place_values = [&](bool weighted) {
 #pragma unroll
-            for (int i = 0; i < KM_LANE_VALUES; i++) {
-                const float x = values.at[i];
-                if (Measure::WEIGHTED)
-                    above += measure.of(x > highest ? x : value_of(MINUS_INFINITY_ORDINAL));
-                undecided |= x > highest || x < lowest ? 0 : 1u << i;
-            }
+                for (int i = 0; i < KM_LANE_VALUES; i++) {
+                    const float x = values.at[i];
+                    if (weighted)
+                        above += measure.of(x > highest ? x : value_of(MINUS_INFINITY_ORDINAL));
+                    undecided |= x > highest || x < lowest ? 0 : 1u << i;
+                }
+            };
+            if (measure.weighted)
+                place_values(true);
+            else
+                place_values(false);
             row.for_each_key(step, undecided, [&](u64 key) {
                 const u64 amount = measure.of(value_of(key_ordinal(key)));
                 if (key > window.high) {
@@ -174,7 +182,7 @@ struct RadixSelect {
                         memory.list[slot] = key;
                 }
             });
-            if (Measure::WEIGHTED)
+            if (measure.weighted)
                 add_to_part(step, above);
         });
         writer.flush();
@@ -184,7 +192,7 @@ struct RadixSelect {
 
     // A whole warp calls this, with each lane's amount in a step's tile.
     KM_METHOD void add_to_part(u32 step, u64 amount) const {
-        amount = warp_total(amount);
+        amount = warp_amount(amount);
         if (lane_index() == 0)
             radix_memory(row.params).parts.add(row.part(step), amount);
     }
@@ -215,8 +223,7 @@ struct RadixSelect {
             } else {
                 list_window(window, measure);
             }
-            const u64 remaining = crossing.remaining;
-            crossing = memory.bins.find(row.params.warps, [&](u64) { return remaining; });
+            crossing = memory.bins.find(row.params.warps, {crossing.remaining});
             if (crossing.index == Crossing::NEVER)
                 break;
             window.narrow_to(crossing.index);

@@ -8,6 +8,7 @@
 #include "rows/tiles/denominator.cuh"
 #include "rows/tiles/kernels/sample/params.h"
 #include "rows/tiles/kernels/sample/philox.cuh"
+#include "rows/tiles/select/histogram.cuh"
 
 constexpr u64 WHOLE_MASS = u64(1) << 40;
 
@@ -18,8 +19,7 @@ struct Settings {
     float top_p; // 1 if off
     float min_p; // 0 if off
     u64 seed, position, random;
-    u64 threshold;    // with several passes: the lowest key that top-k and min-p keep
-    ExpSum raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
+    u64 raw_total; // the softmax's denominator at a temperature of 1, if `wants_raw_total`
     bool wants_raw_total;
 };
 static_assert(sizeof(Settings) <= KM_SAMPLE_SETTINGS_BYTES);
@@ -28,12 +28,22 @@ KM_DEVICE Settings &settings(const km_sample_params &p) {
     return *shared_at<Settings>(p.select.offsets.settings);
 }
 
-KM_DEVICE i64 read_integer(const km_sample_setting &from) {
-    const i64 at = row_index() * from.stride;
-    return !from.data      ? 0
-           : from.is_int64 ? static_cast<const i64 *>(from.data)[at]
-                           : static_cast<const int *>(from.data)[at];
-}
+// Loading is apart from widening, which waits for the load. So all of a row's settings are in flight
+// together.
+struct IntegerSetting {
+    u32 low, high;
+    bool is_int64;
+
+    KM_METHOD explicit IntegerSetting(const km_sample_setting &from) : is_int64(from.is_int64) {
+        const u32 *words = static_cast<const u32 *>(from.data) + row_index() * from.stride * (1 + is_int64);
+        low = from.data ? words[0] : 0;
+        high = is_int64 ? words[1] : 0;
+    }
+
+    KM_METHOD i64 value() const {
+        return is_int64 ? i64(u64(high) << 32 | low) : int(low);
+    }
+};
 
 KM_DEVICE float read_float(const km_sample_setting &from, float absent) {
     return from.data ? static_cast<const float *>(from.data)[row_index() * from.stride] : absent;
@@ -41,10 +51,10 @@ KM_DEVICE float read_float(const km_sample_setting &from, float absent) {
 
 // One thread of each block calls this.
 KM_DEVICE void read_settings(const km_sample_params &p) {
-    const i64 seed = read_integer(p.seeds), position = read_integer(p.positions),
-              top_k = read_integer(p.top_k);
+    const IntegerSetting seed(p.seeds), position(p.positions), given_top_k(p.top_k);
     const float temperature = row_temperature(p.select);
     const float top_p = read_float(p.top_p, 1.0f), min_p = read_float(p.min_p, 0.0f);
+    const i64 top_k = given_top_k.value();
     const u32 k = !(temperature > 0.0f) ? 1 : top_k > 0 && top_k < COLUMNS ? u32(top_k) : COLUMNS;
 
     Settings &own = settings(p);
@@ -53,8 +63,8 @@ KM_DEVICE void read_settings(const km_sample_params &p) {
     own.temperature = temperature;
     own.top_p = top_p < 1.0f ? larger(top_p, 0.0f) : 1.0f;
     own.min_p = min_p > 0.0f ? smaller(min_p, 1.0f) : 0.0f;
-    own.seed = seed;
-    own.position = position;
+    own.seed = seed.value();
+    own.position = position.value();
     own.wants_raw_total = p.log_probability_kind == KM_LOG_RAW && temperature > 0.0f && temperature != 1.0f;
 }
 
@@ -90,18 +100,20 @@ struct Denominators {
 
     // One warp calls this, and the block reads the totals after its next barrier.
     KM_METHOD void share_totals(const Row &row) const {
-        tempered.share_total(row);
-        if (!settings(params).wants_raw_total)
-            return;
-        const ExpSum all = raw.total(row);
-        if (lane_index() == 0)
-            settings(params).raw_total = all;
+#pragma unroll 1
+        for (u32 is_raw = 0; is_raw <= settings(params).wants_raw_total; is_raw++) {
+            Denominator one = tempered;
+            if (is_raw)
+                one = raw;
+            const u64 all = pack_sum(one.total(row));
+            if (lane_index() == 0)
+                (is_raw ? settings(params).raw_total : header().total) = all;
+        }
     }
 };
 
-// The tempered softmax of a row that has one. It is also a measure for rows/tiles/select/radix_select.cuh.
+// The tempered softmax of a row that has one.
 struct Mass {
-    static constexpr bool WEIGHTED = true;
     const Softmax &softmax;
     float max, scale;
 
@@ -130,22 +142,31 @@ KM_DEVICE u64 top_p_target(float top_p, u64 mass) {
 }
 
 // The drawn token is the first, in column order, at which the running sum of the kept masses reaches this.
-KM_DEVICE u64 draw_target(const km_sample_params &p, u64 kept_mass) {
-    return multiply_high(settings(p).random, kept_mass) + 1;
+KM_DEVICE Target draw_target(const km_sample_params &p) {
+    return {1, settings(p).random};
 }
 
-// One thread calls this. `x` is the token's logit.
-KM_DEVICE void write_token(const km_sample_params &p, const Row &row, u32 token, float x, u64 kept_mass) {
-    row.write_index(0, token);
+// What a thread has drawn. One thread of the row's blocks has a token.
+struct Draw {
+    u32 token = NONE;
+    float logit = 0.0f;
+    u64 kept_mass = 0;
+
+    static constexpr u32 NONE = ~0u;
+};
+
+// The thread that has the token calls this.
+KM_DEVICE void write_token(const km_sample_params &p, const Row &row, Draw draw) {
+    row.write_index(0, draw.token);
     if (!p.select.values.data)
         return;
     const Settings &own = settings(p);
-    const ExpSum all = own.wants_raw_total ? own.raw_total : shared_total();
+    const ExpSum all = unpack_sum(own.wants_raw_total ? own.raw_total : header().total);
     Softmax softmax;
     if (!own.wants_raw_total)
         softmax.set_temperature(own.temperature);
     float sum = all.sum;
     if (p.log_probability_kind == KM_LOG_FILTERED && !is_greedy(own.temperature) && has_softmax(all))
-        sum = larger(div_rn(float(kept_mass), Mass(softmax, all).scale), 1.0f);
-    *row.output<float>(p.select.values, 0) = softmax.log_probability(x, all.max, logarithm(sum));
+        sum = larger(div_rn(float(draw.kept_mass), Mass(softmax, all).scale), 1.0f);
+    *row.output<float>(p.select.values, 0) = softmax.log_probability(draw.logit, all.max, logarithm(sum));
 }

@@ -1,6 +1,8 @@
 // The sampler: from a row of logits to a token and its log-probability, with temperature, top-k, top-p and
 // min-p. rows/tiles/kernels/sample/distribution.cuh defines the result. Each row's top-k, which only the
 // device knows, decides between two ways of computing it.
+#define REPEATED_STEP KM_CALLED
+
 #include "rows/tiles/kernels/sample/multi_pass.cuh"
 #include "rows/tiles/kernels/sample/single_pass.cuh"
 
@@ -13,8 +15,8 @@ KM_KERNEL(KM_SAMPLE_THREADS, 1) kmint_sample_kernel(KM_PARAMS(km_sample_params) 
     if (threadIdx.x == 0)
         read_settings(p);
     sync_block();
-    if (settings(p).top.k <= p.select.top.k)
-        sample_in_single_pass(p, row);
-    else
-        sample_in_passes(p, row);
+    const Draw draw =
+        settings(p).top.k <= p.select.top.k ? sample_in_single_pass(p, row) : sample_in_passes(p, row);
+    if (draw.token != Draw::NONE)
+        write_token(fresh_params(p), row, draw);
 }

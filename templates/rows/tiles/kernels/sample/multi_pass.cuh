@@ -33,6 +33,20 @@ struct LinearBins {
     }
 };
 
+// The measure of a radix select: the mass for top-p, or a count for top-k. One copy of its code serves both.
+struct MassOrCount {
+    const Mass &mass;
+    bool weighted;
+
+    KM_METHOD u64 of(float x) const {
+        return weighted ? mass.of(x) : 1;
+    }
+
+    KM_METHOD u64 least(float x) const {
+        return weighted ? mass.least(x) : 1;
+    }
+};
+
 // A token's mass if it reaches the threshold, and otherwise 0. With no NaN in the row, floats can be
 // compared.
 KM_DEVICE u64 kept_mass(const Mass &mass, float x, u32 column, u64 threshold) {
@@ -55,11 +69,9 @@ KM_DEVICE void sum_parts(RadixSelect &select, const Mass &mass, u64 threshold) {
     });
 }
 
-// One warp walks a part in column order, and calls found(column) in the lane where the running sum of
-// amount_of(x, column) reaches `target`. Each lane takes adjacent columns, so that one scan serves a whole
-// tile.
-template <typename Amount, typename Found>
-KM_DEVICE void search_part(const Row &row, u32 part, u64 target, Amount amount_of, Found found) {
+// One warp walks a part in column order, and returns the column where the running sum of the kept masses
+// reaches `target`, in one lane. Each lane takes adjacent columns, so that one scan serves a whole tile.
+KM_DEVICE u32 search_part(const Row &row, u32 part, u64 target, const Mass &mass, u64 threshold) {
 #pragma unroll 1
     for (u32 tile = part << row.part_shift; tile < (part + 1) << row.part_shift; tile++) {
         const u32 first = tile * TILE_COLUMNS + lane_index() * KM_LANE_VALUES;
@@ -67,7 +79,7 @@ KM_DEVICE void search_part(const Row &row, u32 part, u64 target, Amount amount_o
 #pragma unroll
         for (int i = 0; i < KM_LANE_VALUES; i++) {
             const float x = widen<IN_DTYPE>(first + i < row.columns ? row.data[first + i] : MINUS_INFINITY);
-            running[i] = (i ? running[i - 1] : 0) + amount_of(x, first + i);
+            running[i] = (i ? running[i - 1] : 0) + kept_mass(mass, x, first + i, threshold);
         }
         const u64 own = running[KM_LANE_VALUES - 1];
         const Crossing crossing = warp_crossing(own, warp_scan(own), target);
@@ -78,10 +90,9 @@ KM_DEVICE void search_part(const Row &row, u32 part, u64 target, Amount amount_o
 #pragma unroll
         for (const u64 sum : running)
             column += sum < target;
-        if (lane_index() == crossing.index)
-            found(column);
-        return;
+        return lane_index() == crossing.index ? column : Draw::NONE;
     }
+    return Draw::NONE;
 }
 
 // The first part that holds the row's best value, by the maxima that came with the softmax's sums. A whole
@@ -96,83 +107,93 @@ KM_DEVICE u32 part_of_best(const Row &row, u32 best_ordinal) {
 }
 
 // A row without a softmax gets its argmax. One warp calls this.
-KM_DEVICE void write_argmax(const km_sample_params &p, const Row &row) {
+KM_DEVICE Draw find_argmax(const Row &row) {
     const float max = shared_total().max;
-    const u32 best = ordinal_of(max);
-    if (max == -LARGEST_FLOAT) { // the softmax's maximum for a row of only -inf
-        if (lane_index() == 0)
-            write_token(p, row, 0, max, 0);
-        return;
-    }
-    search_part(
-        row, part_of_best(row, best), 1, [&](float x, u32) { return u64(ordinal_of(x) == best); },
-        [&](u32 column) { write_token(p, row, column, max, 0); });
+    const u32 best = ordinal_of(max), part_columns = TILE_COLUMNS << row.part_shift;
+    const u32 first = part_of_best(row, best) * part_columns,
+              end = smaller(first + part_columns, row.columns);
+    u32 found = Draw::NONE;
+#pragma unroll 2
+    for (u32 column = first + lane_index(); column < end; column += KM_WARP)
+        if (ordinal_of(widen<IN_DTYPE>(row.data[column])) == best)
+            found = smaller(found, column);
+    found = warp_min(found);
+    // This maximum is that of a row of only -inf.
+    return {lane_index() != 0 ? Draw::NONE : max == -LARGEST_FLOAT ? 0 : found, max};
 }
 
 // Applies the filters and returns their threshold. It leaves the kept mass of each part in the histogram
 // `parts`.
 KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) {
     const Range finite = {MINUS_INFINITY_ORDINAL + 1, ordinal_of(mass.max)};
-    Settings &own = settings(p);
+    const Settings &own = settings(p);
     Histogram &parts = radix_memory(p.select).parts;
-    const LinearBins bins(mass, shared_total());
     RadixSelect select = {row};
 
-    const bool has_top_k = own.top.k < COLUMNS;
-    const u64 by_top_k = has_top_k ? select.find(own.top.k, Count{}, bins, finite) : 0;
-    u64 threshold = larger(by_top_k, mass.min_p_threshold(own.min_p));
-    if (own.top_p < 1.0f) {
-        if (threadIdx.x == 0)
-            own.threshold = threshold;
+    const bool has_top_k = own.top.k < COLUMNS, has_top_p = own.top_p < 1.0f;
+    const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
+    const bool top_p_is_share = after_min_p || (has_top_k && p.filter_order != KM_FILTER_JOINT);
+    const u64 by_min_p = mass.min_p_threshold(own.min_p);
+    u64 threshold = has_top_p && !after_min_p ? 0 : by_min_p;
+
+    // The stages are turns of a loop, so that each kind of pass is compiled once. AMD, with its warps of
+    // 64, has too few scalar registers for that.
+    enum { TOP_K, TOP_P, DRAW };
+#pragma unroll(KM_WARP == 64 ? 3 : 1)
+    for (u32 stage = TOP_K; stage <= DRAW; stage++) {
+        if (stage == TOP_K ? !has_top_k : stage == TOP_P && !has_top_p)
+            continue;
+        const bool needs_whole = stage == TOP_P && uniform(top_p_is_share);
+        if (stage == DRAW || needs_whole)
+            sum_parts(select, mass, threshold);
+        if (stage == DRAW)
+            break;
         u64 whole = WHOLE_MASS;
-        const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
-        if (after_min_p || (has_top_k && p.filter_order != KM_FILTER_JOINT)) {
-            sum_parts(select, mass, after_min_p ? threshold : by_top_k);
-            parts.find(p.select.warps, [](u64 total) { return total; });
+        if (needs_whole) {
+            parts.find(p.select.warps, {WHOLE_MASS});
             whole = parts.total;
         }
-        const u64 by_top_p = select.find(top_p_target(own.top_p, whole), mass, bins, finite);
-        if (by_top_p >= own.threshold && select.listed) {
+        if (stage == TOP_P)
+            threshold = larger(threshold, by_min_p);
+        const LinearBins bins(mass, shared_total());
+        const u64 found = select.find(stage == TOP_P ? top_p_target(own.top_p, whole) : own.top.k,
+                                      MassOrCount{mass, stage == TOP_P}, bins, finite);
+        if (stage == TOP_P && found >= threshold && select.listed) {
             // The parts hold the mass above the list, and the list holds the other kept tokens.
             select.for_each_listed([&](u64 key) {
-                if (key >= by_top_p)
+                if (key >= found)
                     parts.add(key_column(key) / TILE_COLUMNS >> row.part_shift,
                               mass.of(value_of(key_ordinal(key))));
             });
-            return by_top_p;
+            return found;
         }
-        threshold = larger(own.threshold, by_top_p);
+        threshold = larger(threshold, found);
     }
-    sum_parts(select, mass, threshold);
     return threshold;
 }
 
-KM_DEVICE void sample_in_passes(const km_sample_params &p, Row &row) {
+KM_DEVICE Draw sample_in_passes(const km_sample_params &p, Row &row) {
     Denominators denominators(p);
     reduction_expect(denominators.results(row));
     row.sweep([&](u32 step, const Values &values) {
         denominators.add(row, step, values, values.max_ordinal(), row_blocks());
     });
-    make_random(p, p.select.warps - 1);
     reduction_wait();
+    make_random(p, p.select.warps - 1);
     if (converged_warp_index() == 0)
         denominators.share_totals(row);
     sync_block();
 
-    const bool writes = blockIdx.x == 0 && converged_warp_index() == 0;
+    const auto draws = [] { return blockIdx.x == 0 && converged_warp_index() == 0; };
     const Mass mass(denominators.tempered, shared_total());
-    if (!has_softmax(shared_total())) {
-        if (writes)
-            write_argmax(p, row);
-        return;
-    }
+    if (!uniform(has_softmax(shared_total())))
+        return draws() ? find_argmax(row) : Draw{};
     const u64 threshold = filter_row(p, row, mass);
     release_next_kernel();
     Histogram &parts = radix_memory(p.select).parts;
-    const Crossing drawn = parts.find(p.select.warps, [&](u64 total) { return draw_target(p, total); });
-    if (writes)
-        search_part(
-            row, drawn.index, drawn.remaining,
-            [&](float x, u32 column) { return kept_mass(mass, x, column, threshold); },
-            [&](u32 column) { write_token(p, row, column, widen<IN_DTYPE>(row.data[column]), parts.total); });
+    const Crossing drawn = parts.find(p.select.warps, draw_target(p));
+    const u32 token = draws() ? search_part(row, drawn.index, drawn.remaining, mass, threshold) : Draw::NONE;
+    if (token == Draw::NONE)
+        return {};
+    return {token, widen<IN_DTYPE>(row.data[token]), parts.total};
 }

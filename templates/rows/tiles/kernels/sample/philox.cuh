@@ -2,16 +2,9 @@
 // 3".
 #pragma once
 
-// The high half of a 128-bit product.
-KM_DEVICE u64 multiply_high(u64 a, u64 b) {
-    const u64 a_low = u32(a), a_high = a >> 32, b_low = u32(b), b_high = b >> 32;
-    const u64 middle = a_high * b_low + (a_low * b_low >> 32);
-    return a_high * b_high + (middle >> 32) + ((a_low * b_high + u32(middle)) >> 32);
-}
-
 // The first 64 bits that numpy.random.Philox(key=seed, counter=position) gives. NumPy steps its 256-bit
 // counter before it uses it.
-KM_DEVICE u64 random_bits(u64 seed, u64 position) {
+KM_CALLED u64 random_bits(u64 seed, u64 position) {
     constexpr u64 MULTIPLIERS[] = {0xd2e7470ee14c6c93, 0xca5a826395121157};
     constexpr u64 KEY_STEPS[] = {0x9e3779b97f4a7c15, 0xbb67ae8584caa73b};
     u64 x[4] = {position + 1, position + 1 == 0, 0, 0};

@@ -27,7 +27,16 @@ KM_DEVICE Prefix keep_prefix(const u64 *sorted, const u64 *masses, u32 count, u6
     return kept;
 }
 
-KM_DEVICE void sample_in_single_pass(const km_sample_params &p, Row &row) {
+// The mass of the tokens that reach a key. A whole warp calls this.
+KM_DEVICE u64 mass_reaching(const u64 *sorted, const u64 *masses, u32 count, u64 threshold) {
+    u64 own = 0;
+#pragma unroll 1
+    for (u32 i = lane_index(); i < count; i += KM_WARP)
+        own += sorted[i] >= threshold ? masses[i] : 0;
+    return warp_amount(own);
+}
+
+KM_DEVICE Draw sample_in_single_pass(const km_sample_params &p, Row &row) {
     const Settings &own = settings(p);
     Denominators denominators(p);
     reduction_expect(row_blocks() * own.top.k + denominators.results(row));
@@ -36,7 +45,7 @@ KM_DEVICE void sample_in_single_pass(const km_sample_params &p, Row &row) {
             denominators.add(row, step, values, ordinal, 1);
         });
     if (blockIdx.x != 0)
-        return;
+        return {};
     if (converged_warp_index() == p.select.warps - 1) // the warp with the least to rank
         denominators.share_totals(row);
     make_random(p, larger(p.select.warps, 2u) - 2);
@@ -47,33 +56,29 @@ KM_DEVICE void sample_in_single_pass(const km_sample_params &p, Row &row) {
     const u64 key = threadIdx.x < k ? sorted[threadIdx.x] : 0;
     const float x = value_of(key_ordinal(key));
     const Mass mass(denominators.tempered, shared_total());
-    if (!has_softmax(shared_total())) {
-        if (threadIdx.x == 0)
-            write_token(p, row, key_column(key), x, 0);
-        return;
-    }
+    if (!has_softmax(shared_total()))
+        return {threadIdx.x == 0 ? key_column(key) : Draw::NONE, x};
     u64 *masses = shared_at<u64>(p.select.offsets.fragments); // the staging buffer is free by now
     if (threadIdx.x < k)
         masses[threadIdx.x] = mass.of(x);
     sync_block();
     if (converged_warp_index() * KM_WARP >= k)
-        return;
+        return {};
 
     const u64 threshold = mass.min_p_threshold(own.min_p);
     u64 whole = WHOLE_MASS;
-    if (k < COLUMNS && p.filter_order == KM_FILTER_SEQUENTIAL)
-        whole = keep_prefix(sorted, masses, k, 0, ~u64(0)).mass;
-    else if ((k < COLUMNS || own.min_p > 0.0f) && p.filter_order == KM_FILTER_MIN_P_FIRST)
-        whole = keep_prefix(sorted, masses, k, threshold, ~u64(0)).mass;
+    const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
+    if (after_min_p || (k < COLUMNS && p.filter_order != KM_FILTER_JOINT))
+        whole = mass_reaching(sorted, masses, k, after_min_p ? threshold : 0);
     const Prefix kept = keep_prefix(sorted, masses, k, threshold, top_p_target(own.top_p, whole));
     if (threadIdx.x >= kept.count)
-        return;
+        return {};
 
     u64 before = 0;
 #pragma unroll 4
     for (u32 i = 0; i < kept.count; i++)
         before += key_column(sorted[i]) < key_column(key) ? masses[i] : 0;
-    const u64 target = draw_target(p, kept.mass);
-    if (before < target && target <= before + masses[threadIdx.x])
-        write_token(p, row, key_column(key), x, kept.mass);
+    const u64 target = draw_target(p).of(kept.mass);
+    const bool drawn = before < target && target <= before + masses[threadIdx.x];
+    return {drawn ? key_column(key) : Draw::NONE, x, kept.mass};
 }
