@@ -32,7 +32,7 @@ _Static_assert((int)KM_FILTER_JOINT == KMINT_FILTER_JOINT &&
                "the kernel takes the public values");
 
 static km_sample_setting setting_of(const kmint_tensor *tensor) {
-    return (km_sample_setting){tensor->data, tensor->strides[0], tensor->dtype == KMINT_I64};
+    return (km_sample_setting){tensor->data, tensor->strides[0], tensor->data && tensor->dtype == KMINT_I64};
 }
 
 static kmint_status describe(const void *arguments, km_call *call) {
