@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kmint
 from kmint import _native
-from kmint._mode import dispatch, replay
+from kmint._mode import dispatch, replay, sums
 
 FAKE_DRIVER = Path(_native.__file__).parents[2] / "tests/fake_cuda"
 
@@ -102,6 +102,16 @@ def test_replays_follow_the_stream_the_graph_and_autograd():
         weight.requires_grad_()
         network()[:, 0].sum().backward()
     assert weight.grad.any()
+
+
+def test_a_row_that_is_summed_in_parts_can_be_summed_again_and_again(device, monkeypatch):
+    """The parts' sums go to `cat`, whose first argument is no tensor."""
+    monkeypatch.setattr(sums, "LONGEST_ROW", 64)
+    replay.prepare()
+    x = randn(device, 3, 157)
+    with kmint.batch_invariant(ops=["sum"], allow_compile=True):
+        first = x.sum(1)
+        assert all(same_bits(x.sum(1), first) for _ in range(replay.RECORDED_CALL))
 
 
 def test_keys_tell_apart_all_that_a_launch_may_depend_on(device):

@@ -99,6 +99,7 @@ class _Recorder(TorchDispatchMode):
         elif (
             isinstance(result, Tensor)
             and not operator._schema.is_mutable
+            and isinstance(args[0], Tensor)
             and args[0] in self._bases
             and torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
         ):
