@@ -9,7 +9,7 @@ from checks import randn, same_bits
 from torch.nn import functional
 
 import kmint
-from kmint._mode import convolution
+from kmint._mode import convolution, dispatch
 
 CASES = {
     "stem": (functional.conv2d, (3, 30, 30), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
@@ -54,6 +54,15 @@ def test_an_image_has_the_same_bits_in_any_batch_and_layout(device, monkeypatch,
             assert same_bits(convolve(layout, weight), convolve(x, weight, torch.zeros_like(bias)))
         monkeypatch.setattr(convolution, "_BUFFER_BYTES", 1)
         assert same_bits(convolve(x, weight, bias), result)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+def test_a_traced_convolution_is_left_to_pytorch(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    x, weight = randn(device, 3, 3, 9, 9), randn(device, 8, 3, 3, 3)
+    with kmint.batch_invariant(), pytest.warns(UserWarning, match="convolution under torch.jit.trace"):
+        traced = torch.jit.trace(lambda x, w: functional.conv2d(x, w), (x[:1], weight), check_trace=False)
+    torch.testing.assert_close(traced(x, weight), functional.conv2d(x, weight))
 
 
 @pytest.mark.gpu

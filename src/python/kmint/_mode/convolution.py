@@ -158,6 +158,9 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     rank = x.dim() - 2
+    # The tracer does not record this operator, but those that it calls, and it cannot record kmint's.
+    if x.dtype in FLOATS and torch._C._get_tracing_state():
+        return dispatch.left_to_pytorch("convolution under torch.jit.trace")
     if x.dtype not in FLOATS or x.numel() == 0 or weight.numel() == 0:
         return dispatch.HAND_BACK
     stride, padding, dilation, extra = (
