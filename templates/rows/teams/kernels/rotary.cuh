@@ -92,8 +92,8 @@ template <bool HELD> KM_DEVICE void embed(const km_rotary_params &p, Team<HELD> 
         Pairs next = HELD ? first_head(held, pair) : Pairs{}; // a team that holds runs loads a head ahead
 #pragma unroll 1
         for (u32 i = 0; i < heads; i++) {
-            if constexpr (!HELD)
-                pair = fresh(pair); // or each column's bounds test would be held through the loop
+            if constexpr (!HELD && KM_WARP == 64)
+                pair = fresh(pair); // or AMD's compiler would hold each column's bounds test in a register
             Pairs pairs = HELD ? next : load(input(i), pair);
             if (HELD && i + 1 < heads)
                 next = load(input(i + 1), pair);
