@@ -205,6 +205,7 @@ def test_loras_gradients_are_as_near_to_fp64_as_the_stock_models(device, family,
 
 
 def train_as_one_of_two_ranks(rank, device, folder):
+    torch.set_num_threads(1)  # a fork has lost OpenMP's threads, and would wait for them forever
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
