@@ -139,7 +139,8 @@ KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) 
     // The stages are turns of a loop, so that each kind of pass is compiled once. AMD, with its warps of
     // 64, has too few scalar registers for that.
     enum { TOP_K, TOP_P, DRAW };
-#pragma unroll(KM_WARP == 64 ? 3 : 1)
+    constexpr int UNROLLED = KM_WARP == 64 ? 3 : 1;
+#pragma unroll UNROLLED
     for (u32 stage = TOP_K; stage <= DRAW; stage++) {
         if (stage == TOP_K ? !has_top_k : stage == TOP_P && !has_top_p)
             continue;
