@@ -3,12 +3,14 @@
 bench/on_policy/agreement.py compares it with an engine.
 """
 
+import contextlib
 import copy
 import re
 from pathlib import Path
 
 import peft
 import pytest
+import standin
 import torch
 import transformers
 from checks import same_bits
@@ -205,7 +207,6 @@ def test_loras_gradients_are_as_near_to_fp64_as_the_stock_models(device, family,
 
 
 def train_as_one_of_two_ranks(rank, device, folder):
-    torch.set_num_threads(1)  # a fork has lost OpenMP's threads, and would wait for them forever
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -237,13 +238,15 @@ def train_as_one_of_two_ranks(rank, device, folder):
     torch.distributed.destroy_process_group()
 
 
+def start_rank(rank, device, folder):
+    """A spawned process lacks the stand-ins. A forked one could use neither CUDA nor autograd."""
+    with standin.installed(pytest.MonkeyPatch()) if device == "cpu" else contextlib.nullcontext():
+        train_as_one_of_two_ranks(rank, device, folder)
+
+
 def test_ddp_and_fsdp2_on_two_ranks(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    # CUDA does not survive a fork, and the stand-ins for the kernels survive nothing else.
-    method = "spawn" if device == "cuda" else "fork"
-    torch.multiprocessing.start_processes(
-        train_as_one_of_two_ranks, (device, tmp_path), nprocs=2, start_method=method
-    )
+    torch.multiprocessing.spawn(start_rank, (device, tmp_path), nprocs=2)
 
 
 def test_ranks_round_their_parts_and_add_them_in_order(device):
