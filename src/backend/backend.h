@@ -42,7 +42,7 @@ typedef struct km_compiler {
     /* Thread-safe. `log` gets the compiler's messages and its report of registers and spills. */
     kmint_status (*compile)(const km_unit *unit, km_buffer *code, km_buffer *log);
     /* Optional, for a library whose threads queue at a lock. Call it only after a compile has finished. NULL
-     * if no copy can be loaded. Every thread that has used a copy must end before it is closed. */
+     * if no copy can be loaded. Every thread that has opened or used a copy must end before it is closed. */
     km_compiler_copy *(*open_copy)(void);
     void (*close_copy)(km_compiler_copy *copy);
 } km_compiler;

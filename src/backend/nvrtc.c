@@ -11,6 +11,7 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,6 +70,47 @@ static kmint_status bind_functions(void *library, km_rtc *rtc) {
     return km_library_bind(&search, library, symbols, KM_COUNT(symbols));
 }
 
+/* Writes at most four. */
+static void add_common_options(const char **options, bool built_in) {
+    /* A file in the working folder could otherwise reach the code but not the key. */
+    *options++ = "--no-source-include";
+    /* NVRTC's own cache initialises the driver, after which a forked child cannot use the GPU. */
+    if (loaded_version >= FIRST_WITH_OWN_CACHE)
+        *options++ = "--no-cache";
+    /* This leaves out textures and the device runtime, which no template uses. A user's kernel may. */
+    if (loaded_version >= FIRST_WITH_MINIMAL && built_in)
+        *options++ = "--minimal";
+    /* NVRTC would lift the whole process's limit on the stack while it parses. No template needs that. */
+    if (built_in)
+        *options = "--modify-stack-limit=false";
+}
+
+/* Up to NVRTC 13.0, a library's first compile replaces three signals' handlers while it parses, and puts them
+ * back with signal(). That loses their flags: SA_SIGINFO goes, and SA_RESTART keeps Ctrl-C from interrupting
+ * a read. Two libraries that do so at once put back each other's handlers. So each one first compiles an
+ * empty program, alone, before any other thread can use it. */
+static void compile_first_program(const km_rtc *rtc) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static const int signals[] = {SIGINT, SIGTERM, SIGXFSZ};
+    struct sigaction before[KM_COUNT(signals)], after;
+    const char *options[KM_RTC_MAX_OPTIONS] = {0};
+    add_common_options(options, true);
+    km_buffer code = {0}, log = {0};
+
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < KM_COUNT(signals); i++)
+        sigaction(signals[i], NULL, &before[i]);
+    km_rtc_compile(rtc, &(km_unit){0}, options, &code, &log);
+    /* Another handler is one that the program has installed meanwhile. */
+    for (size_t i = 0; i < KM_COUNT(signals); i++)
+        if (sigaction(signals[i], NULL, &after) == 0 && after.sa_handler == before[i].sa_handler)
+            sigaction(signals[i], &before[i], NULL);
+    pthread_mutex_unlock(&mutex);
+
+    km_buffer_free(&code);
+    km_buffer_free(&log);
+}
+
 static kmint_status load(void) {
     void *library;
     int (*nvrtc_version)(int *major, int *minor);
@@ -84,6 +126,7 @@ static kmint_status load(void) {
     snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", folder_length(), installed.path, major,
              minor);
     dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    compile_first_program(&nvrtc);
     return KMINT_OK;
 }
 
@@ -166,10 +209,12 @@ static km_compiler_copy *open_copy(void) {
         km_library_load(&search, path, &copy->library);
         km_exit_gate_leave();
     }
-    if (copy->library && bind_functions(copy->library, &copy->rtc) == KMINT_OK)
-        return copy;
-    close_copy(copy);
-    return NULL;
+    if (!copy->library || bind_functions(copy->library, &copy->rtc) != KMINT_OK) {
+        close_copy(copy);
+        return NULL;
+    }
+    compile_first_program(&copy->rtc);
+    return copy;
 }
 
 static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log) {
@@ -179,22 +224,8 @@ static kmint_status compile(const km_unit *unit, km_buffer *code, km_buffer *log
 
     char architecture[64];
     snprintf(architecture, sizeof architecture, "--gpu-architecture=%s", unit->arch->name);
-    const char *options[KM_RTC_MAX_OPTIONS] = {
-        architecture,
-        "--ptxas-options=-v",
-        /* A file in the working folder could otherwise reach the code but not the key. */
-        "--no-source-include",
-    };
-    size_t count = 3;
-    /* NVRTC's own cache initialises the driver, after which a forked child cannot use the GPU. */
-    if (loaded_version >= FIRST_WITH_OWN_CACHE)
-        options[count++] = "--no-cache";
-    /* This leaves out textures and the device runtime, which no template uses. A user's kernel may. */
-    if (loaded_version >= FIRST_WITH_MINIMAL && unit->built_in)
-        options[count++] = "--minimal";
-    /* NVRTC would lift the whole process's limit on the stack while it parses. No template needs that. */
-    if (unit->built_in)
-        options[count++] = "--modify-stack-limit=false";
+    const char *options[KM_RTC_MAX_OPTIONS] = {architecture, "--ptxas-options=-v"};
+    add_common_options(options + 2, unit->built_in);
     const int result =
         km_rtc_compile(unit->compiler_copy ? &unit->compiler_copy->rtc : &nvrtc, unit, options, code, log);
     if (result == KM_RTC_INVALID_OPTION)

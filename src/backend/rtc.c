@@ -2,10 +2,8 @@
 
 #include "backend/exit_gate.h"
 #include "base/error.h"
-#include "base/util.h"
 
 #include <locale.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -74,30 +72,14 @@ static int run_program(const km_rtc *rtc, const km_unit *unit, const char *const
     return result;
 }
 
-/* An NVRTC library's first compile replaces these signals' handlers, and puts them back with signal(). That
- * loses their flags: SA_SIGINFO goes, and SA_RESTART keeps Ctrl-C from interrupting a read. */
-static const int borrowed_signals[] = {SIGINT, SIGTERM, SIGXFSZ};
-
-static void restore_signal_flags(int signal, const struct sigaction *before) {
-    struct sigaction now;
-    if (sigaction(signal, NULL, &now) == 0 && now.sa_handler == before->sa_handler)
-        sigaction(signal, before, NULL);
-}
-
-int km_rtc_compile(km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
                    km_buffer *log) {
     if (km_exit_gate_enter() != KMINT_OK)
         return KM_RTC_EXITING;
-    struct sigaction actions[KM_COUNT(borrowed_signals)];
-    const size_t saved = atomic_exchange(&rtc->has_run, true) ? 0 : KM_COUNT(actions);
-    for (size_t i = 0; i < saved; i++)
-        sigaction(borrowed_signals[i], NULL, &actions[i]);
     /* NVRTC before 12.6.2 leaves the thread in the C locale, in which Python reads files as ASCII. */
     const locale_t callers = uselocale((locale_t)0);
     const int result = run_program(rtc, unit, options, code, log);
     uselocale(callers);
-    for (size_t i = 0; i < saved; i++)
-        restore_signal_flags(borrowed_signals[i], &actions[i]);
     km_exit_gate_renew();
     km_exit_gate_leave();
     return result;

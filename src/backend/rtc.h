@@ -21,13 +21,12 @@ typedef struct km_rtc {
     int (*code)(void *program, char *bytes);
     /* Optional. The compiler calls `callback` between its phases, and gives up if that returns 1. */
     int (*set_flow_callback)(void *program, int (*callback)(void *payload, void *reserved), void *payload);
-    atomic_bool has_run;
 } km_rtc;
 
 enum { KM_RTC_MAX_OPTIONS = 8 };
 
 /* Compiles with `options`, which NULL ends, followed by the unit's own. Returns the library's result. */
-int km_rtc_compile(km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
+int km_rtc_compile(const km_rtc *rtc, const km_unit *unit, const char *const *options, km_buffer *code,
                    km_buffer *log);
 
 /* Turns the library's result into a status and a message. It also checks that the unit's entry function was

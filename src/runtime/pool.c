@@ -130,7 +130,8 @@ static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int d
             status = km_jit_fetch(pool->jit, &request, code, &origin);
     }
     km_unit_free(&unit);
-    if (status == KMINT_OK && origin == KM_FROM_COMPILER && atomic_exchange(&pool->wants_copy, false))
+    if (uses_copy && status == KMINT_OK && origin == KM_FROM_COMPILER &&
+        atomic_exchange(&pool->wants_copy, false))
         pool->compiler_copy = pool->compiler->open_copy();
     return status;
 }

@@ -9,6 +9,7 @@
 #include "support/fallback.h"
 #include "support/test.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -114,14 +115,62 @@ static void ignore(int signal, siginfo_t *info, void *unused) {
     (void)signal, (void)info, (void)unused;
 }
 
-Test(compiling, the_programs_signal_handlers_keep_their_flags) {
-    struct sigaction action = {.sa_sigaction = ignore, .sa_flags = SA_SIGINFO};
-    sigaction(SIGINT, &action, NULL);
+static void handle(int signal) {
+    sigaction(signal, &(struct sigaction){.sa_sigaction = ignore, .sa_flags = SA_SIGINFO}, NULL);
+}
+
+static bool is_still_handled(int signal) {
+    struct sigaction action;
+    sigaction(signal, NULL, &action);
+    return action.sa_sigaction == ignore && (action.sa_flags & (SA_SIGINFO | SA_RESTART)) == SA_SIGINFO;
+}
+
+static void compile_a_kernel(void) {
     context = km_test_context();
     const kmint_select_args args = km_small_argmax(1, 100);
     KM_ASSERT_OK(kmint_argmax(context, &args, NULL));
-    sigaction(SIGINT, NULL, &action);
-    cr_assert(action.sa_sigaction == ignore && (action.sa_flags & (SA_SIGINFO | SA_RESTART)) == SA_SIGINFO);
+}
+
+Test(compiling, the_programs_signal_handlers_keep_their_flags) {
+    handle(SIGINT);
+    compile_a_kernel();
+    cr_assert(is_still_handled(SIGINT));
+}
+
+enum { COPIES = 2, THREADS = 4 * COPIES };
+static pthread_barrier_t starting_line;
+
+/* Returns `copy` if it compiled. */
+static void *compile_in_copy(void *copy) {
+    const kmint_kernel_source source = km_small_kernel(&(kmint_constant){"VALUE", 1});
+    km_unit unit;
+    km_buffer code = {0}, log = {0};
+    const bool made = km_unit_from_source(&source, h100(), &unit) == KMINT_OK;
+    unit.compiler_copy = copy;
+    pthread_barrier_wait(&starting_line);
+    const bool compiled = made && km_nvrtc.compile(&unit, &code, &log) == KMINT_OK;
+    km_unit_free(&unit);
+    km_buffer_free(&code);
+    km_buffer_free(&log);
+    return compiled ? copy : NULL;
+}
+
+/* As when two contexts preload at once. The copies stay open, since NVRTC leaks when it is unloaded. */
+Test(compiling, signal_handlers_survive_many_first_compiles_at_once) {
+    handle(SIGTERM);
+    compile_a_kernel();
+    static km_compiler_copy *copies[COPIES];
+    for (int i = 0; i < COPIES; i++)
+        cr_assert((copies[i] = km_nvrtc.open_copy()));
+    pthread_barrier_init(&starting_line, NULL, THREADS);
+    pthread_t threads[THREADS];
+    for (int i = 0; i < THREADS; i++)
+        cr_assert(pthread_create(&threads[i], NULL, compile_in_copy, copies[i % COPIES]) == 0);
+    for (int i = 0; i < THREADS; i++) {
+        void *compiled = NULL;
+        cr_assert(pthread_join(threads[i], &compiled) == 0 && compiled);
+    }
+    cr_assert(is_still_handled(SIGTERM));
 }
 
 Test(compiling, nvrtc_gives_up_a_cancelled_compile) {
