@@ -11,10 +11,10 @@
 #include "primitives/distributed_memory.cuh"
 #endif
 
-// Declares a large function that kernels use in several places. A kernel that can spare the registers may
-// define this as KM_CALLED, and then compiles faster.
-#ifndef REPEATED_STEP
-#define REPEATED_STEP KM_DEVICE
+// Whether the large steps that a kernel takes in several places are real calls. A kernel that can spare the
+// registers may define this as true, and then compiles faster.
+#ifndef CALLS_REPEATED_STEPS
+#define CALLS_REPEATED_STEPS false
 #endif
 
 // The start of dynamic shared memory.

@@ -146,12 +146,15 @@ struct alignas(16) Histogram {
     }
 };
 
-REPEATED_STEP void search_histogram(u32 offset, u32 warps, Target target) {
+KM_CALLED void call_search(u32 offset, u32 warps, Target target) {
     shared_at<Histogram>(offset)->search(warps, target);
 }
 
 KM_METHOD Crossing Histogram::find(u32 warps, Target target) {
-    search_histogram(shared_offset(this), warps, target);
+    if (CALLS_REPEATED_STEPS)
+        call_search(shared_offset(this), warps, target);
+    else
+        search(warps, target);
     return found;
 }
 

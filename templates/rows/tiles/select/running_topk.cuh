@@ -83,7 +83,7 @@ KM_DEVICE void send_best(const Candidates &candidates, u64 *gathered) {
         if (place < k)
             reduction_send(0, gathered + place * row_blocks() + blockIdx.x, key);
     };
-    rank(candidates.keys, candidates.size, candidates.threads(), send);
+    candidates.rank(candidates.keys, candidates.size, send);
     for (u32 place = candidates.size + threadIdx.x; place < k; place += candidates.threads())
         send(place, key_of(0, place * row_blocks() + blockIdx.x));
 }

@@ -1,7 +1,7 @@
 // The sampler: from a row of logits to a token and its log-probability, with temperature, top-k, top-p and
 // min-p. rows/tiles/kernels/sample/distribution.cuh defines the result. Each row's top-k, which only the
 // device knows, decides between two ways of computing it.
-#define REPEATED_STEP KM_CALLED
+#define CALLS_REPEATED_STEPS true
 
 #include "rows/tiles/kernels/sample/multi_pass.cuh"
 #include "rows/tiles/kernels/sample/single_pass.cuh"
