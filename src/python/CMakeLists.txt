@@ -1,7 +1,7 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 set(package ${PROJECT_BINARY_DIR}/python/kmint)
-add_library(kmint_python MODULE call.c context.c module.c ops.c replay.c tensors.c)
+add_library(kmint_python MODULE ahead.c call.c context.c module.c ops.c replay.c tensors.c)
 target_compile_definitions(kmint_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(kmint_python PRIVATE kmint_internal Python::Module)
 # Only the module's entry point is exported, so another libkmint or SQLite in the process cannot clash.

@@ -57,6 +57,11 @@ PyObject *km_py_allocate(const km_py_call *call, size_t bytes);
 bool km_py_enter(km_py_call *call, void **stream);
 bool km_py_leave(const km_py_call *call);
 
+/* ahead.c */
+
+PyObject *km_py_has_compiled_ahead(PyObject *module, PyObject *unused);
+PyObject *km_py_expect_layers(PyObject *module, PyObject *args);
+
 /* call.c */
 
 PyObject *km_py_prepare_calls(PyObject *module, PyObject *args);

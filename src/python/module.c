@@ -153,6 +153,8 @@ static PyMethodDef functions[] = {
     {"recording", km_py_recording, METH_VARARGS, NULL},
     {"replaying", km_py_replaying, METH_VARARGS, NULL},
     {"preload", preload, METH_VARARGS, NULL},
+    {"has_compiled_ahead", km_py_has_compiled_ahead, METH_NOARGS, NULL},
+    {"expect_layers", km_py_expect_layers, METH_VARARGS, NULL},
     {"stats", stats, METH_NOARGS, NULL},
     {"packed_row_bytes", packed_row_bytes, METH_VARARGS, NULL},
     {"kernel_load", kernel_load, METH_VARARGS, NULL},

@@ -63,20 +63,39 @@ static km_pool *pool_of(kmint_context *context) {
     return context->ahead.pool;
 }
 
+static void start(kmint_context *context, km_pool_work work) {
+    if (km_pool_add(context->ahead.pool, work, &context->ahead.device) == KMINT_OK)
+        km_pool_start(context->ahead.pool, delay_after_miss);
+}
+
 void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry,
-                      const km_call *next, int count) {
+                      const km_problem *next, size_t count) {
     if (!km_jit_compiles_ahead(context->jit))
         return;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks_and_exit);
     km_workload workload = {0};
     pthread_mutex_lock(&mutex);
-    km_pool *pool = exiting ? NULL : pool_of(context);
-    if (pool && km_workload_add(&workload, *entry) == KMINT_OK &&
-        km_pool_add(pool, next, count, &workload, device) == KMINT_OK)
-        km_pool_start(pool, delay_after_miss);
+    if (!exiting && pool_of(context) && km_workload_add(&workload, *entry) == KMINT_OK) {
+        context->ahead.device = *device;
+        start(context, (km_pool_work){next, count, .workload = &workload});
+    }
     pthread_mutex_unlock(&mutex);
     km_workload_free(&workload);
+}
+
+bool km_has_compiled_ahead(const kmint_context *context) {
+    pthread_mutex_lock(&mutex);
+    const bool has = context->ahead.device.arch;
+    pthread_mutex_unlock(&mutex);
+    return has;
+}
+
+void km_compile_ahead_more(kmint_context *context, km_pool_work work) {
+    pthread_mutex_lock(&mutex);
+    if (!exiting && context->ahead.device.arch)
+        start(context, work);
+    pthread_mutex_unlock(&mutex);
 }
 
 void km_compile_ahead_finish(kmint_context *context) {

@@ -57,6 +57,7 @@ struct kmint_context {
     km_recorder recorder;
     struct {
         km_pool *pool;       /* NULL until a call has had to compile */
+        km_device device;    /* of the latest such call */
         kmint_context *next; /* in ahead.c's list of the contexts with a pool */
     } ahead;
     km_table plans;
@@ -118,7 +119,10 @@ kmint_status km_plan_fall_back(kmint_context *context, const km_device *device, 
 /* Starts to compile the entry's kernels in the background, if the context's settings ask for that. Those of
  * the `count` launches that the caller will make `next` come first. */
 void km_compile_ahead(kmint_context *context, const km_device *device, const km_problem *entry,
-                      const km_call *next, int count);
+                      const km_problem *next, size_t count);
+
+/* Adds more work, for the device of the latest compile. It does nothing until a call has had to compile. */
+void km_compile_ahead_more(kmint_context *context, km_pool_work work);
 void km_compile_ahead_finish(kmint_context *context);
 
 /* ---- seen.c ---- */

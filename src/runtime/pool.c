@@ -42,6 +42,15 @@ typedef struct worker {
     bool running; /* it will look at the queue again; guarded by the pool's mutex */
 } worker;
 
+/* A queue for each part of km_pool_work, most urgent first. A kernel may be in several, and is then found in
+ * the cache when its second turn comes. */
+enum { SOON, NEEDED, GUESSED, QUEUES };
+
+typedef struct queue {
+    km_kernel_list list;
+    size_t next; /* the kernels before it have been taken */
+} queue;
+
 struct km_pool {
     km_jit *jit;
     km_pool_kind kind;
@@ -54,11 +63,10 @@ struct km_pool {
     _Atomic(km_compiler_copy *) compiler_copy;
 
     pthread_mutex_t mutex; /* guards the rest */
-    km_kernel_list list;
-    size_t next; /* the queue is the list from here on */
+    queue queues[QUEUES];
     int driver_version;
     double next_start; /* when the next compile ahead may start */
-    km_buffer *code;   /* in a preload's pool, one for each kernel */
+    km_buffer *code;   /* in a preload's pool, one for each needed kernel */
 };
 
 km_pool *km_pool_create(km_jit *jit, km_pool_kind kind) {
@@ -77,17 +85,27 @@ km_pool *km_pool_create(km_jit *jit, km_pool_kind kind) {
     return pool;
 }
 
-kmint_status km_pool_add(km_pool *pool, const km_call *calls, int count, const km_workload *workload,
-                         const km_device *device) {
+static kmint_status add_guessed(km_kernel_list *list, km_pool_work work, const km_arch *arch) {
+    const size_t known = list->count;
+    KM_TRY(km_kernel_list_add(list, work.guessed, arch));
+    if (list->count > known)
+        qsort(list->kernels + known, list->count - known, sizeof *list->kernels, work.order_of_guessed);
+    return KMINT_OK;
+}
+
+kmint_status km_pool_add(km_pool *pool, km_pool_work work, const km_device *device) {
     pthread_mutex_lock(&pool->mutex);
     pool->driver_version = device->driver_version;
+    km_kernel_list *needed = &pool->queues[NEEDED].list;
     kmint_status status = KMINT_OK;
-    for (int i = 0; i < count && status == KMINT_OK; i++)
-        status = km_kernel_list_add_problem(&pool->list, &calls[i].problem, device->arch);
-    if (status == KMINT_OK)
-        status = km_kernel_list_add(&pool->list, workload, device->arch);
+    for (size_t i = 0; i < work.soon_count && status == KMINT_OK; i++)
+        status = km_kernel_list_add_problem(&pool->queues[SOON].list, &work.soon[i], device->arch);
+    if (status == KMINT_OK && work.workload)
+        status = km_kernel_list_add(needed, work.workload, device->arch);
+    if (status == KMINT_OK && work.guessed)
+        status = add_guessed(&pool->queues[GUESSED].list, work, device->arch);
     if (status == KMINT_OK && pool->kind == KM_POOL_PRELOAD &&
-        !(pool->code = calloc(pool->list.count + 1, sizeof *pool->code)))
+        !(pool->code = calloc(needed->count + 1, sizeof *pool->code)))
         status = km_out_of_memory();
     if (!pool->compiler) {
         pool->compiler = km_compiler_for(device->arch->vendor);
@@ -100,37 +118,69 @@ kmint_status km_pool_add(km_pool *pool, const km_call *calls, int count, const k
     return status;
 }
 
-/* ---- One kernel ---- */
-
-static void wait_for_turn(km_pool *pool) {
-    pthread_mutex_lock(&pool->mutex);
-    const double now = km_now(), start = pool->next_start > now ? pool->next_start : now;
-    pool->next_start = start + seconds_between_starts;
-    pthread_mutex_unlock(&pool->mutex);
-    while (km_now() < start && !pool->stopping)
-        usleep(POLL_MICROSECONDS);
+/* Needs the mutex. */
+static size_t count_queued(const km_pool *pool) {
+    size_t count = 0;
+    for (int i = 0; i < QUEUES; i++)
+        count += pool->queues[i].list.count - pool->queues[i].next;
+    return count;
 }
 
-static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int driver_version, bool uses_copy,
-                            km_buffer *code) {
+/* ---- One kernel ---- */
+
+/* A kernel that a thread has taken from a queue. */
+typedef struct task {
+    queue *from;
+    size_t index;
+    km_listed_kernel kernel;
+    int driver_version;
+    double turn_ends;
+    km_buffer code;
+    km_origin origin;
+} task;
+
+/* A thread picks its kernel only once its turn has come, so that an urgent one can still pass the others.
+ * False if the queues are empty, or the pool is stopping. */
+static bool take_task(km_pool *pool, task *taken) {
+    pthread_mutex_lock(&pool->mutex);
+    while (pool->kind == KM_POOL_AHEAD && km_now() < pool->next_start && count_queued(pool) &&
+           !pool->stopping) {
+        pthread_mutex_unlock(&pool->mutex);
+        usleep(POLL_MICROSECONDS);
+        pthread_mutex_lock(&pool->mutex);
+    }
+    const bool found = count_queued(pool) && !pool->stopping;
+    if (found) {
+        queue *from = pool->queues;
+        while (from->next == from->list.count)
+            from++;
+        pool->next_start = km_now() + seconds_between_starts;
+        *taken = (task){.from = from,
+                        .index = from->next,
+                        .kernel = from->list.kernels[from->next],
+                        .driver_version = pool->driver_version,
+                        .turn_ends = pool->next_start,
+                        .origin = KM_FROM_CACHE};
+        from->next++;
+    }
+    pthread_mutex_unlock(&pool->mutex);
+    return found;
+}
+
+static kmint_status compile(km_pool *pool, task *taken, bool uses_copy) {
     km_unit unit;
     km_request request;
-    KM_TRY(km_listed_kernel_request(kernel, &unit, &request));
+    KM_TRY(km_listed_kernel_request(&taken->kernel, &unit, &request));
     unit.cancel = &pool->stopping;
     unit.compiler_copy = uses_copy ? pool->compiler_copy : NULL;
-    request.driver_version = driver_version;
+    request.driver_version = taken->driver_version;
     request.skip_if_locked = true;
     request.ahead = pool->kind == KM_POOL_AHEAD;
     kmint_status status = KMINT_OK;
-    km_origin origin = KM_FROM_CACHE;
-    if (km_jit_probe(pool->jit, &request).outcome != KM_DONE) {
-        if (request.ahead)
-            wait_for_turn(pool);
-        if (!pool->stopping)
-            status = km_jit_fetch(pool->jit, &request, code, &origin);
-    }
+    if (km_jit_probe(pool->jit, &request).outcome != KM_DONE && !pool->stopping)
+        status = km_jit_fetch(pool->jit, &request, &taken->code, &taken->origin);
     km_unit_free(&unit);
-    if (uses_copy && status == KMINT_OK && origin == KM_FROM_COMPILER &&
+    if (uses_copy && status == KMINT_OK && taken->origin == KM_FROM_COMPILER &&
         atomic_exchange(&pool->wants_copy, false))
         pool->compiler_copy = pool->compiler->open_copy();
     return status;
@@ -138,27 +188,24 @@ static kmint_status compile(km_pool *pool, const km_listed_kernel *kernel, int d
 
 /* A kernel that fails is passed over: whoever needs it will compile it, and get the error. */
 static bool compile_next(km_pool *pool, bool uses_copy) {
-    pthread_mutex_lock(&pool->mutex);
-    const size_t index = pool->next;
-    const bool found = index < pool->list.count;
-    const km_listed_kernel kernel = found ? pool->list.kernels[pool->next++] : (km_listed_kernel){0};
-    const int driver_version = pool->driver_version;
-    pthread_mutex_unlock(&pool->mutex);
-    if (!found)
+    task taken;
+    if (!take_task(pool, &taken))
         return false;
-
-    km_buffer code = {0};
-    const kmint_status status = compile(pool, &kernel, driver_version, uses_copy, &code);
+    const kmint_status status = compile(pool, &taken, uses_copy);
 
     pthread_mutex_lock(&pool->mutex);
     if (pool->code && status == KMINT_OK)
-        pool->code[index] = code;
+        pool->code[taken.index] = taken.code;
     else
-        km_buffer_free(&code);
-    if (pool->stopping && index < pool->next)
-        pool->next = index;
-    else if (status == KMINT_ERROR_CACHE) /* the rest could not be stored either */
-        pool->next = pool->list.count;
+        km_buffer_free(&taken.code);
+    if (pool->next_start <= taken.turn_ends) /* what is left of its turn, as when it needed no compile */
+        pool->next_start = 0;
+    if (pool->stopping && taken.index < taken.from->next) {
+        taken.from->next = taken.index;
+    } else if (status == KMINT_ERROR_CACHE) { /* the rest could not be stored either */
+        for (int i = 0; i < QUEUES; i++)
+            pool->queues[i].next = pool->queues[i].list.count;
+    }
     pthread_mutex_unlock(&pool->mutex);
     return true;
 }
@@ -172,7 +219,7 @@ bool km_pool_compile_next(km_pool *pool) {
 static bool keeps_running(worker *self) {
     km_pool *pool = self->pool;
     pthread_mutex_lock(&pool->mutex);
-    const bool running = self->running = !pool->stopping && pool->next < pool->list.count;
+    const bool running = self->running = !pool->stopping && count_queued(pool) > 0;
     pthread_mutex_unlock(&pool->mutex);
     return running;
 }
@@ -221,8 +268,7 @@ void km_pool_start(km_pool *pool, double delay) {
     if (pool->stopping || pool->next_start < start)
         pool->next_start = start;
     pool->stopping = false;
-    const int64_t wanted =
-        km_min(km_min(pool->cpu_count, MOST_THREADS), (int64_t)(pool->list.count - pool->next));
+    const int64_t wanted = km_min(km_min(pool->cpu_count, MOST_THREADS), (int64_t)count_queued(pool));
     int running = count_running(pool);
     for (worker *idle = pool->workers; running < wanted; idle++) {
         if (idle->running)
@@ -257,14 +303,15 @@ void km_pool_stop(km_pool *pool) {
 }
 
 void km_pool_take_compiled(km_pool *pool, void (*visit)(km_request request, void *user), void *user) {
-    for (size_t i = 0; i < pool->list.count; i++) {
+    const km_kernel_list *list = &pool->queues[NEEDED].list;
+    for (size_t i = 0; i < list->count; i++) {
         pthread_mutex_lock(&pool->mutex);
         km_buffer code = pool->code[i];
         pool->code[i] = (km_buffer){0};
         pthread_mutex_unlock(&pool->mutex);
         km_unit unit;
         km_request request;
-        if (code.size > 0 && km_listed_kernel_request(&pool->list.kernels[i], &unit, &request) == KMINT_OK) {
+        if (code.size > 0 && km_listed_kernel_request(&list->kernels[i], &unit, &request) == KMINT_OK) {
             request.code = &code;
             visit(request, user);
             km_unit_free(&unit);
@@ -279,10 +326,11 @@ void km_pool_destroy(km_pool *pool) {
     stop_workers(pool, NULL);
     if (pool->compiler_copy)
         pool->compiler->close_copy(pool->compiler_copy);
-    for (size_t i = 0; pool->code && i < pool->list.count; i++)
+    for (size_t i = 0; pool->code && i < pool->queues[NEEDED].list.count; i++)
         km_buffer_free(&pool->code[i]);
     free(pool->code);
-    km_kernel_list_free(&pool->list);
+    for (int i = 0; i < QUEUES; i++)
+        km_kernel_list_free(&pool->queues[i].list);
     pthread_mutex_destroy(&pool->mutex);
     free(pool);
 }

@@ -18,10 +18,19 @@ km_pool *km_pool_create(km_jit *jit, km_pool_kind kind);
 /* Stops the pool first. Accepts NULL. */
 void km_pool_destroy(km_pool *pool);
 
-/* Queues the kernels that the pool has not had before: those of `count` calls, and then the workload's. A
- * preload's pool takes one workload. */
-kmint_status km_pool_add(km_pool *pool, const km_call *calls, int count, const km_workload *workload,
-                         const km_device *device);
+/* Three parts, each optional. No kernel of a part starts while one of an earlier part is queued, whichever
+ * call of km_pool_add it came from. */
+typedef struct km_pool_work {
+    const km_problem *soon; /* of launches that are expected soon */
+    size_t soon_count;
+    const km_workload *workload;
+    const km_workload *guessed;                          /* which may never be wanted */
+    int (*order_of_guessed)(const void *, const void *); /* compares km_listed_kernels, for qsort */
+} km_pool_work;
+
+/* Queues the kernels that the pool has not had before. A preload's pool takes one workload, and no guesses.
+ */
+kmint_status km_pool_add(km_pool *pool, km_pool_work work, const km_device *device);
 
 /* Starts threads, which end when the queue is empty. They compile nothing for the first `delay` seconds. */
 void km_pool_start(km_pool *pool, double delay);

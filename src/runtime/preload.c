@@ -65,7 +65,8 @@ static kmint_status compile_missing(preloading *job) {
     KM_TRY(job->context->driver->describe(&job->device));
     km_pool *pool = km_pool_create(jit, KM_POOL_PRELOAD);
     const kmint_status status =
-        pool ? km_pool_add(pool, NULL, 0, &job->workload, &job->device) : km_out_of_memory();
+        pool ? km_pool_add(pool, (km_pool_work){.workload = &job->workload}, &job->device)
+             : km_out_of_memory();
     if (status == KMINT_OK) {
         const double start = km_now();
         km_pool_start(pool, 0);

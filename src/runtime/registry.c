@@ -16,8 +16,8 @@ typedef struct missed_entry {
     kmint_context *context;
     const km_device *device;
     const km_problem *entry;
-    const km_call *next; /* the call's later launches */
-    int next_count;
+    km_problem next[KM_MAX_LAUNCHES]; /* the call's later launches */
+    size_t next_count;
 } missed_entry;
 
 static kmint_status compile_ahead(void *user) {
@@ -40,10 +40,8 @@ __attribute__((cold)) static kmint_status add_plan(kmint_context *context, const
         KM_TRY(draft.op->choose(problem, device.arch, &draft.recipe));
     const km_problem entry = request.whole ? request.whole->entry : draft.op->entry_of(problem);
     missed_entry missed = {context, &device, .entry = &entry};
-    if (request.whole) {
-        missed.next = request.whole->calls + request.part + 1;
-        missed.next_count = request.whole->count - request.part - 1;
-    }
+    for (int i = request.part + 1; request.whole && i < request.whole->count; i++)
+        missed.next[missed.next_count++] = request.whole->calls[i].problem;
     if (request.for_call)
         request.kernel = (km_request){.before_compile = compile_ahead, .user = &missed};
     const kmint_status status = km_plan_load(context, &device, &entry, request.kernel, &draft);

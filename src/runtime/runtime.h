@@ -19,6 +19,20 @@ kmint_status km_run(kmint_context *context, const km_op *op, const void *args, v
  * what its kernel's request starts from. */
 kmint_status km_preload_problem(kmint_context *context, const km_problem *problem, km_request request);
 
+/* Whether a call has had to compile, with compiling ahead switched on. */
+bool km_has_compiled_ahead(const kmint_context *context);
+
+/* A linear layer, whose weight is a contiguous [n, k]. */
+typedef struct km_layer {
+    int n, k;
+} km_layer;
+
+/* For a model that is about to run the `current` layer. Compiles in the background the kernels of its
+ * `others` for as many rows, and then those of all of them for any number. It does nothing unless
+ * km_has_compiled_ahead. */
+void km_expect_layers(kmint_context *context, kmint_dtype dtype, int64_t rows, km_layer current,
+                      const km_layer *others, size_t count);
+
 /* Records now the preloaded problems that calls have used. A thread does this every second, and so does
  * kmint_destroy; this is for a program that exits without destroying its context. */
 void km_record_seen(kmint_context *context);

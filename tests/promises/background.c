@@ -221,6 +221,28 @@ static void call_warm(int m) {
     REQUIRE(thread_count() == threads && stats().compiled == 0);
 }
 
+/* ---- A model's later layers ---- */
+
+static void expect_layer(void) {
+    const km_layer layers[] = {{.n = 0, .k = 8}, {.n = 8, .k = 0}, {.n = 64, .k = 128}};
+    km_expect_layers(context, KMINT_BF16, 80, layers[0], layers, KM_COUNT(layers));
+}
+
+/* No call of that layer misses, yet all its kernels come. */
+static void call_expected_layer(int unused) {
+    (void)unused;
+    const size_t threads = thread_count();
+    expect_layer();
+    REQUIRE(!km_has_compiled_ahead(context) && thread_count() == threads);
+    const kmint_select_args argmax = km_small_argmax(1, 100);
+    REQUIRE(kmint_argmax(context, &argmax, NULL) == KMINT_OK && km_has_compiled_ahead(context));
+    expect_layer();
+    while (stored_count() < kernels.count)
+        usleep(200000);
+    call(80);
+    REQUIRE(stats().misses_absent == 1);
+}
+
 /* ---- Sharing cores, and going on after a fork ---- */
 
 static void fork_and_exit(void) {
@@ -254,6 +276,7 @@ static void pause_at_random(int seed) {
 
 static void end_by_exit(int seed) {
     call(1);
+    expect_layer();
     pause_at_random(seed);
     shared->ending_at = km_now();
 }
@@ -338,6 +361,9 @@ int main(int argc, char **argv) {
 
     use_cache(argv[1], "many", 0);
     await(spawn(preload_on_many_cores, 0));
+
+    use_cache(argv[1], "expected", 0);
+    await(spawn(call_expected_layer, 0));
 
     use_cache(argv[1], "cores", 0);
     await(spawn(wait_for_a_core, 0));

@@ -26,9 +26,42 @@ while kmint.stats()["compiled"] <= kmint.stats()["misses_absent"]:  # until one 
 kmint.linear(rows[:1], weight[:512])  # the background is busy at exit
 """
 
+MODEL = """
+import time, torch, kmint
 
-@pytest.mark.gpu
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a spare core")
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(256, 512), torch.nn.Linear(512, 128)
+
+    def forward(self, x):
+        x = self.first(x)
+        while kmint.stats()["compiled"] < 3:  # argmax, the first layer, and the first in the queue
+            time.sleep(0.05)
+        misses = kmint.stats()["misses_absent"]
+        self.second(x)
+        assert kmint.stats()["misses_absent"] == misses
+
+x = torch.randn(40, 256, dtype=torch.bfloat16, device="cuda")
+kmint.argmax(x)
+with kmint.batch_invariant(), torch.no_grad():
+    Model().to(x)(x)
+"""
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a spare core"),
+]
+
+
+def run_cold(program, folder):
+    variables = {**os.environ, "KMINT_COMPILE": "ahead", "KMINT_CACHE": str(folder / "cache")}
+    subprocess.run([sys.executable, "-c", program], env=variables, timeout=120, check=True)
+
+
 def test_workers_graphs_and_exit_do_not_notice_the_background(tmp_path):
-    variables = {**os.environ, "KMINT_COMPILE": "ahead", "KMINT_CACHE": str(tmp_path / "cache")}
-    subprocess.run([sys.executable, "-c", PROGRAM], env=variables, timeout=120, check=True)
+    run_cold(PROGRAM, tmp_path)
+
+
+def test_a_models_later_layer_is_compiled_before_it_is_called(tmp_path):
+    run_cold(MODEL, tmp_path)

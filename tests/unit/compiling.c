@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "jit/settings.h"
 #include "jit/user/source.h"
+#include "manifest/manifest.h"
 #include "runtime/context.h"
 #include "support/calls.h"
 #include "support/fake_cuda/state.h"
@@ -73,21 +74,41 @@ static const km_arch *h100(void) {
     return arch;
 }
 
-Test(compiling, a_calls_later_launches_are_compiled_before_the_rest_of_its_entry) {
-    const kmint_gemm_args args = km_small_gemm(24);
-    km_call next;
-    km_workload workload = {0};
-    KM_ASSERT_OK(km_op_gemm.describe(&args, &next));
-    KM_ASSERT_OK(km_workload_add(&workload, km_op_gemm.entry_of(&next.problem)));
+static km_problem small_gemm(int64_t m) {
+    const kmint_gemm_args args = km_small_gemm(m);
+    km_call call;
+    KM_ASSERT_OK(km_op_gemm.describe(&args, &call));
+    return call.problem;
+}
+
+static int by_text(const void *first, const void *second) {
+    return strcmp(((const km_listed_kernel *)first)->problem_text,
+                  ((const km_listed_kernel *)second)->problem_text);
+}
+
+Test(compiling, launches_that_come_soon_pass_a_queued_entry_and_that_passes_a_guess) {
+    const km_problem soon = small_gemm(24);
+    km_workload guessed = {0}, needed = {0};
+    KM_ASSERT_OK(km_workload_add(&guessed, km_op_gemm.entry_of(&soon)));
+    KM_ASSERT_OK(km_manifest_parse("{\"problems\": [{\"op\": \"argmax\", \"columns\": 100}]}", &needed));
     context = km_server_context(KMINT_COMPILE_ON_MISS, &warnings);
     km_pool *pool = km_pool_create(context->jit, KM_POOL_AHEAD);
-    KM_ASSERT_OK(km_pool_add(pool, &next, 1, &workload, &(km_device){.arch = h100()}));
-    cr_assert(km_pool_compile_next(pool));
-    km_pool_destroy(pool);
-    km_workload_free(&workload);
+    const km_device device = {.arch = h100()};
+    KM_ASSERT_OK(
+        km_pool_add(pool, (km_pool_work){.guessed = &guessed, .order_of_guessed = by_text}, &device));
+    KM_ASSERT_OK(km_pool_add(pool, (km_pool_work){.workload = &needed}, &device));
+    KM_ASSERT_OK(km_pool_add(pool, (km_pool_work){.soon = &soon, .soon_count = 1}, &device));
 
-    KM_ASSERT_OK(kmint_gemm(context, &args, NULL));
-    cr_assert(km_test_stats(context).compiled == 1 && km_test_stats(context).cache_hits == 1);
+    const kmint_gemm_args gemm = km_small_gemm(24);
+    cr_assert(km_pool_compile_next(pool));
+    KM_ASSERT_OK(kmint_gemm(context, &gemm, NULL));
+    const kmint_select_args argmax = km_small_argmax(1, 100);
+    cr_assert(km_pool_compile_next(pool));
+    KM_ASSERT_OK(kmint_argmax(context, &argmax, NULL));
+    cr_assert(km_test_stats(context).compiled == 2 && km_test_stats(context).cache_hits == 2);
+    km_pool_destroy(pool);
+    km_workload_free(&guessed);
+    km_workload_free(&needed);
 }
 
 Test(compiling, two_seconds_of_waiting_are_reported_once_with_the_command_that_warms) {

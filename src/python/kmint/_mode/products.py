@@ -9,6 +9,7 @@ from torch import Tensor
 from .._bridge import needs_grad
 from .._matmul import product
 from . import dispatch
+from .ahead import expect_other_layers
 from .replay import Replayed
 from .results import FLOATS, in_place_form, out_form, resized
 from .shapes import ShapeBudget
@@ -39,14 +40,23 @@ def _note_tf32(a: Tensor) -> None:
         )
 
 
-def _is_open(b: Tensor) -> bool:
+def _meet_layer(x: Tensor, k: int, n: int) -> bool:
+    """`is_open_layer`, for a product that is about to run on `x`."""
+    is_new = (k, n) not in _LAYERS.compiled
+    is_open = is_open_layer(k, n)
+    if is_new and not is_open:
+        expect_other_layers(x, k, n)
+    return is_open
+
+
+def _is_open(a: Tensor, b: Tensor) -> bool:
     # In eager attention's batched products, N and K follow the sequence's length.
-    return b.dim() == 3 or is_open_layer(*b.shape)
+    return b.dim() == 3 or _meet_layer(a, *b.shape)
 
 
 @Replayed
 def _new_product(op: str, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    open_shape = _is_open(b)
+    open_shape = _is_open(a, b)
     if open_shape and b.shape[-1] == 1 and bias is None:
         # transformers decodes with a product of weights and one column for each chosen expert. Only the slow
         # kernel takes an open N of 1, and the transposed product has the same bits.
@@ -62,7 +72,7 @@ def _multiply(
         return _new_product.call(op, a, b, bias, dtype)
     resized(out, (*a.shape[:-1], b.shape[-1]), dtype, a)
     try:
-        return product(op, a, b, bias, dtype, out, open_shape=_is_open(b))
+        return product(op, a, b, bias, dtype, out, open_shape=_is_open(a, b))
     except ValueError:  # PyTorch lets `out` overlap an input. Any other fault is raised again.
         return out.copy_(_new_product.call(op, a, b, bias, dtype))
 
@@ -150,7 +160,7 @@ def _addmv(term: Tensor, a: Tensor, vector: Tensor, *, beta: float = 1, alpha: f
 @Replayed
 def _layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     n, k = weight.shape
-    return product("linear", x, weight, bias, x.dtype, None, transpose=True, open_shape=is_open_layer(k, n))
+    return product("linear", x, weight, bias, x.dtype, None, transpose=True, open_shape=_meet_layer(x, k, n))
 
 
 def _linear(plain: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

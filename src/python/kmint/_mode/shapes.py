@@ -10,12 +10,12 @@ from collections.abc import Hashable
 class ShapeBudget:
     def __init__(self, most: int) -> None:
         self._most = most
-        self._compiled: set[Hashable] = set()
+        self.compiled: set[Hashable] = set()
 
     def is_open(self, shape: Hashable) -> bool:
         """Whether `shape` takes an open-shape kernel."""
-        if shape not in self._compiled:
-            if len(self._compiled) >= self._most:
+        if shape not in self.compiled:
+            if len(self.compiled) >= self._most:
                 return True
-            self._compiled.add(shape)
+            self.compiled.add(shape)
         return False
