@@ -76,24 +76,23 @@ void km_compile_ahead(kmint_context *context, const km_device *device, const km_
     pthread_once(&once, watch_forks_and_exit);
     km_workload workload = {0};
     pthread_mutex_lock(&mutex);
-    if (!exiting && pool_of(context) && km_workload_add(&workload, *entry) == KMINT_OK) {
-        context->ahead.device = *device;
+    context->ahead.device = *device;
+    if (!exiting && pool_of(context) && km_workload_add(&workload, *entry) == KMINT_OK)
         start(context, (km_pool_work){next, count, .workload = &workload});
-    }
     pthread_mutex_unlock(&mutex);
     km_workload_free(&workload);
 }
 
 bool km_has_compiled_ahead(const kmint_context *context) {
     pthread_mutex_lock(&mutex);
-    const bool has = context->ahead.device.arch;
+    const bool has = context->ahead.pool;
     pthread_mutex_unlock(&mutex);
     return has;
 }
 
 void km_compile_ahead_more(kmint_context *context, km_pool_work work) {
     pthread_mutex_lock(&mutex);
-    if (!exiting && context->ahead.device.arch)
+    if (!exiting && context->ahead.pool)
         start(context, work);
     pthread_mutex_unlock(&mutex);
 }

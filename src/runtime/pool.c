@@ -136,7 +136,6 @@ typedef struct task {
     int driver_version;
     double turn_ends;
     km_buffer code;
-    km_origin origin;
 } task;
 
 /* A thread picks its kernel only once its turn has come, so that an urgent one can still pass the others.
@@ -159,8 +158,7 @@ static bool take_task(km_pool *pool, task *taken) {
                         .index = from->next,
                         .kernel = from->list.kernels[from->next],
                         .driver_version = pool->driver_version,
-                        .turn_ends = pool->next_start,
-                        .origin = KM_FROM_CACHE};
+                        .turn_ends = pool->next_start};
         from->next++;
     }
     pthread_mutex_unlock(&pool->mutex);
@@ -177,10 +175,11 @@ static kmint_status compile(km_pool *pool, task *taken, bool uses_copy) {
     request.skip_if_locked = true;
     request.ahead = pool->kind == KM_POOL_AHEAD;
     kmint_status status = KMINT_OK;
+    km_origin origin = KM_FROM_CACHE;
     if (km_jit_probe(pool->jit, &request).outcome != KM_DONE && !pool->stopping)
-        status = km_jit_fetch(pool->jit, &request, &taken->code, &taken->origin);
+        status = km_jit_fetch(pool->jit, &request, &taken->code, &origin);
     km_unit_free(&unit);
-    if (uses_copy && status == KMINT_OK && taken->origin == KM_FROM_COMPILER &&
+    if (uses_copy && status == KMINT_OK && origin == KM_FROM_COMPILER &&
         atomic_exchange(&pool->wants_copy, false))
         pool->compiler_copy = pool->compiler->open_copy();
     return status;
