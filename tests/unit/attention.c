@@ -79,10 +79,20 @@ Test(attention, a_call_without_a_mask_needs_no_workspace) {
     args.workspace = (kmint_tensor){0};
     KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
     cr_assert(sequence.count == 1 && kernel_of(&sequence, 0) == KM_ATTENTION_SHORT_TILES);
-    args.value = tensor(3, KMINT_BF16, 2, 8, 8192, 256);
-    args.out = tensor(4, KMINT_BF16, 2, 32, 1, 256);
-    KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
-    cr_assert(sequence.count == 1 && kernel_of(&sequence, 0) == KM_ATTENTION_GENERAL_SHORT_TILES);
+}
+
+Test(attention, without_a_workspace_wide_heads_keep_only_their_short_tiles) {
+    for (int64_t queries = 4; queries <= 5; queries++) {
+        kmint_attention_args args = call_of(queries, 8192, KMINT_DTYPE_NONE);
+        args.workspace = (kmint_tensor){0};
+        args.value = tensor(3, KMINT_BF16, 2, 8, 8192, 256);
+        args.out = tensor(4, KMINT_BF16, 2, 32, queries, 256);
+        km_sequence sequence;
+        KM_ASSERT_OK(km_sequence_describe(&km_op_attention, &args, &sequence));
+        cr_assert_eq(sequence.count, 1);
+        cr_expect_eq(kernel_of(&sequence, 0),
+                     queries == 4 ? KM_ATTENTION_SHORT_TILES : KM_ATTENTION_GENERAL_SHORT_TILES);
+    }
 }
 
 Test(attention, only_wide_heads_over_several_segments_fold_in_the_workspace) {

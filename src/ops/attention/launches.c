@@ -42,17 +42,18 @@ static int64_t even_requests_of(const km_attention_params *p, km_attention_load 
     return requests <= p->batch && load.max_queries * p->group.value <= KM_MEDIUM_TILE_ROWS ? requests : 0;
 }
 
-/* Whether a call may fold segments whose sums have no room in shared memory. Only the device knows the
- * lengths of paged and packed requests. */
-static bool needs_folded_sums(const int32_t *field, const km_attention_params *p) {
+/* Whether a call may fold segments whose sums have no room on the chip. Short tiles fold in registers. Only
+ * the device knows the lengths of paged and packed requests. */
+static bool needs_folded_sums(const int32_t *field, const km_attention_params *p, km_attention_load load) {
     const bool is_dense = !p->lengths.data && !p->starts.data;
     return km_max(field[KM_ATTENTION_HEAD_SIZE], field[KM_ATTENTION_VALUE_SIZE]) > KM_WIDEST_SHARED_FOLD &&
+           load.max_queries * p->group.value > KM_SHORT_TILE_ROWS &&
            !(is_dense && p->bounds.keys <= KM_SEGMENT_KEYS);
 }
 
 void km_attention_take_workspace(km_sequence *sequence, km_attention_params *p, km_attention_load load) {
     const int64_t pitch = KM_PARTIAL_PITCH((int64_t)sequence->entry.field[KM_ATTENTION_VALUE_SIZE]);
-    if (needs_folded_sums(sequence->entry.field, p))
+    if (needs_folded_sums(sequence->entry.field, p, load))
         p->folded_sums = km_sequence_take(sequence, km_min(pitch, 256) * KM_MOST_ATTENTION_BLOCKS *
                                                         TALL_TILE_ROWS * (int64_t)sizeof(float));
     p->split_queries = (int)split_queries_of(p, load);
@@ -112,7 +113,7 @@ static km_attention_kernel choose_tiles(const int32_t *field, km_attention_param
     const kmint_dtype cache = km_attention_cache_dtype(field);
     const int64_t rows = load.max_queries * p->group.value;
     const bool is_unusual = p->bounds.keys == 0 || p->scale <= 0 || p->key_repeats != p->value_repeats;
-    if ((!p->folded_sums && needs_folded_sums(field, p)) || is_unusual || !is_aligned(field, p) ||
+    if ((!p->folded_sums && needs_folded_sums(field, p, load)) || is_unusual || !is_aligned(field, p) ||
         !number_rows(p, &p->key, cache, &p->key_rows) || !number_rows(p, &p->value, cache, &p->value_rows))
         return rows <= 2 * (int64_t)KM_SHORT_TILE_ROWS ? KM_ATTENTION_GENERAL_SHORT_TILES
                                                        : KM_ATTENTION_GENERAL_TILES;
