@@ -10,7 +10,7 @@ template <int WIDTH> KM_DEVICE void prefetch_row(const km_attention_view &view, 
     const element<CACHE_DTYPE> *row = row_in<element<CACHE_DTYPE>>(view, place.batch, head, place.row);
 #pragma unroll
     for (int column = 0; column < WIDTH; column += 128 / sizeof *row)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+        prefetch_line(row + column);
 }
 
 // `key` counts from the start of the block.
