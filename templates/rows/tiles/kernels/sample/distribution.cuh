@@ -136,6 +136,16 @@ struct Mass {
     }
 };
 
+// Whether top-p sees only the tokens that min-p kept.
+KM_DEVICE bool top_p_follows_min_p(const km_sample_params &p) {
+    return p.filter_order == KM_FILTER_MIN_P_FIRST && settings(p).min_p > 0.0f;
+}
+
+// Whether top-p is a share of the mass that an earlier filter kept, and not of the whole row's.
+KM_DEVICE bool top_p_is_share(const km_sample_params &p, u32 top_k) {
+    return top_p_follows_min_p(p) || (top_k < COLUMNS && p.filter_order != KM_FILTER_JOINT);
+}
+
 // Top-p keeps a token if the mass of all better tokens is less than this. The best token is always kept.
 KM_DEVICE u64 top_p_target(float top_p, u64 mass) {
     return top_p < 1.0f ? larger<u64>(multiply_high(u64(mul_rn(top_p, 0x1p64f)), mass), 1) : ~u64(0);

@@ -131,8 +131,7 @@ KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) 
     RadixSelect select = {row};
 
     const bool has_top_k = own.top.k < COLUMNS, has_top_p = own.top_p < 1.0f;
-    const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
-    const bool top_p_is_share = after_min_p || (has_top_k && p.filter_order != KM_FILTER_JOINT);
+    const bool after_min_p = top_p_follows_min_p(p), is_share = top_p_is_share(p, own.top.k);
     const u64 by_min_p = mass.min_p_threshold(own.min_p);
     u64 threshold = has_top_p && !after_min_p ? 0 : by_min_p;
 
@@ -144,7 +143,7 @@ KM_DEVICE u64 filter_row(const km_sample_params &p, Row &row, const Mass &mass) 
     for (u32 stage = TOP_K; stage <= DRAW; stage++) {
         if (stage == TOP_K ? !has_top_k : stage == TOP_P && !has_top_p)
             continue;
-        const bool needs_whole = stage == TOP_P && uniform(top_p_is_share);
+        const bool needs_whole = stage == TOP_P && uniform(is_share);
         if (stage == DRAW || needs_whole)
             sum_parts(select, mass, threshold);
         if (stage == DRAW)

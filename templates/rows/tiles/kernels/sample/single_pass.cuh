@@ -67,8 +67,8 @@ KM_DEVICE Draw sample_in_single_pass(const km_sample_params &p, Row &row) {
 
     const u64 threshold = mass.min_p_threshold(own.min_p);
     u64 whole = WHOLE_MASS;
-    const bool after_min_p = p.filter_order == KM_FILTER_MIN_P_FIRST && own.min_p > 0.0f;
-    if (after_min_p || (k < COLUMNS && p.filter_order != KM_FILTER_JOINT))
+    const bool after_min_p = top_p_follows_min_p(p);
+    if (top_p_is_share(p, k))
         whole = mass_reaching(sorted, masses, k, after_min_p ? threshold : 0);
     const Prefix kept = keep_prefix(sorted, masses, k, threshold, top_p_target(own.top_p, whole));
     if (threadIdx.x >= kept.count)
