@@ -1,6 +1,6 @@
 """What an empty cache costs. Each case runs in a new process with new caches.
 
-    python bench/cold_start.py [CASE]... [--config CONFIG] [--log FOLDER]
+    python bench/cold_start.py [CASE]... [--config CONFIG] [--seed N] [--log FOLDER]
 
 llama, bert   A transformers model serves 40 batches in batch-invariant mode, and then the same again.
               A batch's wait is how much longer it took the first time.
@@ -36,6 +36,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES)
     parser.add_argument("--config", help="a model's config.json")
+    parser.add_argument("--seed", type=int, default=0, help="draws the batches")
     parser.add_argument("--log", type=Path, help="a folder for each case's list of compiles")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

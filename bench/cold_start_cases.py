@@ -39,9 +39,9 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def padded_batches() -> list[tuple[torch.Tensor, torch.Tensor]]:
+def padded_batches(seed: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Tokens and their mask, padded on the left."""
-    draw = random.Random(0).randint
+    draw = random.Random(seed).randint
     batches = []
     for _ in range(BATCHES):
         longest = draw(FEWEST_TOKENS, MOST_TOKENS)
@@ -54,8 +54,8 @@ def padded_batches() -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 
 @torch.no_grad()
-def serve(name: str, run: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
-    batches = padded_batches()
+def serve(name: str, seed: int, run: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
+    batches = padded_batches(seed)
     run(*max(batches, key=lambda batch: batch[0].numel()))  # PyTorch's own start-up is not kmint's wait
     with kmint.batch_invariant():
         cold, warm = ([seconds(run, *batch) for batch in batches] for _ in range(2))
@@ -69,21 +69,22 @@ def serve(name: str, run: Callable[[torch.Tensor, torch.Tensor], object]) -> Non
     )
 
 
-def llama(_: argparse.Namespace) -> None:
+def llama(options: argparse.Namespace) -> None:
     with torch.device("cuda"):
         model = LlamaForCausalLM(SMALL_LLAMA).bfloat16().eval()
     serve(
         "Llama, BF16",
+        options.seed,
         lambda tokens, mask: model.generate(
             tokens, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False
         ),
     )
 
 
-def bert(_: argparse.Namespace) -> None:
+def bert(options: argparse.Namespace) -> None:
     with torch.device("cuda"):
         model = BertModel(BertConfig()).eval()
-    serve("BERT-base, FP32", lambda tokens, mask: model(tokens, attention_mask=mask))
+    serve("BERT-base, FP32", options.seed, lambda tokens, mask: model(tokens, attention_mask=mask))
 
 
 def preload(options: argparse.Namespace) -> None:
