@@ -28,13 +28,11 @@ _LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-_GEMMA_3 = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-}
+_LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+_GEMMA_3 = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}, "full_attention": _LINEAR}
 FAMILIES = {
     "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA_3}},
-    "mistral": {"sliding_window": None},
+    "mistral": {"sliding_window": None, "rope_parameters": _LINEAR},
     "qwen2": {},
     "qwen3": {},
     "qwen3_moe": {

@@ -31,6 +31,7 @@ def embedding(device, *kinds, **attributes):
     ("kinds", "attributes", "scaling"),
     [
         ((), {"is_neox_style": False}, None),
+        (["LinearScalingRotaryEmbedding"], {"scaling_factors": [8.0]}, {"rope_type": "linear", "factor": 8}),
         (
             ["Llama3RotaryEmbedding"],
             {"scaling_factor": 8.0, "orig_max_position": 32, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -43,7 +44,7 @@ def embedding(device, *kinds, **attributes):
             {"rope_type": "yarn", "truncate": False, **ORIGINAL},
         ),
     ],
-    ids=["default", "llama3", "yarn"],
+    ids=["default", "linear", "llama3", "yarn"],
 )
 def test_queries_and_keys_turn_in_place_and_reach_the_cache(device, kinds, attributes, scaling, survey):
     module, positions = embedding(device, *kinds, **attributes), torch.tensor([49, 0, 7], device=device)

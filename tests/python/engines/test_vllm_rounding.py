@@ -15,6 +15,13 @@ from kmint.engines.startup import Survey
 from kmint.engines.vllm import VLLM, all_reduce, gate, linear, norms, rotary, routing, sampling
 
 WIDTH = 64
+ROTARY = {
+    "head_size": WIDTH,
+    "rotary_dim": WIDTH,
+    "base": 10000,
+    "is_neox_style": True,
+    "max_position_embeddings": 16,
+}
 
 
 @pytest.fixture
@@ -56,6 +63,22 @@ def test_a_norm_of_part_of_a_row_stays_vllms(device, survey, hooked):
     assert survey.left == {"rms_norm (another formula)": 1}
 
 
+@pytest.mark.parametrize("ops", ["all", "linear"])
+def test_gemma_3s_embeddings_are_rounded_once(device, ops):
+    table, tokens = randn(device, 9, 1152), torch.tensor([8, 0, 3], device=device)
+    rounded_scale = torch.tensor(1152**0.5, dtype=table.dtype, device=device)
+    model = instance(
+        "Gemma3Model",
+        embed_tokens=table.__getitem__,
+        normalizer=rounded_scale,
+        config=Object(hidden_size=1152),
+    )
+    type(model).embed_input_ids = lambda _, input_ids: table[input_ids] * rounded_scale
+    Survey(VLLM, Choice(ops), torch.bfloat16).visit(model, norms.adopt)
+    rounded_once = (table[tokens].float() * 1152**0.5).to(table.dtype)
+    assert same_bits(model.embed_input_ids(tokens), rounded_once) == (ops == "all")
+
+
 @pytest.mark.parametrize(("is_traced", "has_bias"), [(True, False), (True, True), (False, False)])
 def test_a_gate_is_fused_only_in_a_plain_mlp(device, survey, hooked, is_traced, has_bias):
     x, weight, bias = (
@@ -87,9 +110,8 @@ def test_a_gate_is_fused_only_in_a_plain_mlp(device, survey, hooked, is_traced, 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_vllms_rotary_embedding_turns_in_place_unless_compiled(device, survey, hooked, compiled):
-    sizes = {"head_size": WIDTH, "rotary_dim": WIDTH, "base": 10000, "is_neox_style": True}
     theirs = torch.zeros(50, WIDTH, device=device, dtype=torch.bfloat16)
-    module = hooked(rotary._rotate, "RotaryEmbedding", cos_sin_cache=theirs, **sizes)
+    module = hooked(rotary._rotate, "RotaryEmbedding", cos_sin_cache=theirs, **ROTARY)
     query, key, _ = randn(device, 3, 6 * WIDTH).split([4 * WIDTH, WIDTH, WIDTH], -1)
     positions, table = (
         torch.tensor([49, 0, 7], device=device),
@@ -105,6 +127,14 @@ def test_vllms_rotary_embedding_turns_in_place_unless_compiled(device, survey, h
     )
     assert same_bits(query, expected[0].flatten(1)) != compiled
     assert module.cos_sin_cache is theirs
+
+
+def test_a_linearly_scaled_table_ends_with_the_longest_request(device, survey, hooked):
+    settings = ROTARY | {"cos_sin_cache": torch.zeros(128, WIDTH, device=device), "scaling_factors": [8.0]}
+    module = hooked(rotary._rotate, "LinearScalingRotaryEmbedding", "RotaryEmbedding", **settings)
+    survey.visit(module, functools.partial(rotary.adopt, 50))
+    expected = kmint.rotary_table(WIDTH, 50, 10000, {"rope_type": "linear", "factor": 8}, device=device)
+    assert same_bits(module.kmint_table, expected)
 
 
 def test_the_rotary_embedding_of_a_transformers_model(device, survey, monkeypatch):

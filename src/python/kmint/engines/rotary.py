@@ -1,5 +1,6 @@
 """kmint's table for an engine's rotary embedding. Both engines give these classes the same names."""
 
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,8 @@ def scaling_of(module: Any) -> dict[str, Any] | None:
         return None
     if kind == "RotaryEmbedding":
         return {}
+    if kind == "LinearScalingRotaryEmbedding" and len(module.scaling_factors) == 1:
+        return {"rope_type": "linear", "factor": module.scaling_factors[0]}
     if kind == "Llama3RotaryEmbedding":
         return {
             "rope_type": "llama3",
@@ -33,7 +36,8 @@ def scaling_of(module: Any) -> dict[str, Any] | None:
     return None
 
 
-def table_for(module: Any, scaling: dict[str, Any]) -> Tensor:
-    """As long as the module's own, and on its device."""
+def table_for(module: Any, scaling: dict[str, Any], most_rows: int = sys.maxsize) -> Tensor:
+    """As long as the module's own, up to `most_rows`, and on its device."""
     theirs = module.cos_sin_cache
-    return rotary_table(module.rotary_dim, len(theirs), module.base, scaling, device=theirs.device)
+    rows = min(len(theirs), most_rows)
+    return rotary_table(module.rotary_dim, rows, module.base, scaling, device=theirs.device)

@@ -1,5 +1,6 @@
-"""vLLM's RMSNorms: the plain one, and Gemma's."""
+"""vLLM's RMSNorms: the plain one, and Gemma's. Gemma-3 also has a normaliser, which scales its embeddings."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +30,15 @@ def _gemma(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     return rms_norm(x, self.weight.data, self.variance_epsilon, residual=residual, weight_offset=1.0)
 
 
+def _scaled_embeddings(model: Any, input_ids: Tensor) -> Any:
+    """vLLM first rounds the scale to 16 bits. SGLang and `patch_model` do not."""
+    return model.embed_tokens(input_ids) * model.config.hidden_size**0.5
+
+
 def adopt(survey: Survey, module: Any) -> None:
+    is_gemma_3 = type(module).__name__ == "Gemma3Model" and hasattr(module, "normalizer")
+    if is_gemma_3 and not survey.choice.why_left("rms_norm"):
+        module.embed_input_ids = functools.partial(_scaled_embeddings, module)
     if not is_a(module, "CustomOp") or not type(module).__name__.endswith("RMSNorm"):
         return
     if not _gemma.serves(module) and not (_norm.serves(module) and module.variance_size_override is None):

@@ -81,6 +81,7 @@ def adopt(longest: int, survey: Survey, module: Any) -> None:
     elif not _rotate.serves(module) or (scaling := scaling_of(module)) is None:
         survey.leave("rotary", "another table")
     elif survey.take("rotary", {"op": "rotary", "dtype": survey.dtype}):
-        # vLLM's 16-bit table stays, since some models hand it to fused kernels of their own.
-        module.kmint_table = table_for(module, scaling)
+        # vLLM's 16-bit table stays, since some models hand it to fused kernels of their own. With
+        # linear scaling it can be far longer than any request: a million rows for Gemma-3.
+        module.kmint_table = table_for(module, scaling, max(longest, module.max_position_embeddings))
         use_cuda_method(module)
