@@ -16,10 +16,9 @@ Sets = dict[str, list[Case]]
 
 
 def read_cards(path: Path) -> dict[str, Sets]:
-    """By a GPU's short name, such as H100."""
     cards: dict[str, Sets] = {}
     for (gpu, name, *_), case in report.read_cases(path, ["gpu", "set", "batch", "m", "n", "k"]).items():
-        cards.setdefault(gpu.split()[1], {}).setdefault(name, []).append(case)
+        cards.setdefault(report.card_of(gpu), {}).setdefault(name, []).append(case)
     return cards
 
 

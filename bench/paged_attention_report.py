@@ -1,11 +1,12 @@
-"""Summarises the CSV of bench/paged_attention.py."""
+"""Summarises the CSV of bench/paged_attention.py, of one GPU or several."""
 
 import collections
+import itertools
 import statistics
 
 import report
 
-COLUMNS = "set", "layer", "batch", "page_size"
+COLUMNS = "gpu", "set", "layer", "batch", "page_size"
 
 
 def ratio(case: report.Case, column: str, over: str, under: str) -> float:
@@ -13,18 +14,26 @@ def ratio(case: report.Case, column: str, over: str, under: str) -> float:
 
 
 def summary(cases: dict[tuple[str, ...], report.Case]) -> str:
-    groups = collections.defaultdict(list)
-    for (set_name, *_), case in cases.items():
+    """Each card has its own speeds. The errors are those of all cards."""
+    groups: dict[tuple[str, str], dict[str, list[report.Case]]] = collections.defaultdict(dict)
+    for (gpu, set_name, *_), case in cases.items():
         for peer in case:
             if peer != "kmint":
-                groups[set_name, peer].append(case)
+                groups[set_name, peer].setdefault(report.card_of(gpu), []).append(case)
+    cards = sorted({card for by_card in groups.values() for card in by_card})
     rows = []
-    for (set_name, peer), own in groups.items():
-        speed = report.mean_and_worst([ratio(case, "microseconds", peer, "kmint") for case in own])
-        errors = [ratio(case, "error", "kmint", peer) for case in own if peer.startswith("FA3")]
+    for (set_name, peer), by_card in groups.items():
+        speeds = [
+            report.mean_and_worst(
+                [ratio(case, "microseconds", peer, "kmint") for case in by_card.get(card, [])]
+            )
+            for card in cards
+        ]
+        pooled = itertools.chain(*by_card.values())
+        errors = [ratio(case, "error", "kmint", peer) for case in pooled if peer.startswith("FA3")]
         error = f"{statistics.geometric_mean(errors):.2f} ({max(errors):.2f})" if errors else ""
-        rows.append([f"`{set_name}`", str(len(own)), peer, speed, error])
-    return report.table(["Set", "Cases", "Peer", "Speed", "Error"], rows)
+        rows.append([f"`{set_name}`", str(max(map(len, by_card.values()))), peer, *speeds, error])
+    return report.table(["Set", "Cases", "Peer", *(f"Speed, {card}" for card in cards), "Error"], rows)
 
 
 def details(cases: dict[tuple[str, ...], report.Case]) -> str:
@@ -32,7 +41,9 @@ def details(cases: dict[tuple[str, ...], report.Case]) -> str:
     for names, case in cases.items():
         speeds = (f"{ratio(case, 'microseconds', peer, 'kmint'):.2f}" for peer in case if peer != "kmint")
         rows.append([*names, ", ".join(row["microseconds"] for row in case.values()), ", ".join(speeds)])
-    return report.table(["Set", "Layer", "Batch", "Page size", "Microseconds, kmint's first", "Speed"], rows)
+    return report.table(
+        ["GPU", "Set", "Layer", "Batch", "Page size", "Microseconds, kmint's first", "Speed"], rows
+    )
 
 
 def main() -> None:

@@ -27,6 +27,11 @@ def read_cases(path: Path, columns: Sequence[str]) -> dict[tuple[str, ...], Case
     return cases
 
 
+def card_of(gpu: str) -> str:
+    """A GPU's short name, such as H100."""
+    return gpu.split()[1]
+
+
 def mean_and_worst(ratios: Sequence[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
 
